@@ -1,0 +1,53 @@
+"""Times sievelet beside its peers, and prints tables and JSON."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import torch
+
+import sievelet as sv
+
+from .report import Table
+
+GPU_SUITES = ["int8", "sparse", "nms"]
+OTHER_SUITES = ["clasp", "models", "plans", "cpu"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {GPU_SUITES + OTHER_SUITES}; by default the first three"
+    )
+    parser.add_argument("--json", type=Path, help="write the JSON here in place of printing it")
+    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="the real inputs")
+    parser.add_argument("--cutlass", type=Path, help="the library built from bench/cutlass")
+    parser.add_argument("--quick", action="store_true", help="leave out peers that must compile")
+    options = parser.parse_args()
+    suites = options.suites or GPU_SUITES
+    if unknown := set(suites) - {*GPU_SUITES, *OTHER_SUITES}:
+        parser.error(f"there is no suite {unknown.pop()}")
+    device = "cpu" if suites == ["cpu"] else "cuda:0"
+    if device not in sv.devices():
+        parser.error("there is no GPU; `python -m bench cpu` needs none")
+
+    torch.manual_seed(0)
+    machine = f"{sv.devices()[device]}; torch {torch.__version__}"
+    print(machine)
+    tables: list[Table] = []
+    for suite in suites:
+        with torch.device("cpu" if suite == "cpu" else "cuda"):
+            for table in importlib.import_module(f"bench.{suite}").run(options):
+                print(f"\n{table.markdown()}", flush=True)
+                tables.append(table)
+    text = json.dumps({"machine": machine, "tables": [dataclasses.asdict(t) for t in tables]})
+    if options.json:
+        options.json.write_text(text + "\n")
+    else:
+        print(f"\n{text}")
+
+
+if __name__ == "__main__":
+    main()

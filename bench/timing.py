@@ -1,0 +1,70 @@
+"""How everything is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+#: Three times an H100's L2.
+ROTATED_BYTES = 150e6
+
+
+def rotate(make: Callable[[], T], nbytes: int) -> list[T]:
+    """Enough sets of inputs, of `nbytes` each, that none is still cached when its turn comes."""
+    return [make() for _ in range(max(2, min(64, int(ROTATED_BYTES // nbytes) + 1)))]
+
+
+def device_us(call: Callable[..., object], sets: Sequence[Sequence[Any]]) -> float:
+    """The median time of a call within replays of a CUDA graph that goes through the sets."""
+    calls = list(sets) * max(1, 16 // len(sets))
+    graph = torch.cuda.CUDAGraph()
+    stream = _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call(*sets[0])
+        graph.capture_begin()
+        for arguments in calls:
+            call(*arguments)
+        graph.capture_end()
+    torch.cuda.synchronize()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(14)]
+    for start, stop in zip(events[::2], events[1::2], strict=True):
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+    times = [start.elapsed_time(stop) for start, stop in zip(events[::2], events[1::2], strict=True)]
+    return float(statistics.median(times) * 1e3 / len(calls))
+
+
+_streams: list[torch.cuda.Stream] = []
+
+
+def _capture_stream() -> torch.cuda.Stream:
+    if not _streams:
+        _streams.append(torch.cuda.Stream())
+    return _streams[0]
+
+
+def host_us(call: Callable[[], object], repeats: int = 15) -> float:
+    """The median time by the host's clock round a call and the wait for it."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    times = []
+    for _ in range(repeats + 2):
+        wait()
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times[2:])
+
+
+def check(got: torch.Tensor, expected: torch.Tensor, tolerance: float = 1e-3) -> None:
+    """Every element must be right, to a share of the largest."""
+    error = (got.float() - expected.float()).abs().max()
+    if not error <= tolerance * expected.float().abs().max():
+        raise AssertionError(f"a result is off by {error}")

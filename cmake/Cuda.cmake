@@ -1,0 +1,28 @@
+# Enables CUDA if it is wanted and nvcc is there, and sets SIEVELET_HAS_CUDA.
+set(SIEVELET_HAS_CUDA OFF)
+if(SIEVELET_CUDA)
+  find_program(SIEVELET_NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+  if(SIEVELET_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER "${SIEVELET_NVCC}")
+  endif()
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    # Only for CMake's own checks: each kernel names its architectures.
+    set(CMAKE_CUDA_ARCHITECTURES 80)
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
+      message(FATAL_ERROR "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}; expected 12.5 or later. "
+                          "-DSIEVELET_CUDA=OFF builds the CPU back end alone.")
+    endif()
+    if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which does not know that nvcc has C++20
+      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+      list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+    endif()
+    set(CMAKE_CUDA_STANDARD 20)
+    find_package(CUDAToolkit REQUIRED)
+    set(SIEVELET_HAS_CUDA ON)
+  endif()
+endif()
+if(NOT SIEVELET_HAS_CUDA)
+  message(STATUS "Building without CUDA: sievelet will have the CPU back end alone")
+endif()

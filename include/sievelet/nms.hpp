@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "sievelet/context.hpp"
+#include "sievelet/view.hpp"
+
+namespace sievelet {
+
+/// Two corners; a corner and a size; a centre and a size.
+enum class BoxFormat : std::uint8_t { xyxy, xywh, cxcywh };
+
+struct NmsOptions {
+  double iou_threshold = 0.5;        ///< a box goes if its IoU with a kept one is greater
+  std::optional<View> classes = {};  ///< `[..., n]`; only boxes of one class suppress each other
+  std::optional<View> counts = {};   ///< `[...]`; only the first so many boxes take part
+  BoxFormat box_format = BoxFormat::xyxy;
+  std::optional<double> score_threshold = {};  ///< only greater scores take part
+  std::optional<std::int64_t> top_k = {};      ///< only the best so many take part
+};
+
+/// Results are padded, so that nothing waits for their size.
+struct Kept {
+  View indices;  ///< int64 `[..., max_out]`, the best first, then -1
+  View count;    ///< int64 `[...]`
+};
+
+/// Greedy non-maximum suppression of `boxes [..., n, 4]` by `scores [..., n]`, with the results of
+/// torchvision on the CPU.
+void nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
+         const NmsOptions& options = {});
+
+enum class Decay : std::uint8_t { linear, gaussian };
+
+struct SoftNmsOptions {
+  /// `iou_threshold` applies to linear decay only; `score_threshold` to decayed scores too.
+  NmsOptions nms = {.iou_threshold = 0.3, .score_threshold = 0.001};
+  Decay decay = Decay::linear;
+  double sigma = 0.5;
+};
+
+/// Lowers the scores of overlapping boxes in place of removing them. `new_scores` is float32
+/// `[..., max_out]`, padded with zeros.
+void soft_nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
+              const View& new_scores, const SoftNmsOptions& options = {});
+
+/// The arguments of MXNet's `box_nms`. Its "corner" is `xyxy`, its "center" `cxcywh`.
+struct BoxNmsOptions {
+  float overlap_thresh = 0.5F;
+  float valid_thresh = 0;
+  std::int64_t topk = -1;
+  int coord_start = 2;
+  int score_index = 1;
+  int id_index = -1;
+  int background_id = -1;
+  bool force_suppress = false;
+  BoxFormat in_format = BoxFormat::xyxy;
+  BoxFormat out_format = BoxFormat::xyxy;
+};
+
+/// Moves the surviving rows of `data [..., n, k]` to the front of `out`, and fills the rest with
+/// -1. `sources`, int64 `[..., n]`, gets the row that each came from.
+void box_nms(const Context& context, const View& data, const View& out,
+             const BoxNmsOptions& options = {}, const std::optional<View>& sources = std::nullopt);
+
+/// Workspace bytes for `nms`, `soft_nms` or `box_nms` on up to `images` sets of up to `boxes`.
+std::size_t nms_workspace(Device device, std::int64_t images, std::int64_t boxes);
+
+/// The inputs and the attribute of ONNX's NonMaxSuppression.
+struct OnnxNmsOptions {
+  std::int64_t max_output_boxes_per_class = 0;
+  float iou_threshold = 0;
+  std::optional<float> score_threshold = {};
+  bool center_point_box = false;
+};
+
+/// From `boxes [batch, n, 4]` and `scores [batch, classes, n]`. `kept.indices` is
+/// `[batch * classes * min(n, max_output_boxes_per_class), 3]`, and `kept.count` a scalar.
+void onnx_nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
+              const OnnxNmsOptions& options = {});
+std::size_t onnx_nms_workspace(const View& scores, const OnnxNmsOptions& options = {});
+
+}  // namespace sievelet

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "sievelet/array.hpp"
+#include "sievelet/weight.hpp"
+
+namespace sievelet {
+
+struct PruneOptions {
+  int vector = auto_vector;
+  /// What each entry is worth; a column vector is worth their sum. By default the squared weight.
+  std::optional<View> scores = {};
+  /// Arranges the columns as the kernels like them. Without it each strip keeps its best ones.
+  bool aligned = true;
+};
+
+struct Pruned {
+  Array mask;       ///< boolean, on the host, true where an entry stays
+  int vector;       ///< the strip height that was used
+  double sparsity;  ///< the share really removed
+};
+
+/// Chooses the column vectors of an `[N, K]` weight to keep. Synchronous.
+Pruned prune(const View& weight, double sparsity, const PruneOptions& options = {});
+
+}  // namespace sievelet

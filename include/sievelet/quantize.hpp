@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+
+#include "sievelet/context.hpp"
+#include "sievelet/operand.hpp"
+
+namespace sievelet {
+
+/// Writes `saturate(round_half_even(x / q.scale) + q.zero_point)` to `q.values`.
+void quantize(const Context& context, const View& x, const Quantized& q);
+
+/// As `quantize`, but first computes `q.scale` from `x`: one for each element of that array, over
+/// the axes along which it broadcasts. Where `q.zero_point` is an array too, it is computed as in
+/// ONNX's DynamicQuantizeLinear; where it is a number, the range is symmetric about zero.
+void quantize_dynamic(const Context& context, const View& x, const Quantized& q);
+std::size_t quantize_dynamic_workspace(const View& x);
+
+/// Writes `(q.values - q.zero_point) * q.scale` to `y`.
+void dequantize(const Context& context, const Quantized& q, const View& y);
+
+/// Copies `x` to `y`, rounding between float32, float16 and bfloat16.
+void convert(const Context& context, const View& x, const View& y);
+
+}  // namespace sievelet

@@ -1,0 +1,10 @@
+// The whole public interface.
+#pragma once
+
+#include "sievelet/array.hpp"
+#include "sievelet/detect.hpp"
+#include "sievelet/error.hpp"
+#include "sievelet/linear.hpp"
+#include "sievelet/nms.hpp"
+#include "sievelet/prune.hpp"
+#include "sievelet/quantize.hpp"

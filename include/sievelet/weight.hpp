@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "sievelet/array.hpp"
+#include "sievelet/matrix.hpp"
+#include "sievelet/operand.hpp"
+
+namespace sievelet {
+
+/// Values of `vector` beside the strip heights 1 (CSR), 2, 4, ... 128.
+inline constexpr int auto_vector = -1;
+inline constexpr int dense_vector = 0;
+
+struct PackOptions {
+  int vector = auto_vector;           ///< by default detected from the zeros
+  std::optional<Operand> gate = {};   ///< a second projection of the same shape and type
+  std::optional<DType> dtype = {};    ///< rounds a float weight to another float type
+  std::optional<Device> device = {};  ///< by default the weight's
+  /// Provides the buffer: on `device`, aligned to 256 bytes, and outliving the `Weight`.
+  /// Without it the `Weight` owns its buffer.
+  std::function<void*(std::size_t bytes)> allocate = {};
+};
+
+/// An `[N, K]` matrix laid out for one device's kernels: a host descriptor over one relocatable
+/// buffer. Immutable, cheap to copy, and safe to use from many threads and streams.
+class Weight {
+ public:
+  /// A weight's values on the host. `scale` and `zero_point` are `[N]`, for integer weights only.
+  struct Values {
+    Array values;
+    Array scale;
+    Array zero_point;
+  };
+
+  [[nodiscard]] Shape shape() const;
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] Device device() const;
+  /// The height of a strip, or `dense_vector`.
+  [[nodiscard]] int vector() const;
+  /// The share of the matrix that its strips keep.
+  [[nodiscard]] double density() const;
+  [[nodiscard]] bool has_gate() const;
+
+  /// The values that were packed, or those of the gate. Synchronous.
+  [[nodiscard]] Values to_dense(bool gate = false) const;
+
+  [[nodiscard]] std::span<const std::byte> buffer() const;
+  /// The same weight over a finished copy of `buffer()` that the caller owns, on the same device.
+  [[nodiscard]] Weight relocated(const void* copy) const;
+
+  /// Not part of the public interface.
+  struct Packed;
+  explicit Weight(std::shared_ptr<const Packed> packed) : packed_(std::move(packed)) {}
+  [[nodiscard]] const Packed& packed() const { return *packed_; }
+
+ private:
+  std::shared_ptr<const Packed> packed_;
+};
+
+/// Packs a float array, or a `Quantized` with a scale for the whole or for each row. Synchronous.
+Weight pack(const Operand& weight, const PackOptions& options = {});
+Weight pack(const Matrix& weight, const PackOptions& options = {});
+
+}  // namespace sievelet

@@ -1,0 +1,25 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+                    arrays.cpp module.cpp nms.cpp products.cpp weights.cpp)
+target_link_libraries(_native PRIVATE sievelet_internals)
+set_target_properties(_native PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/sievelet"
+  INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+if(SKBUILD)
+  install(TARGETS _native DESTINATION .)
+endif()
+
+# With the package's sources beside the extension, `PYTHONPATH=build/dev/python` imports it.
+set(package "${PROJECT_SOURCE_DIR}/python/sievelet")
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE "${package}" "${package}/[!.]*")
+list(REMOVE_ITEM modules __pycache__)
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/python/sievelet")
+foreach(module IN LISTS modules)
+  file(CREATE_LINK "${package}/${module}" "${PROJECT_BINARY_DIR}/python/sievelet/${module}" SYMBOLIC)
+endforeach()
+file(CREATE_LINK "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" "${PROJECT_BINARY_DIR}/python/sievelet/bin"
+     SYMBOLIC)

@@ -1,0 +1,239 @@
+#include "arrays.hpp"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstring>
+
+#include "core/errors.hpp"
+#include "core/views.hpp"
+#include "device/gpu.hpp"
+
+namespace sievelet::python {
+
+/// Version 1 of DLPack's C exchange table, which reads a tensor without making a capsule.
+struct Call::Exchange {
+  uint32_t major;
+  uint32_t minor;
+  const void* previous;
+  std::array<void*, 3> unused;
+  int (*read)(void* object, nb::dlpack::dltensor* tensor);
+  int (*current_stream)(int device_type, int32_t index, void** stream);
+
+  static const Exchange* of(nb::handle array) {
+    // The last types seen, each held so that its address is not reused.
+    static std::array<std::pair<PyObject*, const Exchange*>, 8> known{};
+    static size_t next = 0;
+    const nb::handle type = array.type();
+    for (const auto& [seen, table] : known) {
+      if (seen == type.ptr()) return table;
+    }
+    constexpr const char* name = "dlpack_exchange_api";
+    const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+    const Exchange* table = nullptr;
+    if (PyCapsule_IsValid(capsule.ptr(), name) != 0) {
+      table = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), name));
+      if (table->major != 1 || table->read == nullptr) table = nullptr;
+    }
+    Py_XDECREF(std::exchange(known.at(next++ % known.size()), {type.inc_ref().ptr(), table}).first);
+    return table;
+  }
+};
+
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+/// In the order of `DType`.
+constexpr std::array<Code, 9> codes = {Code::Bool,   Code::Int,   Code::UInt,
+                                       Code::Int,    Code::Int,   Code::Float,
+                                       Code::Bfloat, Code::Float, Code::Float};
+
+nb::dlpack::dtype dlpack_type(DType dtype) {
+  return {static_cast<uint8_t>(codes.at(static_cast<size_t>(dtype))),
+          static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+[[noreturn]] void refuse(const char* name, nb::handle array) {
+  const nb::object dtype = nb::getattr(array, "dtype", nb::none());
+  const std::string type = nb::type_name(array.type()).c_str();
+  if (dtype.is_none()) fail_type(name, " is a ", type, "; expected an array that speaks DLPack");
+  fail_type(name, " is a ", type, " of ", nb::str(dtype).c_str(),
+            "; expected a strided array on a ",
+            "CPU or CUDA device, of a real type in native byte order");
+}
+
+View view_of(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor) {
+  View view;
+  view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  size_t type = 0;
+  while (type < codes.size() && dlpack_type(static_cast<DType>(type)) != tensor.dtype) ++type;
+  if (type == codes.size()) refuse(name, array);
+  view.dtype = static_cast<DType>(type);
+  const int kind = tensor.device.device_type;
+  if (kind == nb::device::cuda::value || kind == nb::device::cuda_managed::value) {
+    view.device = Device::cuda(tensor.device.device_id);
+  } else if (kind != nb::device::cpu::value && kind != nb::device::cuda_host::value) {
+    refuse(name, array);
+  }
+  if (tensor.ndim > Shape::max_rank) {
+    fail(name, " has ", tensor.ndim, " axes; the limit is ", Shape::max_rank);
+  }
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    view.shape.push_back(tensor.shape[axis]);
+    if (tensor.strides != nullptr) view.strides.push_back(tensor.strides[axis]);
+  }
+  if (tensor.strides == nullptr) view.strides = row_major_strides(view.shape);
+  if (tensor.data == nullptr && view.shape.elements() > 0) refuse(name, array);
+  return view;
+}
+
+bool is_number(nb::handle value) {
+  return PyFloat_Check(value.ptr()) != 0 || PyLong_Check(value.ptr()) != 0;
+}
+
+/// Memory for a framework that cannot give out any to write to.
+auto new_buffer(int device, const std::vector<size_t>& extents, std::string_view dtype) {
+  Shape shape;
+  for (const size_t extent : extents) shape.push_back(static_cast<int64_t>(extent));
+  auto* array = new Array(dtype_named(dtype), shape, device_at(device));
+  const nb::capsule owner(array, [](void* owned) noexcept { delete static_cast<Array*>(owned); });
+  return nb::ndarray<nb::array_api>(
+      array->data, extents.size(), extents.data(), owner, nullptr, dlpack_type(array->dtype),
+      device < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(device, 0));
+}
+
+}  // namespace
+
+View Call::view(const char* name, nb::handle array, bool writes) {
+  nb::dlpack::dltensor tensor;
+  if (const Exchange* exchange = Exchange::of(array)) {
+    if (exchange->read(array.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      refuse(name, array);
+    }
+    if (exchange_ == nullptr) exchange_ = exchange;
+    return view_of(name, array, tensor);
+  }
+  const nb::object exportable = framework_.attr("exportable")(array);
+  nb::ndarray<nb::ro>& held = borrowed_.emplace_back();
+  if (array.is_none() || !nb::try_cast(exportable, held, false)) refuse(name, array);
+  if (nb::ndarray<> writable; writes && !nb::try_cast(exportable, writable, false)) {
+    fail(name, " is read-only; expected an array that can be written to");
+  }
+  tensor.data = const_cast<void*>(held.data());
+  tensor.device = {held.device_type(), held.device_id()};
+  tensor.ndim = static_cast<int32_t>(held.ndim());
+  tensor.dtype = held.dtype();
+  tensor.shape = const_cast<int64_t*>(held.shape_ptr());
+  tensor.strides = const_cast<int64_t*>(held.stride_ptr());
+  return view_of(name, array, tensor);
+}
+
+std::optional<View> Call::optional_view(const char* name, nb::handle array) {
+  return array.is_none() ? std::nullopt : std::optional(view(name, array));
+}
+
+Parameter Call::parameter(const char* name, nb::handle value) {
+  return is_number(value) ? Parameter(nb::cast<double>(value)) : Parameter(view(name, value));
+}
+
+Parameter Call::along_axes(const char* name, nb::handle value, const Shape& shape,
+                           nb::handle axes) {
+  const Parameter given = parameter(name, value);
+  if (!given.array) return given;
+  const View& array = *given.array;
+  if (array.shape.elements() == 1) return View(array.data, array.dtype, {}, array.device);
+  View spread(array.data, array.dtype, shape, array.device);
+  for (int axis = 0; axis < shape.rank(); ++axis) spread.shape[axis] = 1;
+  // Axes of one may be there or not, so that `keepdims` results fit too.
+  Shape expected;
+  int next = 0;
+  const auto skip_ones = [&] {
+    while (next < array.shape.rank() && array.shape[next] == 1) ++next;
+  };
+  bool fits = true;
+  for (const nb::handle item : nb::borrow<nb::tuple>(axes)) {
+    const int axis = nb::cast<int>(item);
+    expected.push_back(spread.shape[axis] = shape[axis]);
+    if (shape[axis] == 1) continue;
+    skip_ones();
+    fits = fits && next < array.shape.rank() && array.shape[next] == shape[axis];
+    if (fits) spread.strides[axis] = array.strides[next++];
+  }
+  skip_ones();
+  if (!fits || next != array.shape.rank()) {
+    fail(name, " has shape ", array.shape, "; expected ", expected, " for values of shape ", shape,
+         nb::len(axes) == 0 ? " and no axis" : join(" along axis ", nb::str(axes).c_str()));
+  }
+  return spread;
+}
+
+Operand Call::operand(const char* name, nb::handle value) {
+  Operand operand;
+  if (PyTuple_CheckExact(value.ptr()) == 0) {
+    operand.values = parameter(name, value);
+    return operand;
+  }
+  const auto parts = nb::borrow<nb::tuple>(value);
+  const View values = view(name, parts[0]);
+  return Quantized{values, along_axes("scale", parts[1], values.shape, parts[3]),
+                   along_axes("zero_point", parts[2], values.shape, parts[3])};
+}
+
+nb::tuple tuple_of(const Shape& shape) {
+  auto extents = nb::steal<nb::tuple>(PyTuple_New(shape.rank()));
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    PyTuple_SET_ITEM(extents.ptr(), axis, PyLong_FromLongLong(shape[axis]));
+  }
+  return extents;
+}
+
+Call::Result Call::allocate(Device device, DType dtype, const Shape& shape) {
+  nb::object array = framework_.attr("empty")(index_of(device), tuple_of(shape), name_of(dtype));
+  const View written = view("the result", array);
+  return {std::move(array), written};
+}
+
+nb::object Call::hand_over(const Array& array, Device device) {
+  const auto [copy, written] = allocate(device, array.dtype, array.shape);
+  if (array.bytes().empty()) return copy;
+  if (device.is_cuda()) {
+    gpu::copy(device, written.data, array.data, array.bytes().size());
+  } else {
+    std::memcpy(written.data, array.data, array.bytes().size());
+  }
+  return copy;
+}
+
+Context Call::context(Device device, size_t workspace_bytes) {
+  Context context{.device = device};
+  if (workspace_bytes > 0) {
+    const auto [array, bytes] = allocate(device, DType::uint8, {int64_t(workspace_bytes)});
+    workspace_ = array;
+    context.workspace = {static_cast<std::byte*>(bytes.data), workspace_bytes};
+  }
+  if (!device.is_cuda()) return context;
+  if (exchange_ == nullptr) {
+    context.stream = PyLong_AsVoidPtr(framework_.attr("stream")(device.index).ptr());
+  } else if (exchange_->current_stream(nb::device::cuda::value, device.index, &context.stream) !=
+             0) {
+    throw nb::python_error();
+  }
+  return context;
+}
+
+void bind_arrays(nb::module_& module) {
+  module.def("new_buffer", new_buffer);
+  module.def("synchronize", [](int device) { synchronize({.device = device_at(device)}); });
+  module.def(
+      "inspect",
+      [](nb::handle framework, const char* name, nb::handle array) {
+        const View view = Call(framework).view(name, array);
+        return nb::make_tuple(index_of(view.device), tuple_of(view.shape), name_of(view.dtype));
+      },
+      nb::arg(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace sievelet::python

@@ -1,0 +1,64 @@
+// Python's arrays as views, and results in the caller's own framework.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <optional>
+#include <vector>
+
+#include "sievelet/array.hpp"
+#include "sievelet/context.hpp"
+#include "sievelet/operand.hpp"
+
+namespace sievelet::python {
+
+namespace nb = nanobind;
+
+/// One call from Python. It keeps alive what it has borrowed, and takes new memory and the stream
+/// from a `Framework` of `sievelet._frameworks`.
+class Call {
+ public:
+  explicit Call(nb::handle framework) : framework_(framework) {}
+
+  View view(const char* name, nb::handle array, bool writes = false);
+  std::optional<View> optional_view(const char* name, nb::handle array);
+  /// A number or an array.
+  Parameter parameter(const char* name, nb::handle value);
+  /// A number, an array, or the parts of a `Quantized`.
+  Operand operand(const char* name, nb::handle value);
+  /// A scale or zero point with an entry for each position along `axes` of `shape`, made to
+  /// broadcast against it.
+  Parameter along_axes(const char* name, nb::handle value, const Shape& shape, nb::handle axes);
+
+  struct Result {
+    nb::object array;
+    View view;
+  };
+  Result allocate(Device device, DType dtype, const Shape& shape);
+  /// A copy of a host array.
+  nb::object hand_over(const Array& array, Device device);
+
+  Context context(Device device, std::size_t workspace_bytes);
+
+ private:
+  struct Exchange;
+
+  nb::handle framework_;
+  const Exchange* exchange_ = nullptr;
+  std::vector<nb::ndarray<nb::ro>> borrowed_;
+  nb::object workspace_;
+};
+
+/// How Python names a device here: the index of a GPU, or -1.
+inline int index_of(Device device) { return device.is_cuda() ? device.index : -1; }
+inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
+
+nb::tuple tuple_of(const Shape& shape);
+
+void bind_arrays(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_products(nb::module_& module);
+void bind_nms(nb::module_& module);
+
+}  // namespace sievelet::python

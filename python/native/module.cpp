@@ -1,0 +1,41 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "arrays.hpp"
+#include "core/errors.hpp"
+
+namespace sievelet::python {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = error.kind() == Error::Kind::value    ? PyExc_ValueError
+                     : error.kind() == Error::Kind::type   ? PyExc_TypeError
+                     : error.kind() == Error::Kind::memory ? PyExc_MemoryError
+                                                           : PyExc_RuntimeError;
+    // A message may quote a file name that is not UTF-8.
+    PyErr_SetObject(type, nb::steal(PyUnicode_DecodeFSDefault(error.what())).ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  module.attr("VERSION") = version();
+  module.def("devices", [] {
+    nb::dict described;
+    for (const Device device : devices()) described[join(device).c_str()] = describe(device);
+    return described;
+  });
+  module.def("set_num_threads", set_num_threads);
+  bind_arrays(module);
+  bind_weights(module);
+  bind_products(module);
+  bind_nms(module);
+}
+
+}  // namespace sievelet::python

@@ -1,0 +1,47 @@
+"""Fused int8 layers, column-vector-sparse layers and non-maximum suppression, on CPU and GPU."""
+
+import importlib
+from types import ModuleType
+
+from . import _native
+from ._detect import Detections, detect
+from ._epilogue import Epilogue
+from ._explain import explain
+from ._nms import batched_nms, box_nms, nms, nms_padded, onnx_nms, soft_nms
+from ._products import linear, spmm
+from ._quantize import Quantized, dequantize, quantize
+from ._runtime import devices, set_num_threads
+from ._weights import Matrix, Weight, pack, prune, read_matrix
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "Detections",
+    "Epilogue",
+    "Matrix",
+    "Quantized",
+    "Weight",
+    "batched_nms",
+    "box_nms",
+    "dequantize",
+    "detect",
+    "devices",
+    "explain",
+    "linear",
+    "nms",
+    "nms_padded",
+    "onnx_nms",
+    "pack",
+    "prune",
+    "quantize",
+    "read_matrix",
+    "set_num_threads",
+    "soft_nms",
+    "spmm",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

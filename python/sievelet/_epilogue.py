@@ -1,0 +1,94 @@
+"""The elementwise work that is fused into a product."""
+
+import math
+from typing import Any
+
+from ._arguments import Array, DTypeLike, choice, dtype_name, number_or_array, real
+from ._native import MAX_STEPS, Activation, Step
+from ._quantize import Quantized, unwrap
+
+Operand = float | Array | Quantized
+
+_ACTIVATIONS = dict(Activation.__members__)
+_GELUS = {"none": Activation.gelu, "tanh": Activation.gelu_tanh}
+
+
+def _operand(operand: Operand) -> Any:
+    if not isinstance(operand, int | float | Quantized) and not hasattr(operand, "dtype"):
+        kind = type(operand).__name__
+        raise TypeError(f"operand is a {kind}; expected a number, an array or a Quantized")
+    return unwrap("operand", number_or_array(operand))[1]
+
+
+class Epilogue:
+    """An immutable chain of steps after a product and its bias, computed in float32.
+
+    Operands broadcast against the result as in numpy, and are read when the chain runs.
+    `reverse=True` puts the operand on the left.
+    """
+
+    __slots__ = ("_steps",)
+
+    def __init__(self) -> None:
+        self._steps: tuple[tuple[Any, ...], ...] = ()
+
+    def _then(self, *step: Any) -> "Epilogue":
+        if len(self._steps) == MAX_STEPS:
+            raise ValueError(f"epilogue has more than {MAX_STEPS} steps, which is the limit")
+        longer = Epilogue()
+        longer._steps = (*self._steps, step)
+        return longer
+
+    def add(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.add, _operand(operand))
+
+    def sub(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.sub, _operand(operand), bool(reverse))
+
+    def mul(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.mul, _operand(operand))
+
+    def div(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.div, _operand(operand), bool(reverse))
+
+    def minimum(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.minimum, _operand(operand))
+
+    def maximum(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        return self._then(Step.maximum, _operand(operand))
+
+    def relu(self) -> "Epilogue":
+        return self._then(Step.activate, Activation.relu)
+
+    def leaky_relu(self, negative_slope: float = 0.01) -> "Epilogue":
+        return self._then(Step.leaky_relu, real("negative_slope", negative_slope))
+
+    def silu(self) -> "Epilogue":
+        return self._then(Step.activate, Activation.silu)
+
+    def sigmoid(self) -> "Epilogue":
+        return self._then(Step.activate, Activation.sigmoid)
+
+    def tanh(self) -> "Epilogue":
+        return self._then(Step.activate, Activation.tanh)
+
+    def gelu(self, approximate: str = "none") -> "Epilogue":
+        return self._then(Step.activate, choice("approximate", approximate, _GELUS))
+
+    def clamp(self, min: float | None = None, max: float | None = None) -> "Epilogue":
+        low = -math.inf if min is None else real("min", min)
+        high = math.inf if max is None else real("max", max)
+        return self._then(Step.clamp, low, high)
+
+    def gate(self, activation: str = "silu", bias: Array | None = None) -> "Epilogue":
+        """Multiplies by `activation(gate's product + bias)`: the first step of a gated weight."""
+        return self._then(Step.gate, choice("activation", activation, _ACTIVATIONS), bias)
+
+    def quantize(self, scale: Any, zero_point: Any = 0, dtype: DTypeLike = "int8") -> "Epilogue":
+        """Gives a `Quantized` when last; elsewhere rounds to that grid and goes on in float."""
+        scale, zero_point = number_or_array(scale), number_or_array(zero_point)
+        return self._then(Step.quantize, scale, zero_point, dtype_name(dtype))
+
+    def __repr__(self) -> str:
+        names = (step[1 if step[0] is Step.activate else 0].name for step in self._steps)
+        return f"Epilogue({', '.join(names)})"

@@ -1,0 +1,34 @@
+"""Which kernels a call would take, and why."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from . import _native
+from ._arguments import choice
+from ._frameworks import framework_of
+from ._nms import batched_nms, nms, nms_padded
+from ._products import linear, native_arguments, spmm
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "linear": linear,
+    "spmm": spmm,
+    "nms": nms,
+    "batched_nms": batched_nms,
+    "nms_padded": nms_padded,
+}
+
+
+def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+    """Describes what `op(*args, **kwargs)` would launch, without running it.
+
+    `op` is `linear`, `spmm`, `nms`, `batched_nms` or `nms_padded`, or the name of one.
+    """
+    operator = choice("op", getattr(op, "__name__", op), _OPERATORS)
+    given = inspect.signature(operator).bind_partial(*args, **kwargs).arguments
+    if operator not in (linear, spmm):
+        boxes = given.get("boxes")
+        return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"))
+    x, w, bias, epilogue = (given.get(name) for name in ("x", "w", "bias", "epilogue"))
+    arguments = native_arguments(operator is spmm, x, w, bias, epilogue)
+    return _native.explain_product(*arguments, bool(given.get("transpose_out")))

@@ -1,0 +1,143 @@
+"""Where results and workspaces come from: the framework that the caller's arrays belong to.
+
+A device is the index of a GPU, or -1 for the CPU.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arguments import Array
+
+
+class Framework:
+    """numpy, and what the others have in common with it."""
+
+    has_gpu_memory = False
+    has_bfloat16 = False
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        if dtype == "bfloat16":
+            raise TypeError("the result's dtype is bfloat16, which numpy lacks; expected another")
+        return np.empty(shape, dtype)
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def current_gpu(self) -> int:
+        return 0
+
+    def finish(self, result: Array) -> Array:
+        """A result of `empty` that has been written to, as the caller gets it."""
+        return result
+
+    def convert(self, values: Any, device: int, dtype: str) -> Array:
+        return np.asarray(values, dtype)
+
+    def exportable(self, array: Any) -> Any:
+        """An argument, of any framework, in a form that DLPack takes without waiting."""
+        if type(array) is np.ndarray:
+            return array
+        if hasattr(array, "detach"):
+            return array.detach()
+        return array.__dlpack__(stream=-1) if _root_module(type(array)) == "cupy" else array
+
+
+class Torch(Framework):
+    has_gpu_memory = True
+    has_bfloat16 = True
+
+    def __init__(self) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._device = functools.cache(
+            lambda i: self._torch.device("cpu" if i < 0 else f"cuda:{i}")
+        )
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        torch = self._torch
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device(device))
+
+    def stream(self, device: int) -> int:
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    def current_gpu(self) -> int:
+        return int(self._torch.cuda.current_device()) if self._torch.cuda.is_available() else 0
+
+    def convert(self, values: Any, device: int, dtype: str) -> Array:
+        torch = self._torch
+        if isinstance(values, np.ndarray):
+            values = values.copy()  # torch takes neither negative strides nor read-only memory
+        return torch.as_tensor(values, dtype=getattr(torch, dtype), device=self._device(device))
+
+
+class CuPy(Framework):
+    has_gpu_memory = True
+
+    def __init__(self) -> None:
+        self._cupy: Any = sys.modules["cupy"]
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        if device < 0:
+            return super().empty(device, shape, dtype)
+        with self._cupy.cuda.Device(device):
+            return self._cupy.empty(shape, dtype)
+
+    def stream(self, device: int) -> int:
+        with self._cupy.cuda.Device(device):
+            return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def convert(self, values: Any, device: int, dtype: str) -> Array:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.asarray(values, dtype)
+
+
+class Immutable(Framework):
+    """JAX, or any other array API library. Results are made here, and handed over once finished."""
+
+    has_bfloat16 = True
+
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        return _native.new_buffer(device, shape, dtype)
+
+    def finish(self, result: Array) -> Array:
+        _native.synchronize(_native.inspect(self, "the result", result)[0])
+        return result if self._namespace is None else self._namespace.from_dlpack(result)
+
+    def convert(self, values: Any, device: int, dtype: str) -> Array:
+        if self._namespace is None:
+            return super().convert(values, device, dtype)
+        return self._namespace.asarray(values, dtype=getattr(self._namespace, dtype))
+
+
+NUMPY = Framework()
+_known: dict[type, Framework] = {np.ndarray: NUMPY}
+
+
+def _root_module(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _recognise(array: Any) -> Framework:
+    modules = {_root_module(base) for base in type(array).__mro__}
+    if "torch" in modules:
+        return Torch()
+    if "cupy" in modules:
+        return CuPy()
+    if "numpy" in modules or not hasattr(array, "__dlpack__"):
+        return NUMPY
+    if hasattr(array, "__array_namespace__"):
+        return Immutable(array.__array_namespace__())
+    return Immutable(np if array.__dlpack_device__()[0] == 1 else None)
+
+
+def framework_of(array: Any) -> Framework:
+    try:
+        return _known[type(array)]
+    except KeyError:
+        return _known.setdefault(type(array), _recognise(array))

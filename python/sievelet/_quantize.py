@@ -1,0 +1,168 @@
+"""Quantized arrays, and the ways to and from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arguments import Array, DTypeLike, dtype_name, integer, number_or_array
+from ._frameworks import Framework, framework_of
+
+Axis = int | Sequence[int] | None
+
+
+def _axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if axis is None:
+        return ()
+    given = [integer("axis", one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    axes = tuple(one % len(shape) for one in given if -len(shape) <= one < len(shape))
+    if len(set(axes)) != len(given):
+        raise ValueError(f"axis is {axis}; expected distinct axes of shape {list(shape)}")
+    return axes
+
+
+def _scale_on(device: int, framework: Framework, scale: Any) -> Any:
+    scale = number_or_array(scale)
+    if isinstance(scale, int | float):
+        return scale
+    if not isinstance(scale, list | tuple):
+        _native.inspect(framework, "scale", scale)
+    return framework.convert(scale, device, "float32")
+
+
+def _zero_point_on(device: int, framework: Framework, zero_point: Any, dtype: str) -> Any:
+    zero_point = number_or_array(zero_point)
+    if isinstance(zero_point, int | float):
+        return zero_point
+    if isinstance(zero_point, list | tuple):
+        zero_point = np.asarray(zero_point)
+    given = _native.inspect(framework, "zero_point", zero_point)[2]
+    if given not in (dtype, "int32", "int64"):
+        raise TypeError(f"zero_point is {given}; expected {dtype}, int32 or int64")
+    if isinstance(zero_point, np.ndarray) and zero_point.size:
+        limits = np.iinfo(dtype)
+        if zero_point.min() < limits.min or zero_point.max() > limits.max:
+            raise ValueError(
+                f"zero_point runs from {zero_point.min()} to {zero_point.max()}; "
+                f"expected {limits.min} to {limits.max} for {dtype}"
+            )
+    return framework.convert(zero_point, device, dtype if given == dtype else "int32")
+
+
+def _check_byte_type(name: str, dtype: str) -> None:
+    if dtype not in ("int8", "uint8"):
+        raise TypeError(f"{name} is {dtype}; expected int8 or uint8")
+
+
+class Quantized:
+    """int8 or uint8 `values` that stand for `(values - zero_point) * scale`.
+
+    `scale` and `zero_point` are numbers, or arrays with an entry for each position along `axis`.
+    That may be a tuple: `(0, 1)` is per token in `[B, S, K]`.
+    """
+
+    __slots__ = ("_axis", "_parts")
+
+    def __init__(
+        self, values: Array, scale: Any = 1.0, zero_point: Any = 0, axis: Axis = None
+    ) -> None:
+        framework = framework_of(values)
+        device, shape, dtype = _native.inspect(framework, "values", values)
+        _check_byte_type("values", dtype)
+        self._axis = axis
+        self._parts = (
+            values,
+            _scale_on(device, framework, scale),
+            _zero_point_on(device, framework, zero_point, dtype),
+            _axes(axis, shape),
+        )
+        _native.check_quantized(framework, self._parts)
+
+    @classmethod
+    def _trusting(cls, parts: tuple[Array, Any, Any, tuple[int, ...]], axis: Axis) -> "Quantized":
+        quantized = cls.__new__(cls)
+        quantized._axis = axis
+        quantized._parts = parts
+        return quantized
+
+    @property
+    def values(self) -> Array:
+        return self._parts[0]
+
+    @property
+    def scale(self) -> Any:
+        return self._parts[1]
+
+    @property
+    def zero_point(self) -> Any:
+        return self._parts[2]
+
+    @property
+    def axis(self) -> Axis:
+        return self._axis
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, dtype={self.values.dtype}, axis={self.axis})"
+
+
+def unwrap(name: str, operand: Any) -> tuple[Array, Any]:
+    """The array in an array or a `Quantized`, and the form in which native code takes either."""
+    if isinstance(operand, Quantized):
+        return operand._parts[0], operand._parts
+    if type(operand) is tuple:
+        raise TypeError(f"{name} is a tuple; expected an array or a Quantized")
+    return operand, operand
+
+
+def quantize(
+    x: Array,
+    scale: Any = None,
+    zero_point: Any = None,
+    *,
+    axis: Axis = None,
+    dtype: DTypeLike = "int8",
+    symmetric: bool = True,
+) -> Quantized:
+    """`saturate(round_half_even(x / scale) + zero_point)`.
+
+    Without `scale`, it is computed from `x` on its device, for the whole or along `axis`.
+    `dtype="uint8", symmetric=False` is then ONNX's DynamicQuantizeLinear.
+    """
+    framework = framework_of(x)
+    device, shape, _ = _native.inspect(framework, "x", x)
+    dtype = dtype_name(dtype)
+    _check_byte_type("dtype", dtype)
+    axes = _axes(axis, shape)
+    dynamic = scale is None
+    if not dynamic:
+        scale = _scale_on(device, framework, scale)
+        zero_point = _zero_point_on(
+            device, framework, 0 if zero_point is None else zero_point, dtype
+        )
+    elif zero_point is not None:
+        raise ValueError("zero_point is given without a scale; expected both, or neither")
+    else:
+        groups = tuple(shape[one] for one in axes)
+        scale = framework.empty(device, groups, "float32")
+        middle = 0 if dtype == "int8" else 128
+        zero_point = middle if symmetric else framework.empty(device, groups, dtype)
+
+    values = framework.empty(device, shape, dtype)
+    _native.quantize(framework, x, (values, scale, zero_point, axes), dynamic)
+    if dynamic:
+        scale = framework.finish(scale)
+        zero_point = zero_point if symmetric else framework.finish(zero_point)
+    return Quantized._trusting((framework.finish(values), scale, zero_point, axes), axis)
+
+
+def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:
+    """`(q.values - q.zero_point) * q.scale`."""
+    if not isinstance(q, Quantized):
+        raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
+    framework = framework_of(q.values)
+    return framework.finish(_native.dequantize(framework, q._parts, dtype_name(dtype)))

@@ -1,0 +1,195 @@
+"""Reading, pruning and packing weights."""
+
+import copy
+import os
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+
+from . import _native
+from ._arguments import Array, DTypeLike, dtype_name, integer, real
+from ._frameworks import NUMPY, Framework, framework_of
+from ._quantize import Quantized, unwrap
+
+Vector = int | Literal["auto"]
+_AUTO = -1
+_DENSE = 0
+
+
+class Matrix:
+    """A sparse float32 matrix on the host, from `read_matrix`."""
+
+    __slots__ = ("_matrix",)
+
+    def __init__(self, matrix: _native.Matrix) -> None:
+        self._matrix = matrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._matrix.shape
+
+    @property
+    def nnz(self) -> int:
+        return self._matrix.nnz
+
+    def to_dense(self) -> Array:
+        return self._matrix.to_dense(NUMPY)
+
+    def __repr__(self) -> str:
+        return f"Matrix(shape={self.shape}, nnz={self.nnz})"
+
+
+class Weight:
+    """An immutable `[N, K]` matrix laid out for one device, from `pack`."""
+
+    __slots__ = ("_buffer", "_framework", "_packed")
+
+    def __init__(self, packed: _native.Weight, buffer: Array | None, framework: Framework) -> None:
+        self._packed = packed
+        self._buffer = buffer
+        self._framework = framework
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._packed.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._packed.dtype
+
+    @property
+    def device(self) -> str:
+        return self._packed.device
+
+    @property
+    def vector(self) -> int | None:
+        """The height of a strip: 1 for CSR, and None for a dense weight."""
+        return self._packed.vector or None
+
+    @property
+    def density(self) -> float:
+        """The share of the matrix that its strips keep."""
+        return self._packed.density
+
+    @property
+    def nbytes(self) -> int:
+        return self._packed.nbytes
+
+    def to_dense(self, *, gate: bool = False) -> Any:
+        """The values that were packed, or the gate's: an array, or a `Quantized` along axis 0."""
+        values, *grid = map(self._framework.finish, self._packed.to_dense(self._framework, gate))
+        return Quantized(values, grid[0], grid[1], axis=0) if grid else values
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+        if self._buffer is None:
+            return self
+        buffer = copy.deepcopy(self._buffer)
+        buffer[-1].item()  # kernels read a weight early, so the copy must be complete
+        return Weight(self._packed.relocated(self._framework, buffer), buffer, self._framework)
+
+    def __repr__(self) -> str:
+        pattern = f"vector={self.vector}, density={self.density:.3g}" if self.vector else "dense"
+        gate = ", gated" if self._packed.has_gate else ""
+        return f"Weight(shape={self.shape}, {self.dtype}, {pattern}{gate}, on {self.device})"
+
+
+def _vector(vector: Vector) -> int:
+    if isinstance(vector, str) and vector == "auto":
+        return _AUTO
+    if isinstance(vector, str) or integer("vector", vector, bits=32) < 1:
+        raise ValueError(f"vector is {vector!r}; expected 'auto' or a power of two from 1 to 128")
+    return int(vector)
+
+
+def read_matrix(path: str | os.PathLike[str], *, vector: int = 1) -> Matrix:
+    """Reads a `.smtx`, `.mtx` or `.npy` file.
+
+    A pattern reads as ones. `vector=V` repeats each entry down V rows.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}; expected a str or a Path")
+    return Matrix(_native.read_matrix(path, integer("vector", vector, bits=32)))
+
+
+def prune(
+    weight: Array,
+    sparsity: float,
+    *,
+    vector: Vector = "auto",
+    scores: Array | None = None,
+    aligned: bool = True,
+) -> Array:
+    """A boolean mask of the column vectors of `weight` to keep, in the pattern that runs fastest.
+
+    A vector is worth the sum of its `scores`, by default the squared weights. `aligned=False`
+    leaves the columns free. It warns if the pattern misses `sparsity` by more than one point.
+    """
+    framework = framework_of(weight)
+    sparsity = real("sparsity", sparsity)
+    mask, reached = _native.prune(
+        framework, weight, sparsity, _vector(vector), scores, bool(aligned)
+    )
+    if abs(reached - sparsity) > 0.01 and 0 not in weight.shape:
+        warnings.warn(f"prune reached sparsity {reached:.4g}, not {sparsity:.4g}", stacklevel=2)
+    return framework.finish(mask)
+
+
+def _is_sparse(weight: Any) -> bool:
+    return hasattr(weight, "tocoo") or str(getattr(weight, "layout", "")).startswith("torch.sparse")
+
+
+def _from_sparse(weight: Any, rounds: bool) -> _native.Matrix:
+    """A scipy or PyTorch sparse matrix."""
+    if weight.ndim != 2:
+        raise ValueError(f"weight has shape {list(weight.shape)}; expected [N, K]")
+    if "complex" in str(weight.dtype):
+        raise TypeError(f"weight is {weight.dtype}; expected a real type")
+    if hasattr(weight, "tocoo"):
+        entries = weight.tocoo()
+        rows, columns, values = entries.row, entries.col, entries.data.astype(np.float64)
+    else:
+        entries = weight.detach().cpu().to_sparse_coo().coalesce()
+        rows, columns = entries.indices().numpy()
+        values = entries.values().double().numpy()
+    if not rounds and not np.array_equal(values.astype(np.float32), values, equal_nan=True):
+        raise TypeError(f"weight is {weight.dtype}; expected float32, or a dtype to round it to")
+    return _native.matrix_from_coordinates(
+        weight.shape[0], weight.shape[1], rows.astype(np.int64), columns.astype(np.int64), values
+    )
+
+
+def pack(
+    weight: Any,
+    *,
+    vector: Vector | None = "auto",
+    gate: Any = None,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+) -> Weight:
+    """Lays out an `[N, K]` array, `Quantized`, `Matrix`, or scipy or PyTorch sparse matrix.
+
+    `vector` is detected from the zeros, or None for dense, 1 for CSR, or the height of a strip.
+    `gate` is a second projection, for `Epilogue.gate`. No value changes unless `dtype` asks.
+    """
+    values, native = unwrap("weight", weight)
+    framework = framework_of(values)
+    if isinstance(weight, Matrix):
+        native = weight._matrix
+    elif _is_sparse(weight):
+        native = _from_sparse(weight, rounds=dtype is not None)
+        if dtype is None and str(weight.dtype).endswith("float16"):
+            dtype = weight.dtype
+        if device is None and getattr(weight, "is_cuda", False):
+            device = weight.device
+    if device is not None and str(device) == "cuda":
+        device = f"cuda:{framework.current_gpu()}"
+    packed, buffer = _native.pack(
+        framework,
+        native,
+        _DENSE if vector is None else _vector(vector),
+        gate.to_dense() if isinstance(gate, Matrix) else unwrap("gate", gate)[1],
+        None if dtype is None else dtype_name(dtype),
+        None if device is None else str(device),
+    )
+    return Weight(packed, buffer, framework)

@@ -1,0 +1,5 @@
+"""Whole PyTorch models."""
+
+from ._torchvision import patch_torchvision
+
+__all__ = ["patch_torchvision"]

@@ -1,0 +1,59 @@
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
+     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp)
+add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp)
+add_library(sievelet::sievelet ALIAS sievelet)
+
+target_compile_features(sievelet PUBLIC cxx_std_20)
+target_include_directories(sievelet
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+  PRIVATE .)
+target_link_libraries(sievelet PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+set_source_files_properties(core/names.cpp PROPERTIES
+  COMPILE_DEFINITIONS SIEVELET_VERSION="${PROJECT_VERSION}")
+
+# Results are exact only if no multiply and add are contracted. Nothing reads the floating-point
+# flags, and saying so lets loops with selections vectorise.
+target_compile_options(sievelet PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-semantic-interposition>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr;-Xcompiler=-Wall>")
+# AVX2, AVX-512 with and without VNNI, NEON, and one fallback.
+target_compile_definitions(sievelet PRIVATE HWY_WANT_AVX3_DL
+  "$<$<COMPILE_LANGUAGE:CXX>:HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)>")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-mprefer-vector-width=512>")
+endif()
+# The static CUDA runtime stays private, so that it cannot clash with a framework's.
+target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbolic-functions")
+
+if(SIEVELET_HAS_CUDA)
+  set(hopper_kernels cuda/linear/dense_persistent.cu cuda/linear/dense_cluster.cu
+                     cuda/sparse/bands_sm90.cu cuda/sparse/gather_sm90.cu)
+  set(sm80_kernels cuda/linear/dense_sm80.cu cuda/sparse/bands_sm80.cu)
+  set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/csr.cu cuda/nms/engine.cu
+                     cuda/passes/elementwise.cu cuda/passes/grids.cu cuda/passes/tokens.cu
+                     cuda/passes/transpose.cu)
+  set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
+  set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")
+  # On Hopper the sm_80 kernels are compiled from the PTX that later GPUs get, but ahead of time.
+  set(for_sm80_on_hopper "-gencode=arch=compute_80,code=sm_90")
+  set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${for_hopper}")
+  set_source_files_properties(${sm80_kernels} PROPERTIES
+                              COMPILE_OPTIONS "${for_sm80};${for_sm80_on_hopper}")
+  set_source_files_properties(${common_kernels} PROPERTIES
+                              COMPILE_OPTIONS "${for_sm80};${for_hopper}")
+  target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
+                 cuda/backend.cpp cuda/common/tile_map.cpp device/gpu_cuda.cpp)
+  target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+  set_target_properties(sievelet PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
+  target_link_libraries(sievelet PRIVATE CUDA::cudart_static)
+else()
+  target_sources(sievelet PRIVATE cuda/absent.cpp device/gpu_absent.cpp)
+endif()
+
+install(TARGETS sievelet EXPORT sievelet)
+
+# For the command line, the bindings and the tests, which also reach behind the public headers.
+add_library(sievelet_internals INTERFACE)
+target_include_directories(sievelet_internals INTERFACE .)
+target_link_libraries(sievelet_internals INTERFACE sievelet)

@@ -1,0 +1,197 @@
+#include "core/program_builder.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+#include "core/checks.hpp"
+#include "core/views.hpp"
+
+namespace sievelet {
+namespace {
+
+using Kind = Epilogue::Step::Kind;
+
+Op op_of(Activation activation) {
+  switch (activation) {
+    case Activation::relu: return Op::relu;
+    case Activation::silu: return Op::silu;
+    case Activation::sigmoid: return Op::sigmoid;
+    case Activation::tanh: return Op::tanh;
+    case Activation::gelu: return Op::gelu;
+    default: return Op::gelu_tanh;
+  }
+}
+
+Shape at_least_a_matrix(const Shape& shape) { return *broadcast(shape, {1, 1}); }
+
+}  // namespace
+
+ProgramBuilder::ProgramBuilder(const View& out, bool transposed)
+    : shape_(at_least_a_matrix(out.shape)), transposed_(transposed) {
+  const Shape seen = transposed ? sievelet::transposed(shape_) : shape_;
+  check_extents("the result", seen);
+  program_.rows = static_cast<int32_t>(leading(seen, -1).elements());
+  program_.columns = static_cast<int32_t>(seen[-1]);
+  program_.out = source(out);
+  program_.reads_arrays = false;
+}
+
+Source ProgramBuilder::source(const Parameter& parameter) {
+  if (!parameter.array) return {.constant = static_cast<float>(parameter.number)};
+  program_.reads_arrays = true;
+  View view = broadcast_to(*parameter.array, shape_);
+  if (transposed_) view = view.transposed();
+  Source source{.data = view.data,
+                .column_stride = view.strides[-1],
+                .dtype = view.dtype,
+                .aligned = has_aligned_rows(view, std::min(16, piece * size_of(view.dtype))),
+                .first_carry = carry_count_};
+  int64_t inner_rows = 1;
+  int64_t merged = 0;  // the stride that would continue the axes inside this one
+  for (int axis = view.shape.rank() - 2; axis >= 0; --axis) {
+    if (view.shape[axis] == 1) continue;
+    if (inner_rows == 1) {
+      source.row_stride = view.strides[axis];
+    } else if (view.strides[axis] != merged) {
+      if (carry_count_ == Program::max_carries) {
+        fail("the epilogue's operands have more than ", Program::max_carries,
+             " leading axes that do not merge, which is the limit");
+      }
+      program_.carries[carry_count_++] = {view.strides[axis] - merged,
+                                          static_cast<uint32_t>(inner_rows)};
+      ++source.carries;
+    }
+    merged = view.strides[axis] * view.shape[axis];
+    inner_rows *= view.shape[axis];
+  }
+  has_long_strides_ |= std::abs(source.row_stride) >= 1 << 29;
+  return source;
+}
+
+void ProgramBuilder::emit(const Instruction& instruction) {
+  uint8_t& end = program_.instruction_count;
+  if (end == Program::max_instructions) {
+    fail("the epilogue takes more than ", Program::max_instructions,
+         " instructions, which is the limit");
+  }
+  program_.instructions[end++] = instruction;
+}
+
+void ProgramBuilder::load(Instruction instruction, const Parameter& parameter) {
+  if (program_.source_count == Program::max_sources) {
+    fail("the epilogue reads more than ", Program::max_sources, " arrays, which is the limit");
+  }
+  instruction.source = program_.source_count++;
+  program_.sources[instruction.source] = source(parameter);
+  emit(instruction);
+}
+
+void ProgramBuilder::with_number(Op op, float number) {
+  // Only -0 can be added to every value without changing its sign.
+  constexpr float nothing = -0.0F;
+  switch (op) {
+    case Op::add: return emit({.op = Op::affine, .a = 1, .b = number});
+    case Op::sub: return emit({.op = Op::affine, .a = 1, .b = -number});
+    case Op::sub_from: return emit({.op = Op::affine, .a = -1, .b = number});
+    case Op::mul: return emit({.op = Op::affine, .a = number, .b = nothing});
+    default: return load({.op = op, .load = Load::set}, number);
+  }
+}
+
+void ProgramBuilder::with_parameter(Op op, const Parameter& parameter) {
+  if (!parameter.array) return with_number(op, static_cast<float>(parameter.number));
+  load({.op = op, .load = Load::set}, parameter);
+}
+
+void ProgramBuilder::with_operand(Op op, const Operand& operand) {
+  const auto& [values, scale, zero_point] = operand;
+  if (!values.array) return with_parameter(op, values);
+  const auto offset = zero_point.array ? 0 : static_cast<float>(zero_point.number);
+  if (!scale.array && !zero_point.array) {
+    return load({.op = op, .load = Load::set, .a = offset, .b = static_cast<float>(scale.number)},
+                values);
+  }
+  load({.load = Load::set, .a = offset}, values);
+  if (zero_point.array) load({.load = Load::subtract}, zero_point);
+  load({.op = op, .load = Load::multiply}, scale);
+}
+
+void ProgramBuilder::assign(const Operand& operand) { with_operand(Op::assign, operand); }
+
+void ProgramBuilder::quantize(const Parameter& scale, const Parameter& zero_point, DType dtype,
+                              bool last) {
+  if (const auto step = static_cast<float>(scale.number);
+      !scale.array && has_safe_reciprocal(step)) {
+    emit({.op = Op::divide_and_round, .a = step, .b = 1 / step});
+  } else {
+    with_parameter(Op::div, scale);
+    emit({.op = Op::round});
+  }
+  if (last) {  // storing saturates
+    if (zero_point.array || zero_point.number != 0) with_parameter(Op::add, zero_point);
+    return;
+  }
+  const auto shift = zero_point.array ? 0 : static_cast<float>(zero_point.number);
+  if (zero_point.array) with_parameter(Op::add, zero_point);
+  emit({.op = Op::clamp,
+        .a = static_cast<float>(lowest_of(dtype)) - shift,
+        .b = static_cast<float>(highest_of(dtype)) - shift});
+  if (zero_point.array) emit({.op = Op::sub});
+  with_parameter(Op::mul, scale);
+}
+
+void ProgramBuilder::append(const Epilogue::Step& step, bool last) {
+  const bool reversed = step.side == Epilogue::Side::left;
+  switch (step.kind) {
+    case Kind::add: return with_operand(Op::add, step.operand);
+    case Kind::sub: return with_operand(reversed ? Op::sub_from : Op::sub, step.operand);
+    case Kind::mul: return with_operand(Op::mul, step.operand);
+    case Kind::div: return with_operand(reversed ? Op::div_into : Op::div, step.operand);
+    case Kind::minimum: return with_operand(Op::minimum, step.operand);
+    case Kind::maximum: return with_operand(Op::maximum, step.operand);
+    case Kind::activate: return emit({.op = op_of(step.activation)});
+    case Kind::leaky_relu: return emit({.op = Op::leaky_relu, .a = step.low});
+    case Kind::clamp: return emit({.op = Op::clamp, .a = step.low, .b = step.high});
+    case Kind::quantize:
+      return quantize(step.operand.scale, step.operand.zero_point, step.dtype, last);
+    case Kind::gate:
+      program_.gated = true;
+      program_.gate_activation = op_of(step.activation);
+      return emit({.op = Op::mul});
+  }
+}
+
+void ProgramBuilder::append(const Epilogue& epilogue) {
+  for (const Epilogue::Step& step : epilogue.steps()) {
+    append(step, &step == &epilogue.steps().back());
+  }
+}
+
+const Program& ProgramBuilder::build() {
+  program_.fetches_early = program_.sources[0].aligned && !program_.gated;
+  bool regular = program_.out.aligned && carry_count_ == 0 && !has_long_strides_;
+  for (const Head& head : program_.heads) {
+    const auto& [scale, zero_point, sum, bias] = head.columns;
+    for (const Source* source : {&scale, &zero_point, &sum, &bias}) {
+      regular &= source->data == nullptr || source->aligned;
+    }
+  }
+  for (const Instruction& instruction :
+       std::span(program_.instructions, program_.instruction_count)) {
+    if (instruction.load == Load::none) continue;
+    const Source& source = program_.sources[instruction.source];
+    const bool is_column = source.column_stride == 0 && !is_byte(source.dtype);
+    regular &= instruction.load == Load::set && (source.aligned || is_column);
+  }
+  program_.regular = regular;
+  return program_;
+}
+
+Program copy_program(const Operand& x, const View& y) {
+  ProgramBuilder builder(y);
+  builder.assign(x);
+  return builder.build();
+}
+
+}  // namespace sievelet

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "core/program.hpp"
+#include "sievelet/epilogue.hpp"
+
+namespace sievelet {
+
+/// Lowers checked arguments to a `Program`. Every array that it is given broadcasts to `out`.
+class ProgramBuilder {
+ public:
+  /// With `transposed` the kernel's columns run along the last axis of `out` but one.
+  explicit ProgramBuilder(const View& out, bool transposed = false);
+
+  Source source(const Parameter& parameter);
+
+  /// Sets the running value, for a program without a product.
+  void assign(const Operand& operand);
+  void append(const Epilogue& epilogue);
+  void quantize(const Parameter& scale, const Parameter& zero_point, DType dtype, bool last);
+
+  Head& head(Pass pass) { return program_.heads[pass]; }
+
+  const Program& build();
+
+ private:
+  void emit(const Instruction& instruction);
+  void append(const Epilogue::Step& step, bool last);
+  void with_operand(Op op, const Operand& operand);
+  void with_parameter(Op op, const Parameter& parameter);
+  void with_number(Op op, float number);
+  void load(Instruction instruction, const Parameter& parameter);
+
+  Program program_;
+  Shape shape_;
+  bool transposed_;
+  uint8_t carry_count_ = 0;
+  bool has_long_strides_ = false;
+};
+
+/// The program that copies, converts or dequantizes `x` into `y`.
+Program copy_program(const Operand& x, const View& y);
+
+}  // namespace sievelet

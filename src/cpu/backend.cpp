@@ -1,0 +1,63 @@
+#include <hwy/targets.h>
+#include <omp.h>
+
+#include <atomic>
+#include <fstream>
+
+#include "core/errors.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/threads.hpp"
+#include "formats/text.hpp"
+
+namespace sievelet {
+namespace {
+
+std::atomic<int> chosen_threads = 0;
+
+void multiply(const Context&, const Product& product, const Program& program) {
+  (product.plan.kernel == Kernel::cpu_dense ? cpu::dense : cpu::sparse)(product, program);
+}
+
+void list_selections(const Context&, const Selections& selections) {
+  int64_t before = 0;
+  for (int32_t list = 0; list < selections.lists; ++list) {
+    for (int32_t slot = 0; slot < selections.max_out; ++slot) selections.write(list, slot, before);
+    before += selections.counts[list];
+  }
+  *selections.total = before;
+}
+
+std::string processor_model() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (line.starts_with("model name")) {
+      return std::string(formats::trimmed(std::string_view(line).substr(line.find(':') + 1)));
+    }
+  }
+  return "CPU";
+}
+
+}  // namespace
+
+void set_num_threads(int threads) {
+  constexpr int most = 1024;
+  if (threads < 1 || threads > most) fail("threads is ", threads, "; expected 1 to ", most);
+  chosen_threads = threads;
+}
+
+int cpu::thread_limit() {
+  return chosen_threads > 0 ? chosen_threads.load() : omp_get_max_threads();
+}
+
+std::string cpu::describe() {
+  return join(processor_model(), ", ", hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()),
+              " kernels, ", thread_limit(), thread_limit() == 1 ? " thread" : " threads");
+}
+
+const Backend& cpu::backend() {
+  static constexpr Backend host = {multiply, elementwise, transpose, quantize_tokens,
+                                   sum_rows, find_grids,  suppress,  list_selections};
+  return host;
+}
+
+}  // namespace sievelet

@@ -1,0 +1,10 @@
+// The GPU back end of a build without CUDA.
+#include "core/errors.hpp"
+#include "device/gpu.hpp"
+#include "plan/backend.hpp"
+
+namespace sievelet::cuda {
+
+const Backend& backend() { fail(gpu::absence()); }
+
+}  // namespace sievelet::cuda

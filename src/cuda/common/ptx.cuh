@@ -1,0 +1,151 @@
+// The instructions of sm_80 that C++ cannot spell. Shared memory goes by 32-bit address.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+
+#include "core/numbers.hpp"
+
+#define SIEVELET_DEVICE __device__ __forceinline__
+
+namespace sievelet::cuda {
+
+inline constexpr unsigned all_lanes = 0xFFFFFFFF;
+
+SIEVELET_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+/// The shuffle tells the compiler that the whole warp agrees.
+SIEVELET_DEVICE int warp_index() { return __shfl_sync(all_lanes, threadIdx.x / 32, 0); }
+
+/// A block's dynamic shared memory, aligned for the 128-byte swizzle.
+SIEVELET_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return dynamic_shared;
+}
+
+SIEVELET_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// A pointer out of a table, marked so that it is not accessed as a generic one.
+template <class T>
+SIEVELET_DEVICE T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+/// Calls `body` with `index`, which is below `Count`, as a compile-time constant.
+template <int Count, class Body>
+SIEVELET_DEVICE void with_constant(int index, Body body) {
+  if constexpr (Count > 1) {
+    if (index < Count - 1) return with_constant<Count - 1>(index, body);
+  }
+  body(std::integral_constant<int, Count - 1>());
+}
+
+/// A copy that the compiler cannot merge with one of another `Tag`. Merged branches would index
+/// the accumulators at run time, which moves them from registers to memory.
+template <int Tag>
+SIEVELET_DEVICE float distinct_copy(uint32_t bits) {
+  float copy;
+  asm volatile("mov.b32 %0, %1; // %2" : "=f"(copy) : "r"(bits), "n"(Tag));
+  return copy;
+}
+
+/// Makes the compiler have `value` here, and forget how it came about.
+SIEVELET_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
+// Programmatic dependent launch: on Hopper a kernel starts while the one before it drains.
+
+SIEVELET_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Before this a kernel may read a packed weight, and must touch no other global memory.
+SIEVELET_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+SIEVELET_DEVICE void prefetch_sector(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Asks the L2 for a range that starts at a multiple of 16 bytes; a ragged end is left out.
+SIEVELET_DEVICE void prefetch_range(const void* address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes < 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes & ~15U));
+#else
+#pragma unroll 1
+  for (uint32_t at = 0; at < bytes; at += 64) {
+    prefetch_sector(static_cast<const char*>(address) + at);
+  }
+#endif
+}
+
+/// Starts copying `bytes`, at most 16, and fills the rest of the 16 with zeros.
+SIEVELET_DEVICE void copy_async(uint32_t to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+SIEVELET_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+SIEVELET_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Where the 128-byte swizzle puts the 16 bytes numbered `chunk` of a 128-byte row.
+SIEVELET_DEVICE uint32_t swizzled(int row, int chunk) {
+  return row * 128 + ((chunk ^ row) & 7) * 16;
+}
+
+/// Four 8 x 8 matrices of 16-bit elements; each lane gives the address of one row.
+SIEVELET_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+SIEVELET_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+/// Adds 16 tokens of type `X` times 8 features, over 32 bytes of K, to int32 or float32 sums.
+template <DType X>
+SIEVELET_DEVICE void mma(uint32_t (&sums)[4], const uint32_t (&x)[4], uint32_t w0, uint32_t w1) {
+#define SIEVELET_MMA(dtype, spelling)                                                       \
+  if constexpr (X == DType::dtype)                                                          \
+  asm("mma.sync.aligned." spelling " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                          \
+      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(w0), "r"(w1))
+  SIEVELET_MMA(int8, "m16n8k32.row.col.s32.s8.s8.s32");
+  SIEVELET_MMA(uint8, "m16n8k32.row.col.s32.u8.s8.s32");
+  SIEVELET_MMA(float16, "m16n8k16.row.col.f32.f16.f16.f32");
+  SIEVELET_MMA(bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32");
+#undef SIEVELET_MMA
+}
+
+template <DType Value>
+using DTypeConstant = std::integral_constant<DType, Value>;
+
+/// Calls `body` with `dtype`, which is one of those listed, as a compile-time constant.
+template <DType First, DType... Others, class Body>
+SIEVELET_DEVICE void with_dtype(DType dtype, Body body) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (dtype != First) return with_dtype<Others...>(dtype, body);
+  }
+  body(DTypeConstant<First>());
+}
+
+}  // namespace sievelet::cuda

@@ -1,0 +1,86 @@
+// Hopper's asynchronous matrix products, issued by a warpgroup of four warps.
+#pragma once
+
+#include "cuda/common/ptx.cuh"
+
+namespace sievelet::cuda {
+
+/// Describes an operand in shared memory. Adding `bytes >> 4` moves it along.
+SIEVELET_DEVICE uint64_t matrix_descriptor(uint32_t address, uint32_t leading_bytes,
+                                           uint32_t stride_bytes, bool swizzled) {
+  return uint64_t{swizzled} << 62 | uint64_t{stride_bytes >> 4} << 32 | (leading_bytes >> 4) << 16 |
+         (address & 0x3FFFF) >> 4;
+}
+
+/// An operand whose rows are 128 swizzled bytes of K.
+SIEVELET_DEVICE uint64_t swizzled_rows(uint32_t address) {
+  return matrix_descriptor(address, 16, 1024, true);
+}
+
+SIEVELET_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+SIEVELET_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Pending>
+SIEVELET_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from reading the sums before `wait_for_products`.
+template <int Count>
+SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+// The instruction names each of its registers. The three other operands come first, as if they
+// were written to, so that their numbers do not depend on the width.
+#define SIEVELET_NAMES_32                                    \
+  "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18" \
+  ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"
+#define SIEVELET_NAMES_64                                            \
+  SIEVELET_NAMES_32                                                  \
+  ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50" \
+  ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
+#define SIEVELET_NAMES_128                                                          \
+  SIEVELET_NAMES_64                                                                 \
+  ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82"                \
+  ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"                \
+  ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114" \
+  ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
+#define SIEVELET_SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define SIEVELET_SUMS_16(i) \
+  SIEVELET_SUMS_4(i), SIEVELET_SUMS_4(i + 4), SIEVELET_SUMS_4(i + 8), SIEVELET_SUMS_4(i + 12)
+#define SIEVELET_SUMS_32(i) SIEVELET_SUMS_16(i), SIEVELET_SUMS_16(i + 16)
+#define SIEVELET_SUMS_64(i) SIEVELET_SUMS_32(i), SIEVELET_SUMS_32(i + 32)
+#define SIEVELET_SUMS_128(i) SIEVELET_SUMS_64(i), SIEVELET_SUMS_64(i + 64)
+
+#define SIEVELET_WGMMA(width, count, types, flags)                                  \
+  if constexpr (Width == width)                                                     \
+  asm volatile(                                                                     \
+      "{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                 \
+      " wgmma.mma_async.sync.aligned.m64n" #width types " {" SIEVELET_NAMES_##count \
+      "}, %0, %1, adds" flags "; }"                                                 \
+      : "+l"(a), "+l"(b), "+r"(accumulate), SIEVELET_SUMS_##count(0))
+#define SIEVELET_WGMMA_OF(dtype, types, flags) \
+  if constexpr (X == DType::dtype) {           \
+    SIEVELET_WGMMA(64, 32, types, flags);      \
+    SIEVELET_WGMMA(128, 64, types, flags);     \
+    SIEVELET_WGMMA(256, 128, types, flags);    \
+  }
+
+/// A 64 x `Width` product over 32 bytes of K, into the first `Width / 2` sums. For integers `a` is
+/// the activations, of type `X`, and `b` int8 weights. For floats `a` is the weights and `b`
+/// activations whose tokens are contiguous.
+template <DType X, int Width, int Count>
+SIEVELET_DEVICE void wgmma(uint32_t (&sums)[Count], uint64_t a, uint64_t b, int accumulate) {
+  static_assert(Count >= Width / 2);
+  SIEVELET_WGMMA_OF(int8, "k32.s32.s8.s8", "")
+  SIEVELET_WGMMA_OF(uint8, "k32.s32.u8.s8", "")
+  SIEVELET_WGMMA_OF(float16, "k16.f32.f16.f16", ", 1, 1, 0, 1")
+  SIEVELET_WGMMA_OF(bfloat16, "k16.f32.bf16.bf16", ", 1, 1, 0, 1")
+}
+
+}  // namespace sievelet::cuda

@@ -1,0 +1,145 @@
+// The dense int8 product with `cp.async` and `mma.sync`.
+//
+// Four warps share a tile of 128 features. Each takes half of the tokens, and the same 32 rows of
+// both blocks of weights, so that a gate and its value meet in one thread.
+#include "cuda/common/launch.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/linear/dense_tile.cuh"
+
+namespace sievelet::cuda {
+namespace {
+
+constexpr int threads = 128;
+constexpr int tile_features = 2 * blocks::features;
+
+/// Copies successive tiles of K into the stages: tokens first, then weights.
+template <int Tokens>
+class Loader {
+ public:
+  SIEVELET_DEVICE Loader(const Product& product, const DenseTile& tile, Share share)
+      : x_(product.x),
+        token_(tile.token),
+        weights_{tile.weights(product, 0), tile.weights(product, 1)},
+        next_(share.begin),
+        end_(share.end) {}
+
+  SIEVELET_DEVICE void load_next(uint32_t stage) {
+    if (next_ < end_) {
+      const int chunk = threadIdx.x % 8;
+      const int depth = next_ * depth_tile + chunk * 16;
+      const int bytes = max(0, min(16, x_.columns - depth));
+#pragma unroll
+      for (int i = 0; i < Tokens * 8 / threads; ++i) {
+        const int row = i * threads / 8 + threadIdx.x / 8;
+        const uint8_t* from = x_.data + min(token_ + row, x_.rows - 1) * x_.row_bytes;
+        copy_async(stage + swizzled(row, chunk), from + (bytes > 0 ? depth : 0), bytes);
+      }
+#pragma unroll
+      for (int at = 0; at < 2 * blocks::bytes; at += threads * 16) {
+        copy_async(stage + Tokens * depth_tile + at + threadIdx.x * 16,
+                   weights_[at / blocks::bytes] + int64_t{next_} * blocks::bytes +
+                       at % blocks::bytes + threadIdx.x * 16);
+      }
+      ++next_;
+    }
+    commit_copies();
+  }
+
+ private:
+  const Activations& x_;
+  int token_;
+  const uint8_t* weights_[2];
+  int next_;
+  int end_;
+};
+
+/// `sums` is [16 tokens][block of weights][8 features].
+template <DType X, int Slabs>
+SIEVELET_DEVICE void multiply_stage(uint32_t (&sums)[Slabs][2][4][4], uint32_t x, uint32_t w) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int step = 0; step < depth_tile / 32; ++step) {
+    uint32_t weights[2][2][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = i / 2 * blocks::features + i % 2 * 16 + lane / 16 * 8 + lane % 8;
+      load_matrices(weights[i / 2][i % 2], w + swizzled(row, 2 * step + lane / 8 % 2));
+    }
+#pragma unroll
+    for (int slab = 0; slab < Slabs; ++slab) {
+      uint32_t tokens[4];
+      load_matrices(tokens, x + swizzled(slab * 16 + lane % 16, 2 * step + lane / 16));
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const uint32_t* pair = weights[j / 4][j / 2 % 2] + j % 2 * 2;
+        mma<X>(sums[slab][j / 4][j % 4], tokens, pair[0], pair[1]);
+      }
+    }
+  }
+}
+
+template <int Tokens>
+__global__ void __launch_bounds__(threads, 2)
+    dense_sm80_kernel(const __grid_constant__ Product product,
+                      const __grid_constant__ Program program) {
+  constexpr int stages = blocks::sm80_stages(Tokens);
+  constexpr int stage_bytes = blocks::stage_bytes(Tokens, tile_features);
+  constexpr int slabs = Tokens / 32;
+  const uint32_t memory = shared_address(shared_memory());
+  const int first_token = warp_index() / 2 * Tokens / 2;
+  const int half = warp_index() % 2;
+  const int split = blockIdx.x % product.plan.splits;
+  const DenseTile tile(product, blockIdx.x / product.plan.splits);
+  const Share share(product.layout.depth_tiles(), split, product.plan.splits);
+
+  wait_for_previous_kernel();
+  Loader<Tokens> loader(product, tile, share);
+  for (int stage = 0; stage < stages - 1; ++stage) loader.load_next(memory + stage * stage_bytes);
+  if (warp_index() == 0) prefetch_operands(program, tile.patch(product));
+
+  uint32_t sums[slabs][2][4][4] = {};
+  with_dtype<DType::int8, DType::uint8>(product.x.dtype, [&](auto x_type) {
+#pragma unroll 1
+    for (int done = 0; done < share.size(); ++done) {
+      wait_for_copies<stages - 2>();
+      __syncthreads();
+      loader.load_next(memory + (done + stages - 1) % stages * stage_bytes);
+      const uint32_t stage = memory + done % stages * stage_bytes;
+      multiply_stage<decltype(x_type)::value>(
+          sums, stage + first_token * depth_tile,
+          stage + (Tokens + half * chunk_features) * depth_tile);
+    }
+  });
+
+  constexpr int rows = slabs == 1 ? 2 : 4;
+  constexpr int groups = 2 * slabs / rows;
+#pragma unroll 1
+  for (int part = 0; part < groups * tile.columns / blocks::features; ++part) {
+    const int group = part % groups;
+    const int block = part / groups;
+    const int row = tile.token + first_token + group * rows * 8 + lane_index() / 4;
+    const Place place{row, 8, program.rows, tile.column_of(2 * block + half), split};
+    finish<rows, true>(program, place, [&](int pass, float(&values)[rows * piece]) {
+      with_constant<2 * groups>(pass == gate_pass ? part + groups : part, [&](auto constant) {
+        constexpr int at = decltype(constant)::value;
+#pragma unroll
+        for (int i = 0; i < rows * piece; ++i) {
+          const auto& chunk = sums[at % groups * rows / 2 + i / 16][at / groups];
+          values[i] = distinct_copy<at>(chunk[sum_index(i) / 4][sum_index(i) % 4]);
+        }
+      });
+    });
+  }
+}
+
+}  // namespace
+
+void dense_sm80(const Context& context, const Product& product, const Program& program) {
+  const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
+  if (product.plan.tile_tokens == 32) {
+    return launch<dense_sm80_kernel<32>>(context, geometry, product, program);
+  }
+  launch<dense_sm80_kernel<128>>(context, geometry, product, program);
+}
+
+}  // namespace sievelet::cuda

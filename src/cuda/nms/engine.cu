@@ -1,0 +1,88 @@
+// The whole of NMS or `detect` as one launch, whatever the number of boxes and images.
+#include <cooperative_groups.h>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/nms/soft.cuh"
+#include "cuda/nms/sort.cuh"
+#include "cuda/nms/suppress.cuh"
+
+namespace sievelet::cuda {
+namespace {
+
+template <class Real>
+__global__ void __launch_bounds__(nms_threads, 1)
+    nms_kernel(const __grid_constant__ NmsJob job, const __grid_constant__ NmsPlan plan,
+               std::byte* scratch) {
+  __shared__ int64_t starts[NmsJob::field_count];
+  __shared__ union {
+    Selector::Shared select;
+    SortShared sort;
+    typename Suppressor<Real>::Shared suppress;
+    SoftShared soft;
+  } shared;
+
+  Team team(plan, scratch);
+  const NmsImage image(job, starts);
+  for (int index = team.index; index < job.images; index += plan.teams) {
+    const bool first = index == team.index;
+    __syncthreads();
+    if (threadIdx.x < NmsJob::field_count) {
+      starts[threadIdx.x] = NmsImage::start_of(job, threadIdx.x, index);
+    }
+    for (int list = team.thread(); list < job.lists(); list += team.threads()) {
+      team.counters()[Team::lists + list] = 0;
+    }
+    if (first && team.size() > 1) {  // the workspace arrives dirty, the team's barrier included
+      if (team.thread() == 0) team.counters()[Team::arrivals] = 0;
+      cooperative_groups::this_grid().sync();
+    } else {
+      team.synchronize();
+    }
+
+    const KeyList list = collect(team, job, image, shared.select);
+    const int kept = job.soft ? suppress_softly<Real>(team, job, image, list, shared.soft)
+                              : Suppressor<Real>(team, job, image, shared.suppress)
+                                    .run(sort(team, list, shared.sort), list.count);
+    for (int slot = kept + team.thread(); slot < job.max_out; slot += team.threads()) {
+      image.write_padding(slot);
+    }
+    if (team.thread() == 0) image.write_count(kept);
+  }
+}
+
+/// A block for each list.
+__global__ void __launch_bounds__(256) selections_kernel(const Selections selections) {
+  using Reduce = cub::BlockReduce<int64_t, 256>;
+  __shared__ Reduce::TempStorage reduce;
+  __shared__ int64_t before;
+  const int list = blockIdx.x;
+  wait_for_previous_kernel();
+  int64_t sum = 0;
+  for (int earlier = threadIdx.x; earlier < list; earlier += 256) sum += selections.counts[earlier];
+  sum = Reduce(reduce).Sum(sum);
+  if (threadIdx.x == 0) {
+    before = sum;
+    if (list == selections.lists - 1) *selections.total = sum + selections.counts[list];
+    if (selections.lists == 0) *selections.total = 0;
+  }
+  __syncthreads();
+  for (int slot = threadIdx.x; list < selections.lists && slot < selections.max_out; slot += 256) {
+    selections.write(list, slot, before);
+  }
+}
+
+}  // namespace
+
+void suppress(const Context& context, const NmsJob& job, const NmsPlan& plan, std::byte* scratch) {
+  const Geometry geometry{
+      .blocks = plan.teams * plan.team_size, .threads = nms_threads, .cooperative = true};
+  if (job.is_double()) return launch<nms_kernel<double>>(context, geometry, job, plan, scratch);
+  launch<nms_kernel<float>>(context, geometry, job, plan, scratch);
+}
+
+void list_selections(const Context& context, const Selections& selections) {
+  launch<selections_kernel>(context, {std::max(1, selections.lists), 256}, selections);
+}
+
+}  // namespace sievelet::cuda

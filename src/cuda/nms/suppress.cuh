@@ -1,0 +1,258 @@
+// Greedy suppression, settled in parallel.
+//
+// Sorted candidates come in waves, 32 to each block of the team. A block tests its group against
+// the boxes that earlier waves kept, and against the earlier groups of its own wave. A candidate is
+// removed once one that overlaps it is kept, and kept once all such are removed. Blocks publish
+// each decision as they reach it, so only true chains of overlaps take turns.
+#pragma once
+
+#include "cuda/nms/team.cuh"
+
+namespace sievelet::cuda {
+
+/// Candidates with what the pair test reads first: a core, and a tag that stands for the group.
+template <class Real>
+struct CandidateArrays {
+  Core* cores;
+  int32_t* tags;
+  Candidate<Real>* candidates;
+
+  SIEVELET_DEVICE void put(int at, const Core& core, const Candidate<Real>& candidate) const {
+    cores[at] = core;
+    tags[at] = static_cast<int32_t>(candidate.group);
+    candidates[at] = candidate;
+  }
+};
+
+template <class Real>
+class Suppressor {
+ public:
+  /// Bit i is member i of a block's group.
+  using Members = uint32_t;
+
+  struct Shared {
+    Core cores[nms_group];
+    Candidate<Real> candidates[nms_group];
+    int32_t tags[nms_group];
+    Key keys[nms_group];
+    Members earlier[nms_group];  ///< for each member, the better ones that overlap it
+    Members hits[32];            ///< from each warp
+    Members blocked[32];
+    Members kept;
+    Members removed;
+  };
+
+  SIEVELET_DEVICE Suppressor(Team& team, const NmsJob& job, const NmsImage& image, Shared& shared)
+      : team_(team), job_(job), image_(image), shared_(shared) {}
+
+  /// Writes the survivors, and returns their number.
+  SIEVELET_DEVICE int run(const Key* keys, int count) {
+    const int wave_size = team_.size() * nms_group;
+    int first = team_.rank * nms_group;
+    load_group(keys, first, count);
+    team_.synchronize();
+    for (int start = 0; start < count && kept_ < job_.max_out; start += wave_size) {
+      int32_t& kept_after = team_.counters()[Team::kept_after_wave + parity_];
+      if (first < count) {
+        remove_by_kept();
+        settle();
+        const int total = write_group();
+        const bool last = team_.rank == team_.size() - 1 || first + nms_group >= count;
+        if (last && threadIdx.x == 0) kept_after = total;
+      }
+      parity_ ^= 1;
+      first += wave_size;
+      if (start + wave_size < count) load_group(keys, first, count);
+      team_.synchronize();
+      kept_ = min(kept_after, job_.max_out);
+    }
+    return kept_;
+  }
+
+ private:
+  static constexpr int masks_per_thread = max_team_size * nms_group / nms_threads;
+
+  [[nodiscard]] SIEVELET_DEVICE CandidateArrays<Real> kept_list() const {
+    const NmsPlan& plan = team_.plan;
+    return {team_.array<Core>(plan.kept_cores), team_.array<int32_t>(plan.kept_tags),
+            team_.array<Candidate<Real>>(plan.kept_candidates)};
+  }
+
+  [[nodiscard]] SIEVELET_DEVICE CandidateArrays<Real> wave() const {
+    const NmsPlan& plan = team_.plan;
+    const int start = parity_ * team_.size() * nms_group;
+    return {team_.array<Core>(plan.wave_cores) + start,
+            team_.array<int32_t>(plan.wave_tags) + start,
+            team_.array<Candidate<Real>>(plan.wave_candidates) + start};
+  }
+
+  /// A group's kept members in the low half, its removed ones in the high half.
+  [[nodiscard]] SIEVELET_DEVICE DeviceAtomic<uint64_t> state(int group) const {
+    return DeviceAtomic<uint64_t>(
+        team_.array<uint64_t>(team_.plan.wave_states)[parity_ * team_.size() + group]);
+  }
+
+  SIEVELET_DEVICE void publish(Members kept, Members removed) const {
+    shared_.kept = kept;
+    shared_.removed = removed;
+    state(team_.rank).store(uint64_t{removed} << 32 | kept, ::cuda::memory_order_relaxed);
+  }
+
+  SIEVELET_DEVICE void load_group(const Key* keys, int first, int count) const {
+    if (threadIdx.x >= nms_group) return;
+    const int member = threadIdx.x;
+    Candidate<Real> candidate{};
+    bool real = first + member < count;
+    if (real) {
+      shared_.keys[member] = keys[first + member];
+      real = image_.decode(shared_.keys[member], candidate);
+    }
+    const Core core = real ? core_of(candidate.box, job_.iou_threshold) : Core::nowhere();
+    CandidateArrays<Real>{shared_.cores, shared_.tags, shared_.candidates}.put(member, core,
+                                                                               candidate);
+    wave().put(team_.rank * nms_group + member, core, candidate);
+    const Members absent = __ballot_sync(all_lanes, !real);
+    if (member == 0) publish(0, absent);
+  }
+
+  /// Those of `among` that candidate `at` of `others` would suppress.
+  [[nodiscard]] SIEVELET_DEVICE Members overlaps(const CandidateArrays<Real>& others, int at,
+                                                 Members among) const {
+    asm volatile("" ::: "memory");  // the group's cores are read anew: they fit in no registers
+    const Core core = others.cores[at];
+    Members near = 0;
+    if (job_.by_class || job_.by_level) {
+      const int32_t tag = others.tags[at];
+#pragma unroll
+      for (int i = 0; i < nms_group; ++i) {
+        if ((shared_.tags[i] == tag) & Core(shared_.cores[i]).touches(core)) near |= 1U << i;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < nms_group; ++i) {
+        if (Core(shared_.cores[i]).touches(core)) near |= 1U << i;
+      }
+    }
+    near &= among;
+    if (near == 0) return 0;
+    const Candidate<Real> other = others.candidates[at];
+    Members hit = 0;
+    for (; near != 0; near &= near - 1) {
+      const int i = __ffs(near) - 1;
+      if (image_.suppresses(other, shared_.candidates[i])) hit |= 1U << i;
+    }
+    return hit;
+  }
+
+  /// The union over the block's threads, for warp 0 to read after a barrier.
+  static SIEVELET_DEVICE void share(Members (&by_warp)[32], Members mine) {
+    mine = __reduce_or_sync(all_lanes, mine);
+    if (lane_index() == 0) by_warp[threadIdx.x / 32] = mine;
+  }
+  static SIEVELET_DEVICE Members union_of(const Members (&by_warp)[32]) {
+    return __reduce_or_sync(all_lanes, by_warp[lane_index()]);
+  }
+
+  SIEVELET_DEVICE void remove_by_kept() const {
+    if (kept_ == 0) return;
+    Members hit = shared_.removed;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < kept_; at += nms_threads)
+      hit |= overlaps(kept_list(), at, ~hit);
+    share(shared_.hits, hit);
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      hit = union_of(shared_.hits);
+      if (threadIdx.x == 0) publish(0, hit);
+    }
+    __syncthreads();
+  }
+
+  /// Decides every member of the group. Each thread watches a few earlier candidates of the wave.
+  SIEVELET_DEVICE void settle() const {
+    const Members open = ~shared_.removed;
+    if (open == 0) return;
+    const int own = team_.rank * nms_group;
+    Members masks[masks_per_thread] = {};
+#pragma unroll 1
+    for (int at = threadIdx.x; at < own + nms_group; at += nms_threads) {
+      const Members mask = overlaps(wave(), at, at < own ? open : open & ((1U << (at - own)) - 1));
+      if (at >= own) shared_.earlier[at - own] = mask;
+#pragma unroll
+      for (int i = 0; i < masks_per_thread; ++i) {
+        masks[i] = at < own && at / nms_threads == i ? mask : masks[i];
+      }
+    }
+    do {
+      uint64_t states[masks_per_thread] = {};
+#pragma unroll
+      for (int i = 0; i < masks_per_thread; ++i) {
+        if (masks[i] == 0) continue;
+        states[i] = state((i * nms_threads + threadIdx.x) / 32).load(::cuda::memory_order_relaxed);
+      }
+      Members hit = 0;
+      Members blocked = 0;
+#pragma unroll
+      for (int i = 0; i < masks_per_thread; ++i) {
+        const uint64_t mine = states[i] >> lane_index() & 0x100000001;
+        if (mine == 1) hit |= masks[i];
+        if (mine != 0) masks[i] = 0;
+        blocked |= masks[i];
+      }
+      share(shared_.hits, hit);
+      share(shared_.blocked, blocked);
+      __syncthreads();
+      if (threadIdx.x < 32) decide(union_of(shared_.hits), union_of(shared_.blocked));
+      __syncthreads();
+    } while ((shared_.kept | shared_.removed) != all_lanes);
+  }
+
+  /// Draws every conclusion within the group, a lane for each member.
+  SIEVELET_DEVICE void decide(Members hit, Members blocked) const {
+    const Members earlier = shared_.earlier[lane_index()];
+    Members kept = shared_.kept;
+    Members removed = shared_.removed | hit;
+    __syncwarp();
+    for (;;) {
+      const Members free = __ballot_sync(all_lanes, (earlier & ~removed) == 0);
+      const Members newly_kept = free & ~blocked & ~removed & ~kept;
+      if (newly_kept == 0) break;
+      kept |= newly_kept;
+      removed |= __ballot_sync(all_lanes, (earlier & kept) != 0);
+    }
+    if (lane_index() == 0) publish(kept, removed);
+  }
+
+  /// Appends the group's survivors. Returns, to warp 0, the number kept up to and with them.
+  SIEVELET_DEVICE int write_group() const {
+    __syncthreads();
+    if (threadIdx.x >= 32) return 0;
+    int before = 0;
+    for (int group = lane_index(); group < team_.rank; group += 32) {
+      uint64_t decided = 0;
+      while (__popcll(decided) < nms_group)
+        decided = state(group).load(::cuda::memory_order_relaxed);
+      before += __popc(static_cast<Members>(decided));
+    }
+    before = kept_ + __reduce_add_sync(all_lanes, before);
+    const int member = lane_index();
+    const Members kept = shared_.kept;
+    const int slot = before + __popc(kept & ((1U << member) - 1));
+    if ((kept >> member & 1) != 0 && slot < job_.max_out) {
+      const Key key = shared_.keys[member];
+      kept_list().put(slot, shared_.cores[member], shared_.candidates[member]);
+      image_.write_kept(slot, key, shared_.candidates[member].box, image_.score_of(key));
+    }
+    __syncwarp();
+    return before + __popc(kept);
+  }
+
+  Team& team_;
+  const NmsJob& job_;
+  const NmsImage& image_;
+  Shared& shared_;
+  int kept_ = 0;
+  int parity_ = 0;
+};
+
+}  // namespace sievelet::cuda

@@ -1,0 +1,201 @@
+// Passes over each token's row: dynamic quantization, and the sums that zero points need.
+//
+// Quantizing reads a row twice, the second time from the cache, so memory sees one pass.
+#include "cuda/common/launch.cuh"
+#include "cuda/common/pieces.cuh"
+#include "cuda/kernels.hpp"
+
+namespace sievelet::cuda {
+namespace {
+
+constexpr int threads = 256;
+
+/// Tokens in a block that transposes: it writes whole 32-byte sectors.
+constexpr int transposed_tokens = 32;
+
+/// One row of floats, shared by `lanes` threads.
+template <DType X>
+struct TokenRow {
+  const uint8_t* data;
+  int depth;
+
+  /// Past the end of the row it repeats the last value.
+  SIEVELET_DEVICE void load(int column, Piece& values) const {
+    constexpr int size = size_of(X);
+    if (column + piece <= depth) {
+      fetch_aligned<size>(data, column, values);
+    } else {
+      fetch_strided<size>(data, column, 1, depth - column, values);
+    }
+    decode<X>(values);
+  }
+
+  /// The largest magnitude among a warp's pieces, as bits: they order as it does, NaN on top.
+  [[nodiscard]] SIEVELET_DEVICE uint32_t reach(int lane, int lanes) const {
+    constexpr int size = size_of(X);
+    float most = 0;
+    const auto include = [&](const Piece& values) {
+#pragma unroll
+      for (const float value : values) most = larger(most, magnitude(value));
+    };
+    Piece values;
+    int column = lane * piece;
+#pragma unroll 4
+    for (; column + piece <= depth; column += lanes * piece) {
+      fetch_aligned<size>(data, column, values);
+      decode<X>(values);
+      include(values);
+    }
+    if (column < depth) load(column, values), include(values);
+    return __reduce_max_sync(all_lanes, word(most) & 0x7FFFFFFF);
+  }
+};
+
+class Quantizer {
+ public:
+  SIEVELET_DEVICE explicit Quantizer(uint32_t reach)
+      : scale(grid_for({0, bits_as<float>(reach)}, DType::int8, true).scale),
+        reciprocal_(1 / scale) {}
+
+  /// Leaves the piece's bytes in its first two words.
+  SIEVELET_DEVICE void apply(Piece& values) const {
+    if (has_safe_reciprocal(scale)) {
+#pragma unroll
+      for (float& value : values) value = exact_quotient(value, scale, reciprocal_);
+    } else {
+#pragma unroll
+      for (float& value : values) value = round_to_grid(value / scale);
+    }
+    encode<DType::int8>(values);
+  }
+
+  const float scale;
+
+ private:
+  const float reciprocal_;
+};
+
+/// `1 << shift` warps share each token.
+template <DType X>
+__global__ void __launch_bounds__(threads) quantize_kernel(const TokenQuantization job, int shift) {
+  __shared__ uint32_t reaches[threads / 32];
+  const int warp = warp_index();
+  const int lanes = 32 << shift;
+  const int lane = threadIdx.x & (lanes - 1);
+  const int token = blockIdx.x * (threads / lanes) + (warp >> shift);
+  const TokenRow<X> row{job.from.data + token * job.from.row_bytes,
+                        token < job.from.rows ? job.from.columns : 0};
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  uint32_t reach = row.reach(lane, lanes);
+  if (shift > 0) {
+    if (lane_index() == 0) reaches[warp] = reach;
+    __syncthreads();
+    for (int other = 1; other < 1 << shift; ++other) reach = max(reach, reaches[warp ^ other]);
+  }
+  const Quantizer quantizer(reach);
+  if (lane == 0 && row.depth > 0) job.scales[token] = quantizer.scale;
+  for (int column = lane * piece; column < row.depth; column += lanes * piece) {
+    Piece values;
+    row.load(column, values);
+    quantizer.apply(values);
+    put_aligned<1>(job.to, token * job.row_bytes + column, values);
+  }
+}
+
+/// A warp for each token. Blocks that share tokens each find their scales, and split the rest.
+template <DType X>
+__global__ void __launch_bounds__(32 * transposed_tokens)
+    quantize_transposing_kernel(const TokenQuantization job, int parts) {
+  constexpr int span = 4 * 32 * piece;
+  __shared__ __align__(8) uint8_t tile[transposed_tokens][span];
+  const int warp = warp_index();
+  const int first_token = blockIdx.x / parts * transposed_tokens;
+  const int token = first_token + warp;
+  const TokenRow<X> row{job.from.data + token * job.from.row_bytes,
+                        token < job.from.rows ? job.from.columns : 0};
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  const Quantizer quantizer(row.reach(lane_index(), 32));
+  if (lane_index() == 0 && row.depth > 0 && blockIdx.x % parts == 0) {
+    job.scales[token] = quantizer.scale;
+  }
+  for (int64_t first = blockIdx.x % parts * span; first < job.from.columns; first += parts * span) {
+#pragma unroll
+    for (int along = lane_index() * piece; along < span; along += 32 * piece) {
+      Piece values = {};
+      if (first + along < row.depth) row.load(first + along, values), quantizer.apply(values);
+      reinterpret_cast<float2&>(tile[warp][along]) = {values[0], values[1]};
+    }
+    __syncthreads();
+    const int64_t column = first + threadIdx.x;
+#pragma unroll
+    for (int half = 0; half < transposed_tokens; half += 16) {
+      if (column >= job.from.columns || first_token + half >= job.from.rows) break;
+      uint32_t words[4] = {};
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        words[i / 4] |= uint32_t{tile[half + i][threadIdx.x]} << i % 4 * 8;
+      *reinterpret_cast<uint4*>(job.to + column * job.row_bytes + first_token + half) = {
+          words[0], words[1], words[2], words[3]};
+    }
+    __syncthreads();
+  }
+}
+
+__global__ void __launch_bounds__(threads) sum_rows_kernel(const Activations x, int32_t* sums) {
+  const int token = blockIdx.x * (threads / 32) + warp_index();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (token >= x.rows) return;
+  const uint8_t* row = x.data + token * x.row_bytes;
+  // Signed bytes are summed with 128 added to each.
+  const uint32_t flip = x.dtype == DType::int8 ? 0x80808080 : 0;
+  uint32_t sum = 0;
+#pragma unroll 4
+  for (int chunk = lane_index(); chunk < x.columns / 16; chunk += 32) {
+    const uint4 words = reinterpret_cast<const uint4*>(row)[chunk];
+    for (const uint32_t four : {words.x, words.y, words.z, words.w}) {
+      sum = __dp4a(four ^ flip, 0x01010101U, sum);
+    }
+  }
+  const int tail = x.columns / 16 * 16 + lane_index();
+  if (tail < x.columns) sum += row[tail] ^ (flip & 0xFF);
+  sum = __reduce_add_sync(all_lanes, sum);
+  if (lane_index() == 0) sums[token] = sum - (flip & 0xFF) * x.columns;
+}
+
+template <DType X>
+void quantize_floats(const Context& context, const TokenQuantization& job) {
+  const int processors = facts_of(context.device).processors;
+  if (job.transposes) {
+    const int groups = ceil_div(job.from.rows, transposed_tokens);
+    const int parts = std::clamp(processors / groups, 1, ceil_div(job.from.columns, 1024));
+    return launch<quantize_transposing_kernel<X>>(
+        context, {int64_t{groups} * parts, 32 * transposed_tokens}, job, parts);
+  }
+  // More warps to a token keep its row in the L1, and fill the device when tokens are few.
+  const int pieces_per_thread = job.from.rows < 8 * processors ? 1 : 4;
+  int shift = 0;
+  while (32 << shift < threads && (64 << shift) * piece * pieces_per_thread <= job.from.columns) {
+    ++shift;
+  }
+  launch<quantize_kernel<X>>(context, {ceil_div(job.from.rows, threads / 32 >> shift), threads},
+                             job, shift);
+}
+
+}  // namespace
+
+void quantize_tokens(const Context& context, const TokenQuantization& job) {
+  if (job.from.dtype == DType::float16) return quantize_floats<DType::float16>(context, job);
+  if (job.from.dtype == DType::bfloat16) return quantize_floats<DType::bfloat16>(context, job);
+  quantize_floats<DType::float32>(context, job);
+}
+
+void sum_rows(const Context& context, const Activations& x, int32_t* sums) {
+  launch<sum_rows_kernel>(context, {ceil_div(x.rows, threads / 32), threads}, x, sums);
+}
+
+}  // namespace sievelet::cuda

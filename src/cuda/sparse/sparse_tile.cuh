@@ -1,0 +1,88 @@
+// What the sparse kernels share: their order of work, and the way from sums to the epilogue.
+#pragma once
+
+#include "core/workspace.hpp"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/prefetch.cuh"
+#include "plan/product.hpp"
+#include "plan/tiles.hpp"
+
+namespace sievelet::cuda {
+
+template <class T>
+SIEVELET_DEVICE const T* weight_array(const Product& product, size_t offset) {
+  return in_global(array_at<const T>(product.weights, offset));
+}
+
+/// Tiles go across the features first, so that those which run together share their tokens.
+struct SparseTile {
+  int across;  ///< which of the tiles across the features, in the weight's order
+  int split;
+  int token;
+  int matrix;
+
+  SIEVELET_DEVICE SparseTile(const Product& product, uint32_t index) {
+    const uint32_t feature_tiles = product.plan.feature_tiles;
+    const uint32_t token_tiles = product.plan.token_tiles;
+    across = index % feature_tiles;
+    index /= feature_tiles;
+    split = index % product.plan.splits;
+    index /= product.plan.splits;
+    token = index % token_tiles * product.plan.tile_tokens;
+    matrix = index / token_tiles;
+  }
+
+  /// The rectangle of the result that has these features, and tokens counted from the tile's.
+  [[nodiscard]] SIEVELET_DEVICE Patch patch(const Product& product, int feature, int features,
+                                            int first_token, int tokens) const {
+    const int start = token + first_token;
+    if (product.features_are_columns) {
+      return {matrix * product.x.columns + start, min(tokens, product.x.columns - start), feature,
+              features};
+    }
+    return {matrix * product.layout.features + feature,
+            min(features, product.layout.features - feature), start, tokens};
+  }
+};
+
+/// 1024 sums of one warp on their way through shared memory, from the tensor cores' order to
+/// pieces of the result's rows, in either layout. They form a patch of 16, 32 or 64 columns.
+class WarpStaging {
+ public:
+  SIEVELET_DEVICE explicit WarpStaging(uint8_t* memory) : sums_(reinterpret_cast<float*>(memory)) {}
+
+  template <int Columns>
+  SIEVELET_DEVICE float& at(int row, int column) const {
+    return sums_[offset(Columns, row, column)];
+  }
+
+  SIEVELET_DEVICE void finish_patch(const Program& program, const Patch& patch, int split) const {
+    const int lanes = patch.columns / piece;
+    const int shift = __ffs(lanes) - 1;
+    const int row = lane_index() >> shift;
+    const int column = (lane_index() & (lanes - 1)) * piece;
+    const Place place{patch.row + row, 32 >> shift, patch.row + patch.rows, patch.column + column,
+                      split};
+    __syncwarp();
+    finish<4>(program, place, [&](int, float(&values)[4 * piece]) {
+#pragma unroll
+      for (int i = 0; i < 4 * piece; i += 4) {
+        const float4 four = *reinterpret_cast<const float4*>(
+            sums_ + offset(patch.columns, row + i / piece * (32 >> shift), column + i % piece));
+        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+      }
+    });
+    __syncwarp();
+  }
+
+ private:
+  /// The padding, and the exchange of halves beyond column 32, keep lanes in different banks.
+  static SIEVELET_DEVICE int offset(int columns, int row, int column) {
+    return columns == 64 ? row * 72 + (column ^ (column >> 3 & 4)) : row * (columns + 4) + column;
+  }
+
+  float* sums_;
+};
+
+}  // namespace sievelet::cuda

@@ -1,0 +1,27 @@
+// The runtime of a build without CUDA.
+#include "core/errors.hpp"
+#include "device/gpu.hpp"
+
+namespace sievelet::gpu {
+
+const std::vector<DeviceFacts>& all() {
+  static const std::vector<DeviceFacts> none;
+  return none;
+}
+
+std::string absence() { return "sievelet was built without CUDA (no nvcc was found)"; }
+
+Scope::Scope(Device) { fail(absence()); }
+Scope::~Scope() = default;
+
+void* allocate(Device, std::size_t) { fail(absence()); }
+void release(void*) noexcept {}
+void copy(Device, void*, const void*, std::size_t) { fail(absence()); }
+std::int64_t* mapped_word() { fail(absence()); }
+void synchronize(const Context&) { fail(absence()); }
+
+std::vector<double> time_replays(Device, int, const std::function<void(void*)>&) {
+  fail(absence());
+}
+
+}  // namespace sievelet::gpu

@@ -1,0 +1,153 @@
+#include "formats/npy.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "core/views.hpp"
+#include "formats/text.hpp"
+
+namespace sievelet::formats {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::string_view magic = "\x93NUMPY";
+
+struct Code {
+  std::string_view letters;
+  DType dtype;
+};
+constexpr std::array<Code, 12> codes = {{{"b1", DType::boolean},
+                                         {"i1", DType::int8},
+                                         {"u1", DType::uint8},
+                                         {"i4", DType::int32},
+                                         {"i8", DType::int64},
+                                         {"f2", DType::float16},
+                                         {"f4", DType::float32},
+                                         {"f8", DType::float64},
+                                         {"i2", DType::int64},
+                                         {"u2", DType::int64},
+                                         {"u4", DType::int64},
+                                         {"u8", DType::int64}}};
+
+/// The Python dictionary at the head of the file.
+class Header {
+ public:
+  Header(const std::string& name, std::string_view text) : name_(name), text_(text) {}
+
+  /// What follows `'key':`, up to and without the first of `ends` past its first letter.
+  [[nodiscard]] std::string_view value(std::string_view key, std::string_view ends) const {
+    const size_t colon = text_.find(':', text_.find(key));
+    const std::string_view rest =
+        colon == std::string_view::npos ? "" : trimmed(text_.substr(colon + 1));
+    const size_t end = rest.find_first_of(ends, 1);
+    if (end == std::string_view::npos) fail(name_, ": the .npy header has no ", key);
+    return rest.substr(0, end);
+  }
+
+  [[nodiscard]] Shape shape() const {
+    TextReader extents(name_, value("shape", ")").substr(1), "");
+    Shape shape;
+    while (!extents.at_end()) {
+      if (shape.rank() == Shape::max_rank) {
+        fail(name_, ": the array has more than ", Shape::max_rank, " axes, which is the limit");
+      }
+      shape.push_back(extents.integer("an extent", 0, int64_t{1} << 40));
+    }
+    return shape;
+  }
+
+ private:
+  const std::string& name_;
+  std::string_view text_;
+};
+
+uint64_t little_endian(std::string_view bytes) {
+  uint64_t value = 0;
+  std::memcpy(&value, bytes.data(), bytes.size());
+  return value;
+}
+
+Shape reversed(const Shape& shape) {
+  Shape result;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) result.push_back(shape[axis]);
+  return result;
+}
+
+Array decode(std::string_view body, const Code& code, bool big_endian, const Shape& shape) {
+  Array array(code.dtype, shape);
+  const size_t stored = code.letters[1] - '0';
+  const size_t size = size_of(code.dtype);
+  if (!big_endian && stored == size) {
+    std::memcpy(array.data, body.data(), array.bytes().size());
+    return array;
+  }
+  for (size_t index = 0; index * size < array.bytes().size(); ++index) {
+    uint64_t bits = little_endian(body.substr(index * stored, stored));
+    if (big_endian) bits = __builtin_bswap64(bits) >> (64 - 8 * stored);
+    if (code.letters == "i2") bits = static_cast<int16_t>(bits);
+    std::memcpy(&array.bytes()[index * size], &bits, size);
+  }
+  return array;
+}
+
+}  // namespace
+
+Array parse_npy(const std::string& name, std::string_view bytes) {
+  if (bytes.size() < 12 || !bytes.starts_with(magic)) {
+    fail(name, ": is not a .npy file; expected one written by numpy.save");
+  }
+  const int version = static_cast<uint8_t>(bytes[6]);
+  if (version < 1 || version > 3) fail(name, ": has .npy version ", version, "; expected 1 to 3");
+  const size_t start = version == 1 ? 10 : 12;
+  const size_t length = little_endian(bytes.substr(8, start - 8));
+  if (length > bytes.size() - start) fail(name, ": ends inside its .npy header");
+  const Header header(name, bytes.substr(start, length));
+  const std::string_view body = bytes.substr(start + length);
+
+  const std::string_view type = header.value("descr", "'\"").substr(1);
+  const auto* code = std::find_if(codes.begin(), codes.end(), [type](const Code& candidate) {
+    return type.size() == 3 && type.ends_with(candidate.letters);
+  });
+  if (code == codes.end()) {
+    fail(name, ": holds elements of type ", quoted(type),
+         type.ends_with("c8") || type.ends_with("c16") ? " (complex)" : "",
+         "; expected booleans, integers or real floats");
+  }
+  const Shape shape = header.shape();
+  double promised = code->letters[1] - '0';
+  for (const int64_t extent : shape) promised *= static_cast<double>(extent);
+  if (promised > static_cast<double>(body.size())) {
+    fail(name, ": the header promises shape ", shape, ", but only ", body.size(), " bytes follow");
+  }
+  Array array = decode(body, *code, type.starts_with('>'), shape);
+  if (!header.value("fortran_order", ",}").starts_with("True")) return array;
+  array.strides = reversed(row_major_strides(reversed(shape)));
+  return Array::copy_of(array);
+}
+
+Array read_npy(const std::filesystem::path& path) {
+  return parse_npy(path.string(), read_file(path));
+}
+
+void write_npy(const std::filesystem::path& path, const View& array) {
+  const auto* code = std::find_if(codes.begin(), codes.end(), [&array](const Code& candidate) {
+    return candidate.dtype == array.dtype;
+  });
+  if (code == codes.end()) fail_type(path.string(), ": a .npy file cannot hold ", array.dtype);
+  std::string header = join("{'descr': '<", code->letters, "', 'fortran_order': False, 'shape': (");
+  for (const int64_t extent : array.shape) header += join(extent, ", ");
+  header += ")}";
+  constexpr size_t preamble = 10;
+  header.resize(round_up(preamble + header.size() + 1, 64) - preamble, ' ');
+  header.back() = '\n';
+  std::string file = join(magic, '\1', '\0', static_cast<char>(header.size()),
+                          static_cast<char>(header.size() >> 8), header);
+  const Array host = Array::copy_of(array);
+  file.append(static_cast<const char*>(host.data), host.bytes().size());
+  write_file(path, file);
+}
+
+}  // namespace sievelet::formats

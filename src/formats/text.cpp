@@ -1,0 +1,195 @@
+#include "formats/text.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cctype>
+#include <cerrno>
+#include <charconv>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+namespace sievelet::formats {
+namespace {
+
+constexpr std::string_view spaces = " \t\v\f\r\n";
+constexpr std::string_view separators = " \t\v\f,";
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+std::string_view without_plus(std::string_view word) {
+  return word.starts_with('+') && !word.starts_with("+-") ? word.substr(1) : word;
+}
+
+bool write_whole(const std::filesystem::path& path, std::string_view bytes, bool durable) {
+  const File file(std::fopen(path.c_str(), "wb"), std::fclose);
+  return file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+         std::fflush(file.get()) == 0 && (!durable || fsync(fileno(file.get())) == 0);
+}
+
+}  // namespace
+
+std::string read_file(const std::filesystem::path& path) {
+  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
+  std::string bytes;
+  std::array<char, 1 << 16> chunk{};
+  while (file) {
+    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
+    bytes.append(chunk.data(), count);
+    if (count < chunk.size()) break;
+  }
+  if (!file || std::ferror(file.get()) != 0) {
+    fail(path.string(), ": cannot be read: ", std::strerror(errno));
+  }
+  return bytes;
+}
+
+void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  const fs::file_status old = fs::status(path, ignored);
+  if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device cannot be replaced
+    if (write_whole(path, bytes, false)) return;
+    fail(path.string(), ": cannot be written: ", std::strerror(errno));
+  }
+  static std::atomic<int> drafts = 0;
+  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  const fs::path draft = join(target.string(), ".", getpid(), ".", drafts++, ".part");
+  if (write_whole(draft, bytes, true)) {
+    if (fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
+    if (std::rename(draft.c_str(), target.c_str()) == 0) return;
+  }
+  const int cause = errno;
+  fs::remove(draft, ignored);
+  fail(path.string(), ": cannot be written: ", std::strerror(cause));
+}
+
+std::string as_utf8(std::string_view bytes) {
+  if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));
+  const bool big_endian = bytes.starts_with("\xFE\xFF");
+  if (!big_endian && !bytes.starts_with("\xFF\xFE")) return std::string(bytes);
+  std::string text;
+  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    const auto high = static_cast<uint8_t>(bytes[at + (big_endian ? 0 : 1)]);
+    const auto low = static_cast<uint8_t>(bytes[at + (big_endian ? 1 : 0)]);
+    const int unit = high << 8 | low;
+    if (unit < 0x80) {
+      text += static_cast<char>(unit);
+      continue;
+    }
+    if (unit >= 0x800) text += static_cast<char>(0xE0 | unit >> 12);
+    text += static_cast<char>(unit >= 0x800 ? 0x80 | (unit >> 6 & 0x3F) : 0xC0 | unit >> 6);
+    text += static_cast<char>(0x80 | (unit & 0x3F));
+  }
+  return text;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return lower;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const size_t first = text.find_first_not_of(spaces);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(spaces) + 1 - first);
+}
+
+std::string quoted(std::string_view text) {
+  constexpr size_t longest = 40;
+  std::string excerpt(text.substr(0, longest));
+  std::replace_if(
+      excerpt.begin(), excerpt.end(), [](char letter) { return letter < ' ' || letter > '~'; },
+      '?');
+  return join('"', excerpt, text.size() > longest ? "..." : "", '"');
+}
+
+std::optional<int64_t> parse_integer(std::string_view word) {
+  word = without_plus(word);
+  int64_t value = 0;
+  const auto [end, status] = std::from_chars(word.data(), word.data() + word.size(), value);
+  if (status != std::errc() || end != word.data() + word.size()) return std::nullopt;
+  return value;
+}
+
+std::optional<double> parse_real(std::string_view word) {
+  std::string spelled(without_plus(word));
+  for (char& letter : spelled) {
+    if (letter == 'D' || letter == 'd') letter = 'e';  // Fortran's exponent
+  }
+  double value = 0;
+  const char* last = spelled.data() + spelled.size();
+  const auto [end, status] = std::from_chars(spelled.data(), last, value);
+  if (status == std::errc::invalid_argument || end != last) return std::nullopt;
+  if (status == std::errc()) return value;
+  const bool underflows = lower_case(spelled).find("e-") != std::string::npos;
+  return underflows ? std::optional(0.0) : std::nullopt;
+}
+
+TextReader::TextReader(std::string name, std::string_view bytes, std::string_view comment_marks)
+    : name_(std::move(name)), text_(as_utf8(bytes)), comment_marks_(comment_marks) {}
+
+bool TextReader::next_line(bool keep_comments) {
+  const std::string_view text = text_;
+  line_ = {};
+  while (line_.empty() && position_ < text.size()) {
+    const size_t end = std::min(text.find_first_of("\r\n", position_), text.size());
+    line_ = text.substr(position_, end - position_);
+    position_ = end + (text.substr(end).starts_with("\r\n") ? 2 : 1);
+    ++line_number_;
+    line_ = trimmed(keep_comments ? line_ : line_.substr(0, line_.find_first_of(comment_marks_)));
+  }
+  return !line_.empty();
+}
+
+std::string_view TextReader::word_in_line() {
+  line_.remove_prefix(std::min(line_.find_first_not_of(separators), line_.size()));
+  const std::string_view word = line_.substr(0, line_.find_first_of(separators));
+  line_.remove_prefix(word.size());
+  return word;
+}
+
+bool TextReader::at_end() {
+  while (line_.find_first_not_of(separators) == std::string_view::npos) {
+    if (!next_line()) return true;
+  }
+  return false;
+}
+
+std::string_view TextReader::word(std::string_view what) {
+  if (at_end()) refuse("the file ends; expected ", what);
+  return word_in_line();
+}
+
+int64_t TextReader::integer(std::string_view what, int64_t lowest, int64_t highest) {
+  const std::string_view spelled = word(what);
+  const auto value = parse_integer(spelled);
+  if (!value || *value < lowest || *value > highest) {
+    refuse(what, " is ", quoted(spelled), "; expected a whole number from ", lowest, " to ",
+           highest);
+  }
+  return *value;
+}
+
+double TextReader::real(std::string_view what) {
+  const std::string_view spelled = word(what);
+  const auto value = parse_real(spelled);
+  if (!value) refuse(what, " is ", quoted(spelled), "; expected a number");
+  return *value;
+}
+
+void TextReader::expect_room_for(int64_t numbers) const {
+  const size_t left = text_.size() - std::min(position_, text_.size()) + line_.size();
+  if (numbers > static_cast<int64_t>(left / 2 + 1)) {
+    refuse("the header promises ", numbers, " numbers, but only ", left, " bytes follow");
+  }
+}
+
+}  // namespace sievelet::formats

@@ -1,0 +1,67 @@
+// Reading text files as people save them: any line ending, a byte-order mark, loose spacing.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/errors.hpp"
+#include "core/numbers.hpp"
+
+namespace sievelet::formats {
+
+std::string read_file(const std::filesystem::path& path);
+
+/// Replaces the file in one step, so that a failure leaves the old one whole.
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
+/// UTF-8 without a byte-order mark, from that or from UTF-16 with one.
+std::string as_utf8(std::string_view bytes);
+
+std::string lower_case(std::string_view text);
+std::string_view trimmed(std::string_view text);
+
+/// A short, printable excerpt in quotes, safe to put in a message.
+std::string quoted(std::string_view text);
+
+std::optional<int64_t> parse_integer(std::string_view word);
+std::optional<double> parse_real(std::string_view word);
+
+/// Walks the lines and words of a text, and knows its place for error messages.
+class TextReader {
+ public:
+  /// A comment runs from any of `comment_marks` to the end of its line.
+  TextReader(std::string name, std::string_view bytes, std::string_view comment_marks);
+
+  /// Moves to the next line that is not blank; false at the end.
+  bool next_line(bool keep_comments = false);
+  [[nodiscard]] std::string_view rest_of_line() const { return line_; }
+
+  /// The next word of this line, or an empty one. Commas count as spaces.
+  std::string_view word_in_line();
+  /// The next word, on this line or a later one; `what` names it if the text ends first.
+  std::string_view word(std::string_view what);
+  bool at_end();
+
+  int64_t integer(std::string_view what, int64_t lowest, int64_t highest);
+  double real(std::string_view what);
+
+  /// Refuses a header that promises more numbers than the rest of the text has room for.
+  void expect_room_for(int64_t numbers) const;
+
+  template <class... Parts>
+  [[noreturn]] void refuse(const Parts&... parts) const {
+    fail(name_, ":", line_number_, ": ", parts...);
+  }
+
+ private:
+  std::string name_;
+  std::string text_;
+  std::string_view comment_marks_;
+  size_t position_ = 0;
+  std::string_view line_;
+  int64_t line_number_ = 0;
+};
+
+}  // namespace sievelet::formats

@@ -1,0 +1,176 @@
+// Any pattern becomes whole steps: short strips are padded with slots that read a row of zeros, and
+// columns are dealt out so that each run of 8 slots hits as many banks as it can.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/packing/packing.hpp"
+
+namespace sievelet::packing {
+namespace {
+
+struct Geometry {
+  int element;
+  int slots;
+  int strip;
+  int strips;
+
+  explicit Geometry(const Layout& layout)
+      : element(size_of(layout.dtype)),
+        slots(32 / element),
+        strip(layout.strip),
+        strips(bands::features / layout.strip) {}
+
+  /// The element of a step that `mma` takes for this feature of the band and this slot.
+  [[nodiscard]] int64_t value_index(int64_t step, int feature, int slot) const {
+    const int lane = feature % 8 * 4 + slot % 8 / 2;
+    const int byte = feature / 16 * 512 + lane * 16 + feature / 8 % 2 * 8;
+    return (step * bands::step_bytes + byte) / element + slot / 8 * 2 + slot % 2;
+  }
+
+  [[nodiscard]] int64_t row_index(int64_t step, int within, int slot) const {
+    return (step * strips + within) * slots + slot;
+  }
+};
+
+/// One slot's worth of a kept column. An integer less its zero point can outgrow int8; the column
+/// then takes further slots, whose values add up to it.
+struct Entry {
+  int64_t kept;
+  int row;  ///< in its tile
+  int part;
+};
+
+float part_of(float value, int part) {
+  for (; part > 0; --part) value -= std::clamp(value, -128.0F, 127.0F);
+  return std::clamp(value, -128.0F, 127.0F);
+}
+
+class BandPacker {
+ public:
+  BandPacker(const Matrix& matrix, const Layout& layout)
+      : matrix_(matrix), layout_(layout), geometry_(layout), entries_(geometry_.strips) {}
+
+  /// Finds the entries of a band's strips in one tile of K, and returns the steps they take.
+  int find(int64_t band, int tile) {
+    size_t most = 0;
+    for (int within = 0; within < geometry_.strips; ++within) {
+      entries_[within].clear();
+      const int64_t strip = band * geometry_.strips + within;
+      if (strip >= strip_count(matrix_)) continue;
+      const auto columns = kept_columns(matrix_, strip);
+      for (auto column = std::lower_bound(columns.begin(), columns.end(), tile * depth_tile);
+           column != columns.end() && *column / depth_tile == tile; ++column) {
+        const int64_t kept = matrix_.offsets[strip] + (column - columns.begin());
+        for (int part = 0; part == 0 || has_part(kept, part); ++part) {
+          entries_[within].push_back({kept, *column % depth_tile, part});
+        }
+      }
+      most = std::max(most, entries_[within].size());
+    }
+    return static_cast<int>(ceil_div(most, geometry_.slots));
+  }
+
+  /// Writes what `find` found.
+  void write(int64_t first_step, int steps, uint8_t* bytes) {
+    const int runs = steps * geometry_.slots / 8;
+    for (int within = 0; within < geometry_.strips; ++within) {
+      auto& entries = entries_[within];
+      std::stable_sort(entries.begin(), entries.end(),
+                       [](const Entry& a, const Entry& b) { return a.row % 8 < b.row % 8; });
+      for (int run = 0; run < runs; ++run) {
+        const int64_t step = first_step + run * 8 / geometry_.slots;
+        unsigned banks = 0;
+        for (int place = 0; place < 8; ++place) {
+          const int slot = run * 8 % geometry_.slots + place;
+          const size_t dealt = static_cast<size_t>(place) * runs + run;
+          const int row =
+              dealt < entries.size() ? entries[dealt].row : depth_tile + __builtin_ctz(~banks);
+          banks |= 1U << row % 8;
+          bytes[layout_.indices + geometry_.row_index(step, within, slot)] = uint8_t(row);
+          if (dealt < entries.size()) write_values(entries[dealt], step, within, slot, bytes);
+        }
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] std::span<const float> values_of(int64_t kept) const {
+    return std::span(matrix_.values).subspan(kept * geometry_.strip, geometry_.strip);
+  }
+
+  [[nodiscard]] bool has_part(int64_t kept, int part) const {
+    return layout_.has_zero_points &&
+           std::ranges::any_of(values_of(kept), [part](float v) { return part_of(v, part) != 0; });
+  }
+
+  void write_values(const Entry& entry, int64_t step, int within, int slot, uint8_t* bytes) const {
+    int feature = within * geometry_.strip;
+    for (const float value : values_of(entry.kept)) {
+      store_as(bytes + layout_.values, layout_.dtype, geometry_.value_index(step, feature++, slot),
+               layout_.has_zero_points ? part_of(value, entry.part) : value);
+    }
+  }
+
+  const Matrix& matrix_;
+  const Layout& layout_;
+  const Geometry geometry_;
+  std::vector<std::vector<Entry>> entries_;
+};
+
+}  // namespace
+
+void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
+  BandPacker packer(matrix, layout);
+  // Empty bands fill up the last block; they sort behind every real one.
+  std::vector<int64_t> lengths(round_up(ceil_div(matrix.rows, bands::features), bands::per_block));
+  for (int64_t band = 0; band < std::ssize(lengths); ++band) {
+    for (int tile = 0; tile < layout.depth_tiles(); ++tile)
+      lengths[band] += packer.find(band, tile);
+    count_steps(layout, lengths[band]);
+  }
+  layout.values = image.extend(layout.steps * bands::step_bytes);
+  layout.indices = image.extend(Geometry(layout).row_index(layout.steps, 0, 0));
+
+  std::vector<int32_t> order = longest_first(lengths);
+  std::vector<uint32_t> offsets = {0};
+  std::vector<uint32_t> step_tiles;
+  for (int32_t& band : order) {
+    for (int tile = 0; tile < layout.depth_tiles(); ++tile) {
+      const int steps = packer.find(band, tile);
+      packer.write(offsets.back(), steps, image.bytes.data());
+      offsets.push_back(offsets.back() + steps);
+      step_tiles.resize(offsets.back(), tile);
+    }
+    band *= bands::features;
+  }
+  layout.offsets = image.append(offsets);
+  layout.step_tiles = image.append(step_tiles);
+  layout.order = image.append(order);
+}
+
+void unpack_bands(const Layout& layout, const uint8_t* bytes, float* dense) {
+  const Geometry geometry(layout);
+  const auto* offsets = array_at<const uint32_t>(bytes, layout.offsets);
+  const auto* step_tiles = array_at<const uint32_t>(bytes, layout.step_tiles);
+  for (int64_t place = 0; place < ceil_div(layout.features, bands::features); ++place) {
+    const int64_t first = array_at<const int32_t>(bytes, layout.order)[place];
+    const auto features =
+        static_cast<int>(std::min<int64_t>(bands::features, layout.features - first));
+    for (int64_t step = offsets[place * layout.depth_tiles()];
+         step < offsets[(place + 1) * layout.depth_tiles()]; ++step) {
+      for (int feature = 0; feature < features; ++feature) {
+        float* tile =
+            dense + (first + feature) * layout.depth + int64_t{step_tiles[step]} * depth_tile;
+        for (int slot = 0; slot < geometry.slots; ++slot) {
+          const int row =
+              bytes[layout.indices + geometry.row_index(step, feature / layout.strip, slot)];
+          if (row >= depth_tile) continue;
+          tile[row] += load_as(bytes + layout.values, layout.dtype,
+                               geometry.value_index(step, feature, slot));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace sievelet::packing

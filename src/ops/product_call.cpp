@@ -1,0 +1,320 @@
+#include "ops/product_call.hpp"
+
+#include <iomanip>
+
+#include "core/checks.hpp"
+#include "core/program_builder.hpp"
+#include "core/views.hpp"
+#include "ops/active_backend.hpp"
+
+namespace sievelet {
+namespace {
+
+using Kind = Epilogue::Step::Kind;
+
+/// Calls `visit` with each array that broadcasts against the result.
+template <class Visit>
+void for_each_array(const Epilogue& epilogue, Visit visit) {
+  for (const Epilogue::Step& step : epilogue.steps()) {
+    if (step.kind == Kind::gate) continue;
+    const auto& [values, scale, zero_point] = step.operand;
+    for (const Parameter* parameter : {&values, &scale, &zero_point}) {
+      if (parameter->array) visit(*parameter->array);
+    }
+  }
+}
+
+const Epilogue::Step* last_quantize(const Epilogue& epilogue) {
+  const auto steps = epilogue.steps();
+  return !steps.empty() && steps.back().kind == Kind::quantize ? &steps.back() : nullptr;
+}
+
+void check_bias(const char* name, const std::optional<View>& bias, const Weight::Packed& weight) {
+  if (!bias) return;
+  check_array(name, *bias, float_types, weight.device);
+  check_shape(name, bias->shape, {weight.rows});
+}
+
+void check_epilogue(const Epilogue& epilogue, const Weight::Packed& weight) {
+  const auto steps = epilogue.steps();
+  const bool gates = !steps.empty() && steps[0].kind == Kind::gate;
+  if (gates && !weight.has_gate) fail("epilogue has a gate; expected a w packed with one");
+  if (!gates && weight.has_gate)
+    fail("w was packed with a gate; expected an epilogue that starts with gate");
+  for (const Epilogue::Step& step : steps) {
+    if (step.kind == Kind::gate) {
+      check_bias("the gate's bias", step.operand.values.array, weight);
+    } else if (step.kind == Kind::quantize) {
+      check_grid("the epilogue's quantize", step.operand.scale, step.operand.zero_point, step.dtype,
+                 weight.device);
+    } else if (step.operand.values.array) {
+      check_operand("an operand of the epilogue", step.operand, operand_types, weight.device);
+    }
+  }
+}
+
+}  // namespace
+
+ProductCall::ProductCall(const Operand& x, const Weight& w, const ProductOptions& options,
+                         bool feature_major)
+    : x_(x), weight_(w.packed()), options_(options), feature_major_in_(feature_major) {
+  check_arguments();
+  settle_shapes();
+  plan();
+}
+
+void ProductCall::check_arguments() const {
+  const View& x = array_of("x", x_);
+  if (x.device != weight_.device) {
+    fail("x is on ", x.device, " and w on ", weight_.device, "; expected them on one device");
+  }
+  if (!is_integer() && x.dtype != weight_.dtype) {
+    fail_type("x is ", x.dtype, "; expected ", weight_.dtype, ", as w is");
+  }
+  check_operand("x", x_, operand_types, weight_.device);
+  const int depth_axis = feature_major_in_ && x.shape.rank() > 1 ? -2 : -1;
+  if (x.shape.rank() == 0 || x.shape[depth_axis] != layout().depth) {
+    fail("x has shape ", x.shape, "; expected [..., ", layout().depth,
+         feature_major_in_ ? ", T" : "", "] for w of shape ", Shape{weight_.rows, layout().depth});
+  }
+  for (const Parameter* parameter : {&x_.scale, &x_.zero_point}) {
+    if (!parameter->array) continue;
+    const Shape& shape = parameter->array->shape;
+    if (shape.rank() >= -depth_axis && shape[depth_axis] > 1) {
+      fail("x has a scale or zero_point of shape ", shape, ", which varies along K; expected one ",
+           "for the whole, or one for each token");
+    }
+  }
+  check_bias("bias", options_.bias, weight_);
+  check_epilogue(options_.epilogue, weight_);
+}
+
+View ProductCall::by_token(const View& view) const {
+  if (x_values().shape.rank() == 1)
+    return broadcast_to(view, {1, view.shape.rank() == 0 ? 1 : view.shape[0]});
+  const View matrix = broadcast_to(view, *broadcast(view.shape, {1, 1}));
+  return feature_major_in_ ? matrix.transposed() : matrix;
+}
+
+View ProductCall::as_returned(const View& view) const {
+  return feature_major_out_ ? view.transposed() : view;
+}
+
+int64_t ProductCall::tokens() const { return leading(tokens_.shape, -1).elements(); }
+
+void ProductCall::settle_shapes() {
+  const bool is_vector = x_values().shape.rank() == 1;
+  tokens_ = by_token(x_values());
+  check_extents("x", appended(leading(tokens_.shape, -1), {1}));
+  feature_major_out_ = !is_vector && feature_major_in_ != options_.transpose_out;
+  Shape product = appended(leading(tokens_.shape, is_vector ? 0 : -1), {weight_.rows});
+  if (feature_major_out_) product = transposed(product);
+  result_shape_ = product;
+  for_each_array(options_.epilogue, [&](const View& operand) {
+    const auto together = broadcast(result_shape_, operand.shape);
+    if (!together) {
+      fail("an operand of the epilogue has shape ", operand.shape,
+           "; expected one that broadcasts with the result, of shape ", result_shape_);
+    }
+    result_shape_ = *together;
+  });
+  check_extents("the result", result_shape_);
+  enlarged_ = result_shape_.elements() != product.elements();
+
+  const bool is_csr = weight_.device.is_cuda() && layout().format == Format::strips;
+  features_are_columns_ = is_dense(layout().format) || (!is_csr && !feature_major_out_);
+}
+
+StagingNeeds ProductCall::needs() const {
+  const bool dense = is_dense(layout().format);
+  // A feature-major batch is better left in place than joined into one matrix.
+  return {.feature_major = !dense,
+          .flattens = dense || (features_are_columns_ && !feature_major_in_),
+          .integers = is_integer(),
+          .token_sums = weight_.needs_token_sums()};
+}
+
+ProductSize ProductCall::size() const {
+  const int64_t each = needs().flattens ? tokens() : tokens_.shape[-2];
+  return {.batch = static_cast<int32_t>(tokens() / each),
+          .tokens = static_cast<int32_t>(each),
+          .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0};
+}
+
+void ProductCall::plan() {
+  if (result_shape_.elements() == 0 || layout().depth == 0) return;
+  finishes_apart_ = enlarged_ || (weight_.has_gate && !is_dense(layout().format));
+  plan_ = plan_product(facts_of(weight_.device), layout(), size());
+  finishes_apart_ |= plan_.splits > 1;
+  staging_.emplace(tokens_, needs(), regions_);
+  if (!finishes_apart_) return;
+  const View sums = sums_in(nullptr);
+  check_extents("the product", sums.shape);
+  sums_ = regions_.reserve(plan_.splits * leading(sums.shape, -1).elements() * sums.strides[-2], 4);
+}
+
+View ProductCall::sums_in(std::byte* workspace) const {
+  Shape shape = appended(leading(tokens_.shape, -1), {layout().features});
+  if (!features_are_columns_) shape = transposed(shape);
+  const Shape padded = appended(leading(shape, -1), {round_up(shape[-1], piece)});
+  return {workspace == nullptr ? nullptr : workspace + sums_,
+          is_integer() ? DType::int32 : DType::float32, shape, row_major_strides(padded),
+          weight_.device};
+}
+
+size_t ProductCall::most_workspace_bytes() const {
+  const int64_t matrices = leading(tokens_.shape, -2).elements();
+  const int64_t features = round_up(layout().features, piece);
+  const int64_t sums = matrices * round_up(tokens_.shape[-2], piece) * features;
+  const DeviceFacts& device = facts_of(weight_.device);
+  const bool may_split = layout().format != Format::strips &&
+                         !(is_dense(layout().format) && device.architecture == Architecture::sm90);
+  int64_t most = may_split ? std::min(max_splits * sums, most_split_sums(device)) : 0;
+  if (enlarged_ || (weight_.has_gate && !is_dense(layout().format))) most += sums;
+  // An operand that fits these tokens enlarges the product of a single one.
+  for_each_array(options_.epilogue, [&](const View&) {
+    most = std::max(most,
+                    std::min(matrices, tokens()) * features * (features_are_columns_ ? 1 : piece));
+  });
+  Regions regions;
+  regions.reserve(1, Staging::most_bytes(tokens_, needs()));
+  regions.reserve(most, 4);
+  return regions.workspace_bytes();
+}
+
+DType ProductCall::default_dtype() const {
+  if (const Epilogue::Step* step = last_quantize(options_.epilogue)) return step->dtype;
+  return is_byte(x_values().dtype) ? DType::float32 : x_values().dtype;
+}
+
+void ProductCall::check_result(const Context& context, const View& y) const {
+  if (context.device != weight_.device) {
+    fail("the context is on ", context.device, "; expected ", weight_.device, ", as w is");
+  }
+  if (const Epilogue::Step* step = last_quantize(options_.epilogue)) {
+    check_dtype("out, after a last quantize step,", y.dtype, {step->dtype});
+  } else if (y.dtype == DType::int32) {
+    if (!is_byte(x_values().dtype) || options_.bias || !options_.epilogue.steps().empty()) {
+      fail_type("out is int32, for the exact sums; expected a quantized x and w with neither bias ",
+                "nor epilogue, or a float type");
+    }
+  } else {
+    check_dtype("out, without a last quantize step,", y.dtype, float_types);
+  }
+  check_output("out", y, {y.dtype}, weight_.device, result_shape_);
+  for (const Parameter* parameter : {&x_.values, &x_.scale, &x_.zero_point}) {
+    if (parameter->array) check_apart("x", *parameter->array, y, false);
+  }
+  if (options_.bias) check_apart("bias", *options_.bias, y, false);
+  for_each_array(options_.epilogue, [&](const View& operand) {
+    check_apart("an operand of the epilogue", operand, y, true);
+  });
+}
+
+void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, bool exact,
+                            std::byte* workspace) const {
+  const auto of_tokens = [&](const Parameter& parameter) {
+    return builder.source(parameter.array ? as_returned(by_token(*parameter.array)) : parameter);
+  };
+  const auto of_features = [&](const View& vector) {
+    return builder.source(as_returned(with_new_axis(vector, 0)));
+  };
+  Terms tokens;
+  const bool corrects_tokens = staging_ && (x_.zero_point.array || x_.zero_point.number != 0);
+  const bool corrects_features = staging_ && weight_.needs_token_sums();
+  if (staging_ && is_integer()) {
+    tokens.scale = staging_->quantizes() ? builder.source(as_returned(staging_->scales(workspace)))
+                                         : of_tokens(x_.scale);
+    if (corrects_tokens) tokens.zero_point = of_tokens(x_.zero_point);
+    if (corrects_features) tokens.sum = builder.source(as_returned(staging_->sums(workspace)));
+  }
+  for (int pass = weight_.has_gate ? gate_pass : value_pass; pass <= value_pass; ++pass) {
+    const size_t first = pass == gate_pass ? weight_.gate_row() : 0;
+    const auto packed = [&](size_t offset, DType dtype) {
+      return of_features(
+          {weight_.data + offset + 4 * first, dtype, {weight_.rows}, weight_.device});
+    };
+    Terms features;
+    if (is_integer()) features.scale = packed(layout().scales, DType::float32);
+    if (corrects_tokens) features.sum = packed(layout().sums, DType::int32);
+    if (corrects_features) features.zero_point = packed(layout().zero_points, DType::int32);
+    const auto& bias =
+        pass == gate_pass ? options_.epilogue.steps()[0].operand.values.array : options_.bias;
+    if (bias) features.bias = of_features(*bias);
+    const bool scales = is_integer() && !exact;
+    builder.head(Pass(pass)) =
+        features_are_columns ? Head{tokens, features, scales, corrects_tokens, corrects_features}
+                             : Head{features, tokens, scales, corrects_features, corrects_tokens};
+  }
+}
+
+void ProductCall::run(const Context& context, const View& y) const {
+  check_result(context, y);
+  std::byte* workspace = regions_.base_in(context.workspace);
+  if (result_shape_.elements() == 0) return;
+
+  // Every program is built, and so checked, before anything is written.
+  const bool fused = staging_ && !finishes_apart_;
+  const bool features_are_columns = fused ? features_are_columns_ : !feature_major_out_;
+  ProgramBuilder builder(y, features_are_columns == feature_major_out_);
+  set_heads(builder, features_are_columns, y.dtype == DType::int32, workspace);
+  builder.append(options_.epilogue);
+  const ActiveBackend backend(context);
+  if (!staging_) return backend->elementwise(context, builder.build(), {});
+
+  const auto multiply = [&](const Program& program) {
+    backend->multiply(context,
+                      {plan_, layout(), weight_.data, staging_->run(context, workspace),
+                       size().fused_gate, features_are_columns_},
+                      program);
+  };
+  if (fused) return multiply(builder.build());
+
+  const View sums = sums_in(workspace);
+  const View by_feature = features_are_columns_ ? sums : sums.transposed();
+  const Partials partials{builder.source(as_returned(by_feature.slice(-1, 0, weight_.rows))),
+                          plan_.splits, leading(sums.shape, -1).elements() * sums.strides[-2],
+                          weight_.gate_row() * by_feature.strides[-1]};
+  Program store = ProgramBuilder(sums).build();
+  store.out.row_stride = sums.strides[-2];  // even a single row has later splits below it
+  multiply(store);
+  backend->elementwise(context, builder.build(), partials);
+}
+
+std::string ProductCall::explain() const {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(1) << (feature_major_in_ ? "spmm" : "linear") << ": x "
+       << x_values().shape << ' ' << x_values().dtype << ", w "
+       << Shape{weight_.rows, layout().depth} << ' ' << weight_.dtype;
+  if (weight_.vector == dense_vector) {
+    text << " dense";
+  } else {
+    text << " in strips of " << weight_.vector << " keeping " << 100 * weight_.density << '%';
+  }
+  text << ", result " << result_shape_ << ", on " << weight_.device << '\n';
+  if (!staging_) return text.str() + "there is nothing to multiply\n";
+
+  const DeviceFacts& device = facts_of(weight_.device);
+  text << staging_->describe() << "kernel: " << describe(plan_) << "; predicted "
+       << plan_.microseconds << " us\n";
+  if (layout().strip > weight_.vector && weight_.vector != dense_vector) {
+    text << "strips are widened to " << layout().strip << " for the tensor cores\n";
+  }
+  text << "epilogue: "
+       << (!finishes_apart_   ? "fused"
+           : enlarged_        ? "one more kernel, since an operand enlarges the product"
+           : plan_.splits > 1 ? "in the kernel that adds up the splits"
+                              : "one more kernel, since the gate's strips differ from the weight's")
+       << "\nworkspace: " << workspace_bytes() << " bytes\n";
+  if (!is_dense(layout().format)) {
+    const double dense = dense_microseconds(device, layout(), size());
+    text << (dense < plan_.microseconds ? "dense would be faster" : "dense would be slower")
+         << "; predicted " << dense << " us\n";
+  }
+  for (const Plan& plan : candidate_plans(device, layout(), size())) {
+    text << "  considered: " << describe(plan) << "; " << plan.microseconds << " us\n";
+  }
+  return text.str();
+}
+
+}  // namespace sievelet

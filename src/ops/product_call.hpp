@@ -1,0 +1,70 @@
+// One call of `linear` or `spmm`, checked and planned. The bindings use it to size the result and
+// the workspace without planning twice.
+#pragma once
+
+#include "ops/staging.hpp"
+#include "ops/weight.hpp"
+#include "sievelet/linear.hpp"
+
+namespace sievelet {
+
+class ProgramBuilder;
+
+class ProductCall {
+ public:
+  /// The arguments must outlive the call.
+  ProductCall(const Operand& x, const Weight& w, const ProductOptions& options, bool feature_major);
+
+  [[nodiscard]] const Shape& result_shape() const { return result_shape_; }
+  /// What the result is unless the caller asks for something else.
+  [[nodiscard]] DType default_dtype() const;
+
+  /// For this very call; and for any like it with fewer tokens.
+  [[nodiscard]] size_t workspace_bytes() const { return regions_.workspace_bytes(); }
+  [[nodiscard]] size_t most_workspace_bytes() const;
+
+  void run(const Context& context, const View& y) const;
+  [[nodiscard]] std::string explain() const;
+
+ private:
+  void check_arguments() const;
+  void check_result(const Context& context, const View& y) const;
+  void settle_shapes();
+  void plan();
+
+  [[nodiscard]] const View& x_values() const { return *x_.values.array; }
+  [[nodiscard]] const Layout& layout() const { return weight_.layout; }
+  [[nodiscard]] bool is_integer() const { return is_byte(weight_.dtype); }
+  [[nodiscard]] int64_t tokens() const;
+  [[nodiscard]] StagingNeeds needs() const;
+  [[nodiscard]] ProductSize size() const;
+
+  /// A view of x or its parameters as `[..., T, K]`.
+  [[nodiscard]] View by_token(const View& view) const;
+  /// A `[..., T, N]` view with its axes as they are in the result.
+  [[nodiscard]] View as_returned(const View& view) const;
+  /// Room for the sums of one split, with its axes as the product kernel sees them.
+  [[nodiscard]] View sums_in(std::byte* workspace) const;
+
+  void set_heads(ProgramBuilder& builder, bool features_are_columns, bool exact,
+                 std::byte* workspace) const;
+
+  const Operand& x_;
+  const Weight::Packed& weight_;
+  const ProductOptions& options_;
+  const bool feature_major_in_;
+  bool feature_major_out_ = false;
+  bool features_are_columns_ = true;  ///< for the product kernel
+
+  View tokens_;  ///< x as `[..., T, K]`
+  Shape result_shape_;
+  bool enlarged_ = false;
+  bool finishes_apart_ = false;
+
+  Plan plan_;
+  Regions regions_;
+  std::optional<Staging> staging_;  ///< empty where there is nothing to multiply
+  size_t sums_ = 0;
+};
+
+}  // namespace sievelet

@@ -1,0 +1,178 @@
+// Choosing column vectors by their worth, in the pattern that the kernels run fastest.
+#include "sievelet/prune.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/checks.hpp"
+#include "matrix/strips.hpp"
+#include "plan/layout.hpp"
+
+namespace sievelet {
+namespace {
+
+/// The lowest strips that keep tensor cores busy; taller ones cost accuracy for little speed.
+constexpr int default_vector = 32;
+
+/// Columns that a step takes from each residue modulo 8, and in all.
+constexpr int per_residue = 2;
+constexpr int per_step = 8 * per_residue;
+
+using Worth = std::vector<double>;
+
+/// What each column of the strip that starts at `first` is worth.
+Worth worth_of(const Array& scores, bool squared, int64_t first, int vector) {
+  const int64_t columns = scores.shape[1];
+  Worth worth(columns);
+  for (int64_t row = first; row < std::min(first + vector, scores.shape[0]); ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      const auto score = load_as<double>(scores.data, scores.dtype, row * columns + column);
+      worth[column] += squared ? score * score : score;
+    }
+  }
+  if (const auto nan = std::ranges::find_if(worth, [](double w) { return std::isnan(w); });
+      nan != worth.end()) {
+    fail(squared ? "weight" : "scores", " has a NaN in column ", nan - worth.begin(),
+         "; expected numbers");
+  }
+  return worth;
+}
+
+/// Every `stride`th column from `begin` up to `end`, the worthiest first.
+std::vector<int64_t> ranked(const Worth& worth, int64_t begin, int64_t end, int64_t stride) {
+  std::vector<int64_t> columns;
+  for (int64_t column = begin; column < end; column += stride) columns.push_back(column);
+  std::stable_sort(columns.begin(), columns.end(),
+                   [&](int64_t a, int64_t b) { return worth[a] > worth[b]; });
+  return columns;
+}
+
+/// The step in which each column would be taken, counted within its tile.
+std::vector<int> steps_of(const Worth& worth) {
+  std::vector<int> steps(worth.size());
+  for (int64_t tile = 0; tile < std::ssize(worth); tile += depth_tile) {
+    for (int residue = 0; residue < 8; ++residue) {
+      int place = 0;
+      for (const int64_t column :
+           ranked(worth, tile + residue, std::min(tile + depth_tile, std::ssize(worth)), 8)) {
+        steps[column] = place++ / per_residue;
+      }
+    }
+  }
+  return steps;
+}
+
+/// How many steps each tile gets, so that a strip keeps about `wanted` columns. Tiles get equal
+/// numbers as far as that goes, and the rest go where the band's strips gain most.
+std::vector<int> share_steps(const std::vector<Worth>& worths,
+                             const std::vector<std::vector<int>>& steps, int64_t wanted) {
+  const int64_t columns = std::ssize(worths[0]);
+  std::vector<int> shares(ceil_div(columns, depth_tile));
+  for (int step = 0; step < depth_tile / per_step; ++step) {
+    Worth gains(shares.size());
+    std::vector<int64_t> sizes(shares.size());
+    for (size_t strip = 0; strip < worths.size(); ++strip) {
+      for (int64_t column = 0; column < columns; ++column) {
+        if (steps[strip][column] != step) continue;
+        gains[column / depth_tile] += worths[strip][column];
+        sizes[column / depth_tile] += strip == 0 ? 1 : 0;
+      }
+    }
+    for (const int64_t tile : ranked(gains, 0, std::ssize(gains), 1)) {
+      if (2 * wanted < sizes[tile]) return shares;
+      wanted -= sizes[tile];
+      ++shares[tile];
+    }
+  }
+  return shares;
+}
+
+class Pruner {
+ public:
+  Pruner(const Array& scores, bool squared, int vector, int64_t wanted)
+      : scores_(scores), squared_(squared), vector_(vector), wanted_(wanted) {
+    std::ranges::fill(mask_.as<uint8_t>(), 0);
+  }
+
+  void keep_freely() {
+    for (int64_t first = 0; first < rows(); first += vector_) {
+      const auto columns = ranked(worth_of(scores_, squared_, first, vector_), 0, depth(), 1);
+      for (const int64_t column : std::span(columns).first(wanted_)) keep(first, column);
+      spread(first);
+    }
+  }
+
+  void keep_aligned() {
+    const int band = std::max(vector_, bands::features);
+    for (int64_t top = 0; top < rows(); top += band) {
+      std::vector<Worth> worths;
+      std::vector<std::vector<int>> steps;
+      for (int64_t first = top; first < std::min(top + band, rows()); first += vector_) {
+        steps.push_back(steps_of(worths.emplace_back(worth_of(scores_, squared_, first, vector_))));
+      }
+      const std::vector<int> shares = share_steps(worths, steps, wanted_);
+      for (int64_t strip = 0; strip < std::ssize(steps); ++strip) {
+        for (int64_t column = 0; column < depth(); ++column) {
+          if (steps[strip][column] < shares[column / depth_tile])
+            keep(top + strip * vector_, column);
+        }
+        spread(top + strip * vector_);
+      }
+    }
+  }
+
+  [[nodiscard]] Pruned result() const {
+    const auto cells = mask_.as<uint8_t>();
+    const auto removed = static_cast<double>(std::ranges::count(cells, 0));
+    return {mask_, vector_, cells.empty() ? 0 : removed / static_cast<double>(cells.size())};
+  }
+
+ private:
+  [[nodiscard]] int64_t rows() const { return scores_.shape[0]; }
+  [[nodiscard]] int64_t depth() const { return scores_.shape[1]; }
+  [[nodiscard]] uint8_t* row(int64_t index) const {
+    return static_cast<uint8_t*>(mask_.data) + index * depth();
+  }
+
+  void keep(int64_t first, int64_t column) { row(first)[column] = 1; }
+
+  /// Copies a strip's first row to its others.
+  void spread(int64_t first) {
+    for (int64_t other = first + 1; other < std::min(first + vector_, rows()); ++other) {
+      std::copy_n(row(first), depth(), row(other));
+    }
+  }
+
+  const Array& scores_;
+  bool squared_;
+  int vector_;
+  int64_t wanted_;
+  Array mask_{DType::boolean, scores_.shape};
+};
+
+}  // namespace
+
+Pruned prune(const View& weight, double sparsity, const PruneOptions& options) {
+  check_array("weight", weight, real_types, weight.device);
+  if (weight.shape.rank() != 2) fail("weight has shape ", weight.shape, "; expected [N, K]");
+  if (!(sparsity >= 0 && sparsity <= 1)) fail("sparsity is ", sparsity, "; expected 0 to 1");
+  const int vector = options.vector == auto_vector ? default_vector : options.vector;
+  check_vector(vector);
+  if (options.scores) {
+    check_array("scores", *options.scores, real_types, options.scores->device);
+    check_shape("scores", options.scores->shape, weight.shape);
+  }
+  const Array scores = Array::copy_of(options.scores.value_or(weight));
+  const int64_t depth = weight.shape[1];
+  const int64_t wanted = std::llround((1 - sparsity) * static_cast<double>(depth));
+
+  // Whole steps would miss the mark by too much in a narrow matrix, or in a nearly empty one.
+  const bool aligns = options.aligned && vector >= 8 && depth > 0 &&
+                      (depth >= depth_tile ? wanted >= per_step : wanted % per_step == 0);
+  Pruner pruner(scores, !options.scores, vector, wanted);
+  aligns ? pruner.keep_aligned() : pruner.keep_freely();
+  return pruner.result();
+}
+
+}  // namespace sievelet

@@ -1,0 +1,192 @@
+#include "ops/staging.hpp"
+
+#include "core/program_builder.hpp"
+#include "core/views.hpp"
+#include "ops/active_backend.hpp"
+#include "sievelet/quantize.hpp"
+
+namespace sievelet {
+namespace {
+
+constexpr int row_alignment = 16;
+
+/// `[..., T, K]` as a batch of matrices with contiguous rows, if its strides allow. Rows are
+/// tokens, or with `feature_major` features; with `flattens` all tokens form one matrix.
+std::optional<Activations> as_matrices(const View& x, bool feature_major, bool flattens) {
+  const int token_axis = x.shape.rank() - 2;
+  const int first_token_axis = flattens ? 0 : token_axis;
+  const auto batch_stride = merged_stride(x, 0, first_token_axis);
+  const auto token_stride = merged_stride(x, first_token_axis, token_axis + 1);
+  if (!batch_stride || !token_stride) return std::nullopt;
+  const int64_t batch = leading(x.shape, first_token_axis).elements();
+  const int64_t tokens = leading(x.shape, -1).elements() / batch;
+  const int64_t depth = x.shape[-1];
+  const int64_t size = size_of(x.dtype);
+  Activations matrices{static_cast<const uint8_t*>(x.data),
+                       x.dtype,
+                       static_cast<int32_t>(batch),
+                       static_cast<int32_t>(feature_major ? depth : tokens),
+                       static_cast<int32_t>(feature_major ? tokens : depth),
+                       (feature_major ? x.strides[-1] : *token_stride) * size,
+                       *batch_stride * size};
+  if (matrices.columns > 1 && (feature_major ? *token_stride : x.strides[-1]) != 1) {
+    return std::nullopt;
+  }
+  // The stride of an axis of one is anyone's guess.
+  if (matrices.rows == 1) matrices.row_bytes = round_up(matrices.columns * size, row_alignment);
+  if (matrices.batch == 1) matrices.matrix_bytes = round_up(matrices.row_bytes, row_alignment);
+  return matrices;
+}
+
+bool is_aligned(const Activations& x) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(x.data));
+  return (address | x.row_bytes | x.matrix_bytes) % row_alignment == 0 && x.row_bytes > 0 &&
+         x.matrix_bytes > 0 && std::max(x.row_bytes, x.matrix_bytes) < int64_t{1} << 40;
+}
+
+}  // namespace
+
+Staging::Staging(const View& x, const StagingNeeds& needs, Regions& regions)
+    : x_(x),
+      needs_(needs),
+      quantizes_(needs.integers && !is_byte(x.dtype)),
+      route_(choose_route()) {
+  const int64_t tokens = leading(x.shape, -1).elements();
+  if (route_ != Route::in_place) {
+    staged_.dtype = quantizes_ ? DType::int8 : x.dtype;
+    const int64_t each = needs.flattens ? tokens : x.shape[-2];
+    staged_.batch = static_cast<int32_t>(tokens / each);
+    staged_.rows = static_cast<int32_t>(needs.feature_major ? x.shape[-1] : each);
+    staged_.columns = static_cast<int32_t>(needs.feature_major ? each : x.shape[-1]);
+    // Sparse kernels read whole pieces of tokens.
+    const int size = size_of(staged_.dtype);
+    staged_.row_bytes =
+        round_up(int64_t{staged_.columns} * size, std::max(row_alignment, piece * size));
+    staged_.matrix_bytes = staged_.rows * staged_.row_bytes;
+    copy_ = regions.reserve(staged_.batch, staged_.matrix_bytes);
+  }
+  if (quantizes_) scales_ = regions.reserve(tokens, sizeof(float));
+  if (needs.token_sums) sums_ = regions.reserve(tokens, sizeof(int32_t));
+  if (route_ == Route::quantize_strided) {
+    range_bytes_ = quantize_dynamic_workspace(x);
+    ranges_ = regions.reserve(1, range_bytes_);
+  }
+}
+
+Staging::Route Staging::choose_route() const {
+  const bool on_cpu = !x_.device.is_cuda();
+  if (quantizes_) {
+    const bool one_matrix = needs_.flattens || leading(x_.shape, -2).elements() == 1;
+    const auto rows = as_matrices(x_, false, true);
+    return one_matrix && rows && (on_cpu || is_aligned(*rows)) ? Route::quantize_rows
+                                                               : Route::quantize_strided;
+  }
+  if (const auto wanted = as_matrices(x_, needs_.feature_major, needs_.flattens)) {
+    const bool whole_pieces = !needs_.feature_major || wanted->columns % piece == 0;
+    if (on_cpu || (is_aligned(*wanted) && whole_pieces)) return Route::in_place;
+  }
+  const auto other = as_matrices(x_, !needs_.feature_major, needs_.flattens);
+  const bool copies_batch = !needs_.feature_major && !other && as_matrices(x_, true, false);
+  return other || copies_batch ? Route::transpose : Route::copy;
+}
+
+size_t Staging::most_bytes(const View& x, const StagingNeeds& needs) {
+  const bool quantizes = needs.integers && !is_byte(x.dtype);
+  const int64_t tokens = leading(x.shape, -1).elements();
+  Regions regions;
+  if (tokens > 0 && !quantizes && !needs.feature_major && x.shape[-1] % row_alignment == 0 &&
+      x.shape[-1] > 0) {
+    // What can be read in place still can with fewer tokens.
+    if (Staging(x, needs, regions).route_ == Route::in_place) return regions.bytes();
+    regions = {};
+  }
+  const int64_t padded =
+      needs.feature_major
+          ? leading(x.shape, -2).elements() * round_up(x.shape[-2], row_alignment) * x.shape[-1]
+          : tokens * round_up(x.shape[-1], row_alignment);
+  regions.reserve(padded, quantizes ? 1 : size_of(x.dtype));
+  if (quantizes) regions.reserve(tokens, sizeof(float));
+  if (quantizes) regions.reserve(1, quantize_dynamic_workspace(x));
+  if (needs.token_sums) regions.reserve(tokens, sizeof(int32_t));
+  return regions.bytes();
+}
+
+View Staging::copy_in(std::byte* workspace) const {
+  const int64_t pitch = staged_.row_bytes / size_of(staged_.dtype);
+  View copy(workspace + copy_, staged_.dtype, x_.shape, x_.device);
+  copy.strides[-1] = needs_.feature_major ? pitch : 1;
+  int64_t stride = needs_.feature_major ? 1 : pitch;
+  for (int axis = x_.shape.rank() - 2; axis >= 0; --axis) {
+    copy.strides[axis] = stride;
+    const bool ends_matrix = !needs_.flattens && axis == x_.shape.rank() - 2;
+    stride = ends_matrix ? staged_.rows * pitch : stride * x_.shape[axis];
+  }
+  return copy;
+}
+
+View Staging::per_token(std::byte* data, DType dtype) const {
+  return {data, dtype, appended(leading(x_.shape, -1), {1}), x_.device};
+}
+
+View Staging::scales(std::byte* workspace) const {
+  return per_token(workspace + scales_, DType::float32);
+}
+
+View Staging::sums(std::byte* workspace) const {
+  return per_token(workspace + sums_, DType::int32);
+}
+
+Activations Staging::run(const Context& context, std::byte* workspace) const {
+  const ActiveBackend backend(context);
+  Activations staged = staged_;
+  auto* to = array_at<uint8_t>(workspace, copy_);
+  staged.data = to;
+  // Elementwise passes go along whichever axis of the copy is contiguous.
+  const auto oriented = [this](const View& view) {
+    return needs_.feature_major ? view.transposed() : view;
+  };
+  switch (route_) {
+    case Route::in_place: staged = *as_matrices(x_, needs_.feature_major, needs_.flattens); break;
+    case Route::transpose: {
+      auto from = as_matrices(x_, !needs_.feature_major, needs_.flattens);
+      int64_t matrix_bytes = staged.matrix_bytes;
+      if (!from) {  // each matrix of a batch becomes some rows of one
+        from = as_matrices(x_, true, false);
+        matrix_bytes = from->columns * staged.row_bytes;
+      }
+      backend->transpose(context, {*from, to, staged.row_bytes, matrix_bytes});
+      break;
+    }
+    case Route::copy:
+      backend->elementwise(context, copy_program(oriented(x_), oriented(copy_in(workspace))), {});
+      break;
+    case Route::quantize_rows:
+      backend->quantize_tokens(context,
+                               {*as_matrices(x_, false, true), to, staged.row_bytes,
+                                array_at<float>(workspace, scales_), needs_.feature_major});
+      break;
+    case Route::quantize_strided:
+      quantize_dynamic({context.device, context.stream, {workspace + ranges_, range_bytes_}},
+                       oriented(x_), {oriented(copy_in(workspace)), oriented(scales(workspace))});
+      break;
+  }
+  if (needs_.token_sums) backend->sum_rows(context, staged, array_at<int32_t>(workspace, sums_));
+  return staged;
+}
+
+std::string Staging::describe() const {
+  std::string text;
+  if (route_ == Route::transpose) {
+    text = join("pass: transposes x, since the kernel reads it ",
+                needs_.feature_major ? "feature-major\n" : "token-major\n");
+  } else if (route_ == Route::copy) {
+    text = "pass: copies x, since its rows are not contiguous and aligned\n";
+  } else if (quantizes_) {
+    text = join(route_ == Route::quantize_rows ? "pass: quantizes" : "passes: quantize",
+                " x to int8 with a scale for each token\n");
+  }
+  if (needs_.token_sums) text += "pass: sums each token, for the weight's zero points\n";
+  return text;
+}
+
+}  // namespace sievelet

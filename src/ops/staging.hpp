@@ -1,0 +1,57 @@
+// Bringing a product's activations into the form that its kernel reads.
+#pragma once
+
+#include <string>
+
+#include "core/workspace.hpp"
+#include "plan/backend.hpp"
+#include "sievelet/operand.hpp"
+
+namespace sievelet {
+
+/// What a kernel wants of x.
+struct StagingNeeds {
+  bool feature_major = false;
+  bool flattens = false;  ///< the whole batch as one matrix; token-major kernels always want that
+  bool integers = false;
+  bool token_sums = false;
+};
+
+class Staging {
+ public:
+  /// `x` is `[..., T, K]`, and not empty. Room for the copies is taken from `regions`.
+  Staging(const View& x, const StagingNeeds& needs, Regions& regions);
+
+  /// The most workspace that this x, or one with fewer tokens, can take.
+  static size_t most_bytes(const View& x, const StagingNeeds& needs);
+
+  Activations run(const Context& context, std::byte* workspace) const;
+
+  /// `[..., T, 1]` arrays that `run` fills in.
+  [[nodiscard]] bool quantizes() const { return quantizes_; }
+  [[nodiscard]] View scales(std::byte* workspace) const;
+  [[nodiscard]] View sums(std::byte* workspace) const;
+
+  /// A line for each pass.
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  enum class Route : uint8_t { in_place, transpose, copy, quantize_rows, quantize_strided };
+
+  [[nodiscard]] Route choose_route() const;
+  [[nodiscard]] View copy_in(std::byte* workspace) const;
+  [[nodiscard]] View per_token(std::byte* data, DType dtype) const;
+
+  View x_;
+  StagingNeeds needs_;
+  bool quantizes_;
+  Route route_;
+  Activations staged_{};  ///< without its address
+  size_t copy_ = 0;
+  size_t scales_ = 0;
+  size_t sums_ = 0;
+  size_t ranges_ = 0;
+  size_t range_bytes_ = 0;
+};
+
+}  // namespace sievelet

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "plan/layout.hpp"
+#include "sievelet/weight.hpp"
+
+namespace sievelet {
+
+struct Weight::Packed {
+  Layout layout;
+  Device device;
+  const uint8_t* data = nullptr;
+  Array owned = {};  ///< empty where the caller owns the buffer
+
+  DType dtype = DType::float32;  ///< as it was given
+  int32_t rows = 0;
+  int vector = dense_vector;
+  double density = 1;
+  bool has_gate = false;
+
+  /// Where the gate's rows start in the layout.
+  [[nodiscard]] int32_t gate_row() const { return round_up(rows, feature_padding); }
+
+  /// Whether the epilogue has zero points to take off. Sparse formats see to their own.
+  [[nodiscard]] bool needs_token_sums() const {
+    return is_dense(layout.format) && layout.has_zero_points;
+  }
+};
+
+/// That a buffer from the caller is aligned.
+void check_buffer(const void* buffer);
+
+}  // namespace sievelet

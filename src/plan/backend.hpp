@@ -1,0 +1,37 @@
+// What the operators ask of a back end. The CPU's does the work at once; the GPU's only launches
+// it, on the current device.
+#pragma once
+
+#include "core/grid.hpp"
+#include "core/program.hpp"
+#include "plan/nms.hpp"
+#include "plan/passes.hpp"
+#include "plan/product.hpp"
+#include "sievelet/context.hpp"
+
+namespace sievelet {
+
+struct Backend {
+  void (*multiply)(const Context&, const Product&, const Program&);
+  /// Runs a program over the whole result, starting from the partial sums if there are any.
+  void (*elementwise)(const Context&, const Program&, const Partials&);
+  void (*transpose)(const Context&, const Transposition&);
+  void (*quantize_tokens)(const Context&, const TokenQuantization&);
+  void (*sum_rows)(const Context&, const Activations&, int32_t* sums);
+  /// `ranges` has room for `range_parts` of each group.
+  void (*find_grids)(const Context&, const GridSearch&, Range* ranges);
+  void (*suppress)(const Context&, const NmsJob&, const NmsPlan&, std::byte* scratch);
+  void (*list_selections)(const Context&, const Selections&);
+};
+
+namespace cpu {
+const Backend& backend();
+/// The processor's model, the vector instructions in use, and the number of threads.
+std::string describe();
+}  // namespace cpu
+
+namespace cuda {
+const Backend& backend();
+}  // namespace cuda
+
+}  // namespace sievelet

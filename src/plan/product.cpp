@@ -1,0 +1,330 @@
+// The cost model. Times are in clocks of one processor, and a kernel is bound by the slowest of its
+// tensor cores, its feed from the L2, and the device's memory.
+#include "plan/product.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/errors.hpp"
+#include "plan/tiles.hpp"
+
+namespace sievelet {
+namespace {
+
+constexpr double feed_bytes_per_clock = 46;
+constexpr double memory_efficiency = 0.88;
+
+/// Multiply-adds per clock.
+constexpr double wgmma_int8_rate = 3700;
+constexpr double wgmma_half_rate = 1650;
+constexpr double mma_int8_rate = 2100;
+
+/// From a kernel's start to its first product, and from its last store to the next kernel.
+constexpr double launch_clocks = 3000;
+/// One thread's way through the epilogue, which is mostly waiting.
+constexpr double finish_clocks = 900;
+
+thread_local int forced_candidate = -1;
+
+class Planner {
+ public:
+  Planner(const DeviceFacts& device, const Layout& layout, const ProductSize& size)
+      : device_(device), layout_(layout), size_(size), element_(size_of(layout.dtype)) {}
+
+  Plans candidates() {
+    const bool hopper = device_.architecture == Architecture::sm90;
+    if (device_.architecture == Architecture::cpu) {
+      plan_cpu();
+    } else if (layout_.format == Format::blocks && hopper) {
+      plan_persistent();
+      plan_cluster();
+    } else if (layout_.format == Format::blocks) {
+      plan_dense_sm80();
+    } else if (layout_.format == Format::bands) {
+      plan_bands(hopper);
+      plan_direct();
+    } else if (layout_.format == Format::gather) {
+      plan_gather();
+    } else {
+      plan_csr();
+    }
+    return plans_;
+  }
+
+ private:
+  [[nodiscard]] Plan tiled(Kernel kernel, int tokens, int features, int splits = 1) const {
+    Plan plan{.kernel = kernel, .tile_tokens = tokens, .tile_features = features, .splits = splits};
+    plan.token_tiles = ceil_div(size_.tokens, tokens);
+    plan.feature_tiles = size_.fused_gate != 0
+                             ? ceil_div(layout_.features - size_.fused_gate, blocks::features)
+                             : ceil_div(layout_.features, features);
+    plan.blocks = plan.tiles =
+        int64_t{size_.batch} * plan.token_tiles * plan.feature_tiles * splits;
+    return plan;
+  }
+
+  [[nodiscard]] double tokens() const { return static_cast<double>(size_.batch) * size_.tokens; }
+
+  /// How many of `count` pieces of work the busiest processor gets.
+  [[nodiscard]] double rounds(int64_t count) const {
+    return static_cast<double>(ceil_div(count, device_.processors));
+  }
+
+  /// The ways to split K through the workspace that are worth a look: none, and whatever fills the
+  /// device once or half.
+  template <class Body>
+  void for_each_split(int64_t tiles, int64_t depth_steps, int slots, Body body) const {
+    body(1);
+    const auto most = static_cast<int>(std::min<int64_t>({slots / tiles, depth_steps, max_splits}));
+    if (most >= 2) body(most);
+    if (most >= 4) body(most / 2);
+  }
+
+  void add(Plan plan, double clocks) {
+    if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
+    const double sums = tokens() * layout_.features;
+    const double bytes =
+        static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums * 2;
+    const double memory = bytes / (device_.bytes_per_clock * memory_efficiency);
+    // Two bounds that are close hold each other up.
+    clocks = launch_clocks + std::sqrt(std::hypot(clocks * clocks, memory * memory));
+    if (plan.splits > 1) {
+      clocks +=
+          launch_clocks + 2 * plan.splits * sums * 4 / feed_bytes_per_clock / device_.processors;
+    }
+    plan.microseconds = clocks / device_.clocks_per_us;
+    plans_.add(plan);
+  }
+
+  void plan_cpu() {
+    constexpr double products_per_us = 60'000;  // of one core
+    const bool dense = layout_.format == Format::panels;
+    const double entries = dense ? static_cast<double>(layout_.features) * layout_.depth
+                                 : static_cast<double>(layout_.steps) * std::max(layout_.strip, 3);
+    const double rows = dense ? tokens() + 2 : 1.0 * size_.batch * round_up(size_.tokens, 16);
+    plans_.add({.kernel = dense ? Kernel::cpu_dense : Kernel::cpu_sparse,
+                .microseconds = entries * rows / products_per_us});
+  }
+
+  void plan_persistent() {
+    for (const int cluster : {1, 2}) {
+      Plan plan = tiled(Kernel::dense_persistent, 128, 128);
+      plan.cluster = cluster;
+      plan.feature_tiles = round_up(plan.feature_tiles, cluster);
+      plan.tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
+      plan.blocks =
+          std::min<int64_t>(plan.tiles, device_.processors - device_.processors % cluster);
+      plan.stages = blocks::persistent_stages;
+      plan.shared_bytes = plan.stages * blocks::stage_bytes(128, 128) + barrier_bytes;
+      const double loaded = 128 + 128.0 / cluster;
+      const double products = layout_.depth_tiles() * depth_tile *
+                              std::max(128 * 128 / wgmma_int8_rate, loaded / feed_bytes_per_clock);
+      const double finishing = 4 * finish_clocks;
+      const double turn = std::max(products, (products + finishing) / 2);
+      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 800);
+    }
+  }
+
+  void plan_cluster() {
+    for (const int widest : {64, 128}) {
+      if (widest > 64 && size_.tokens <= 64) continue;
+      for (const int features : {64, 128}) {
+        if (size_.fused_gate != 0 && features == 64) continue;
+        const Plan plan =
+            tiled(Kernel::dense_cluster, std::min(widest, round_up(size_.tokens, 8)), features);
+        for (const int cluster : {1, 2, 3, 4, 5, 8}) {
+          const bool overfills =
+              cluster > 1 && plan.tiles * cluster > int64_t{2} * device_.processors;
+          if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
+        }
+      }
+    }
+  }
+
+  void add_cluster(Plan plan, int cluster) {
+    plan.cluster = cluster;
+    plan.blocks = plan.tiles * cluster;
+    const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
+    const int rows = round_up(plan.tile_tokens, 64);
+    const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
+    // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
+    // for that beside two of this one.
+    const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
+    const int room = device_.shared_bytes / (crowded ? 4 : 2) - 1024 - barrier_bytes;
+    plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
+    plan.shared_bytes =
+        std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + barrier_bytes;
+
+    const double sharing = rounds(plan.blocks);
+    const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
+                                  stage_bytes / feed_bytes_per_clock, 170 / sharing});
+    const int chunks = ceil_div(plan.tile_features / 32, cluster);
+    const double exchange = cluster == 1 ? 0 : 700 + plan.tile_tokens * plan.tile_features / 8.0;
+    add(plan, sharing * depth_tiles * step +
+                  std::ceil(sharing / 2) * (chunks * finish_clocks + exchange));
+  }
+
+  void plan_dense_sm80() {
+    for (const int rows : {32, 128}) {
+      const int64_t tiles = tiled(Kernel::dense_sm80, rows, 128).tiles;
+      const int64_t depth_steps = size_.fused_gate != 0 ? 1 : layout_.depth_tiles();
+      for_each_split(tiles, depth_steps, 2 * device_.processors, [&](int splits) {
+        Plan plan = tiled(Kernel::dense_sm80, rows, 128, splits);
+        plan.stages = blocks::sm80_stages(rows);
+        plan.shared_bytes = plan.stages * blocks::stage_bytes(rows, 128);
+        const double sharing = rounds(plan.blocks);
+        const double step = std::max(rows * 128 * depth_tile / mma_int8_rate,
+                                     blocks::stage_bytes(rows, 128) / feed_bytes_per_clock);
+        const double alone = sharing == 1 ? 1.4 : 1;  // four warps leave gaps
+        add(plan, sharing * alone * ceil_div(layout_.depth_tiles(), splits) * step +
+                      std::ceil(sharing / 2) * (rows == 32 ? 2 : 4) * finish_clocks);
+      });
+    }
+  }
+
+  /// The steps of a typical strip or band, or of the longest where nothing evens them out.
+  [[nodiscard]] double steps_per_tile(const Plan& plan, int height) const {
+    const double mean = static_cast<double>(layout_.steps) / ceil_div(layout_.features, height);
+    return std::max(mean, static_cast<double>(layout_.longest) / rounds(plan.tiles)) / plan.splits;
+  }
+
+  void plan_bands(bool hopper) {
+    const Kernel kernel = hopper ? Kernel::bands_sm90 : Kernel::bands_sm80;
+    const int features = bands::features * bands::per_block;
+    for (int width = 128 / element_; width <= 128; width *= 2) {
+      const int stage_bytes = width * element_ / 128 * bands::half_bytes;
+      const int fixed_bytes = bands::per_block * bands::warp_bytes(hopper) + barrier_bytes;
+      const int stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
+      if (stages < 2) continue;
+      const int64_t tiles = tiled(kernel, width, features).tiles;
+      for_each_split(tiles, layout_.depth_tiles(), device_.processors, [&](int splits) {
+        Plan plan = tiled(kernel, width, features, splits);
+        plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+        plan.stages = stages;
+        plan.shared_bytes = stages * stage_bytes + fixed_bytes;
+        // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
+        const double steps = steps_per_tile(plan, bands::features);
+        const double step = 60 + width * std::max(3.4, 80.0 / layout_.strip);
+        const double loaded = steps * bands::per_block * bands::step_bytes +
+                              ceil_div(layout_.depth_tiles(), splits) * stage_bytes;
+        const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
+        add(plan, 1500 + rounds(plan.tiles) * (products + width / 32.0 * finish_clocks));
+      });
+    }
+  }
+
+  void plan_direct() {
+    const Plan plan = tiled(Kernel::bands_direct, 16, bands::features);
+    const double steps = steps_per_tile(plan, bands::features);
+    const double strips = static_cast<double>(bands::features) / layout_.strip;
+    const double throughput = rounds(plan.tiles) * steps * (25 + 25 * strips);
+    const double latency =
+        std::ceil(rounds(plan.tiles) / 4) * (std::ceil(steps / 8) * 450 + finish_clocks);
+    add(plan, std::max(throughput, latency));
+  }
+
+  void plan_gather() {
+    const int strip = layout_.strip;
+    for (const int width : {64, 128, 256}) {
+      const int64_t tiles = tiled(Kernel::gather, width, strip).tiles;
+      for_each_split(tiles, layout_.longest / 4, device_.processors, [&](int splits) {
+        Plan plan = tiled(Kernel::gather, width, strip, splits);
+        const int stage_bytes = gather::stage_bytes(width, strip);
+        const int fixed_bytes = 8 * warp_staging_bytes + barrier_bytes;
+        plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+        plan.stages = std::min(16, (device_.shared_bytes - fixed_bytes) / stage_bytes);
+        plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
+        const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
+                                      stage_bytes / feed_bytes_per_clock, 240.0});
+        const double products = steps_per_tile(plan, strip) * step;
+        const double finishing = width / 64.0 * finish_clocks;
+        const double turn = strip == gather::features
+                                ? std::max(products, (products + finishing) / 2)
+                                : products + finishing;
+        add(plan, 1500 + (rounds(plan.tiles) - 1) * turn + products + finishing);
+      });
+    }
+  }
+
+  void plan_csr() {
+    constexpr int warps = 4;
+    for (int width = piece_tokens; width <= 32 * piece_tokens; width *= 2) {
+      const Plan plan = tiled(Kernel::csr, width, warps);
+      const double groups = 32.0 * piece_tokens / width;
+      const double mean = std::ceil(static_cast<double>(layout_.steps) / layout_.features / groups);
+      // Narrow tiles read many lines at once, and add up across lanes at the end.
+      const double entry = 4.0 * element_ + groups;
+      const double throughput =
+          rounds(plan.tiles) * warps * (mean * entry + 50 + 10 * std::log2(groups));
+      const double latency = static_cast<double>(layout_.longest) / groups * 130;
+      add(plan, throughput + latency + finish_clocks);
+    }
+  }
+
+  static constexpr int piece_tokens = 8;
+
+  const DeviceFacts& device_;
+  const Layout& layout_;
+  const ProductSize& size_;
+  const int element_;
+  Plans plans_;
+};
+
+}  // namespace
+
+Plans candidate_plans(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
+  return Planner(device, layout, size).candidates();
+}
+
+Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
+  const Plans plans = candidate_plans(device, layout, size);
+  const auto count = plans.end() - plans.begin();
+  if (count == 0) fail("the result has more than 2^31 tiles, which is the limit");
+  if (forced_candidate >= 0) return plans.begin()[forced_candidate % count];
+  return *std::min_element(plans.begin(), plans.end(), [](const Plan& a, const Plan& b) {
+    return a.microseconds < b.microseconds;
+  });
+}
+
+void force_candidate(int index) { forced_candidate = index; }
+
+int64_t most_split_sums(const DeviceFacts& device) {
+  // Splits never do more than fill the device, with tiles of at most 32 K sums to a processor.
+  return device.architecture == Architecture::cpu ? 0 : int64_t{device.processors} << 15;
+}
+
+double dense_microseconds(const DeviceFacts& device, const Layout& layout,
+                          const ProductSize& size) {
+  const double entries = static_cast<double>(layout.features) * layout.depth;
+  const double tokens = static_cast<double>(size.batch) * size.tokens;
+  const int element = size_of(layout.dtype);
+  if (device.architecture == Architecture::cpu || is_byte(layout.dtype)) {
+    const bool on_cpu = device.architecture == Architecture::cpu;
+    const Layout dense{.format = on_cpu ? Format::panels : Format::blocks,
+                       .dtype = DType::int8,
+                       .features = layout.features,
+                       .depth = layout.depth,
+                       .bytes = static_cast<size_t>(entries)};
+    return plan_product(device, dense, {.tokens = static_cast<int32_t>(tokens)}).microseconds;
+  }
+  // What the vendor's library reaches.
+  const double tensor_rate = device.architecture == Architecture::sm90 ? wgmma_half_rate : 900;
+  const double products = entries * tokens / (element == 2 ? tensor_rate : 100) / device.processors;
+  const double bytes = (entries + tokens * (layout.depth + layout.features)) * element;
+  const double memory = bytes / (device.bytes_per_clock * memory_efficiency);
+  return (2 * launch_clocks + std::max(products, memory)) / device.clocks_per_us;
+}
+
+std::string describe(const Plan& plan) {
+  constexpr std::array names = {"cpu_dense",     "cpu_sparse", "dense_sm80", "dense_persistent",
+                                "dense_cluster", "bands_sm80", "bands_sm90", "bands_direct",
+                                "gather",        "csr"};
+  std::string text = names.at(static_cast<size_t>(plan.kernel));
+  if (plan.tile_tokens == 0) return text;
+  text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");
+  if (plan.splits > 1) text += join(", K split ", plan.splits, " ways");
+  if (plan.cluster > 1) text += join(", clusters of ", plan.cluster);
+  return text + join(", ", plan.blocks, plan.blocks == 1 ? " block" : " blocks");
+}
+
+}  // namespace sievelet

@@ -1,0 +1,103 @@
+// Choosing a kernel and its tiling for one product, from its size and the device's facts.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "plan/layout.hpp"
+
+namespace sievelet {
+
+enum class Kernel : uint8_t {
+  cpu_dense,
+  cpu_sparse,
+  dense_sm80,
+  dense_persistent,
+  dense_cluster,
+  bands_sm80,
+  bands_sm90,
+  bands_direct,
+  gather,
+  csr,
+};
+
+/// The most ways that K is split.
+inline constexpr int max_splits = 8;
+
+/// Shared memory that every pipelined kernel keeps for its barriers, behind all else.
+inline constexpr int barrier_bytes = 512;
+
+struct ProductSize {
+  int32_t batch = 1;
+  int32_t tokens = 0;
+  /// Where the gate's rows start, if the kernel is to finish both projections itself.
+  int32_t fused_gate = 0;
+};
+
+struct Plan {
+  Kernel kernel = Kernel::cpu_dense;
+  int tile_tokens = 0;
+  int tile_features = 0;
+  int splits = 1;   ///< of K, each leaving its sums in the workspace
+  int cluster = 1;  ///< blocks that share a tile of x, or split K among themselves
+  int stages = 0;
+  int shared_bytes = 0;
+  int token_tiles = 0;
+  int feature_tiles = 0;  ///< whole pairs, where blocks work in pairs
+  int64_t tiles = 0;      ///< with splits and the batch
+  int64_t blocks = 0;
+  double microseconds = 0;  ///< predicted
+};
+
+class Plans {
+ public:
+  void add(const Plan& plan) { plans_.at(count_++) = plan; }
+  [[nodiscard]] const Plan* begin() const { return plans_.data(); }
+  [[nodiscard]] const Plan* end() const { return plans_.data() + count_; }
+
+ private:
+  std::array<Plan, 32> plans_;
+  size_t count_ = 0;
+};
+
+/// Every plan that can run the product.
+Plans candidate_plans(const DeviceFacts& device, const Layout& layout, const ProductSize& size);
+
+/// The candidate that is predicted to be fastest.
+Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size);
+
+/// Makes `plan_product` take a given candidate on this thread, so that tests reach every kernel
+/// and benchmarks can check the predictions. The number wraps around; -1 restores the choice.
+void force_candidate(int index);
+
+/// The most sums that any plan which splits K leaves in the workspace.
+int64_t most_split_sums(const DeviceFacts& device);
+
+/// The time predicted for a dense product of this size and type.
+double dense_microseconds(const DeviceFacts& device, const Layout& layout, const ProductSize& size);
+
+std::string describe(const Plan& plan);
+
+/// A batch of matrices as the product kernels read them: on a GPU, rows start at multiples of 16
+/// bytes. Dense kernels take `[tokens, K]`, sparse ones `[K, tokens]`.
+struct Activations {
+  const uint8_t* data;
+  DType dtype;
+  int32_t batch;
+  int32_t rows;
+  int32_t columns;
+  int64_t row_bytes;
+  int64_t matrix_bytes;
+};
+
+/// All that a product kernel is told, beside its `Program`.
+struct Product {
+  Plan plan;
+  Layout layout;
+  const uint8_t* weights;
+  Activations x;
+  int32_t fused_gate;
+  bool features_are_columns;
+};
+
+}  // namespace sievelet

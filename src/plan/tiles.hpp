@@ -1,0 +1,40 @@
+// The shared memory of each pipelined kernel, which the planner sizes and the kernel carves up.
+#pragma once
+
+#include "plan/layout.hpp"
+
+namespace sievelet {
+
+/// Room for a warp to rearrange 1024 sums into pieces.
+inline constexpr int warp_staging_bytes = 5120;
+
+namespace blocks {
+SIEVELET_INLINE constexpr int stage_bytes(int tokens, int tile_features) {
+  return (tokens + tile_features) * depth_tile;
+}
+inline constexpr int persistent_stages = 6;
+SIEVELET_INLINE constexpr int sm80_stages(int tokens) { return tokens > 32 ? 3 : 4; }
+}  // namespace blocks
+
+namespace bands {
+/// A stage is one or two halves of 128 bytes of tokens.
+inline constexpr int half_bytes = (depth_tile + zero_rows) * 128;
+/// A step in a warp's ring: its values, then its rows.
+inline constexpr int ring_step_bytes = step_bytes + 128;
+inline constexpr int ring_steps = 5;
+inline constexpr int ring_bytes = ring_steps * ring_step_bytes;
+
+/// On sm_80 a warp stages its sums in its ring, which leaves two stages in 99 KB.
+SIEVELET_INLINE constexpr int warp_bytes(bool hopper) {
+  return ring_bytes + (hopper ? warp_staging_bytes : 0);
+}
+static_assert(ring_bytes >= warp_staging_bytes);
+}  // namespace bands
+
+namespace gather {
+SIEVELET_INLINE constexpr int stage_bytes(int tokens, int strip) {
+  return slots * (tokens + strip) * 2;
+}
+}  // namespace gather
+
+}  // namespace sievelet

@@ -1,0 +1,116 @@
+"""Making inputs, and checking outputs."""
+
+import contextlib
+import math
+
+import numpy as np
+import torch
+
+import sievelet as sv
+from sievelet import _native
+
+
+def on(device, array, dtype=None):
+    tensor = torch.as_tensor(np.array(array))
+    return tensor.to(device=device, dtype=getattr(torch, dtype) if dtype else None)
+
+
+def host(array):
+    """As numpy, with floats as float64."""
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    return (array.double() if array.is_floating_point() else array).detach().cpu().numpy()
+
+
+def random_bytes(rng, shape, dtype):
+    """The whole range, with its two ends more often than chance would have them."""
+    limits = np.iinfo(dtype)
+    return rng.integers(limits.min - 12, limits.max + 13, shape).clip(limits.min, limits.max).astype(dtype)
+
+
+def random_quantized(rng, device, shape, dtype="int8", axis=None, zero_points=False):
+    axes = () if axis is None else np.atleast_1d(axis)
+    groups = tuple(shape[one] for one in axes)
+    scale = rng.uniform(0.002, 0.01, groups).astype(np.float32)
+    zero_point = random_bytes(rng, groups, dtype) if zero_points else 0
+    return sv.Quantized(on(device, random_bytes(rng, shape, dtype)), scale, zero_point, axis)
+
+
+def strip_mask(rng, shape, vector, density):
+    """Random columns, with a density of its own for each strip: some empty, some full."""
+    strips = -(-shape[0] // vector)
+    densities = density * rng.choice([0, 0.5, 1, 1, 1.5, 100], (strips, 1))
+    return np.repeat(rng.random((strips, shape[1])) < densities, vector, axis=0)[: shape[0]]
+
+
+def misaligned(tensor):
+    """The same values at an odd address, with gaps along every axis."""
+    wider = tensor.new_empty([2 * n + 1 for n in tensor.shape])
+    view = wider[tuple(slice(1, None, 2) for _ in tensor.shape)]
+    return view.copy_(tensor)
+
+
+class Guarded:
+    """A poisoned output with guard bytes before and after it."""
+
+    GUARD = 256
+
+    def __init__(self, device, shape, dtype):
+        dtype = getattr(torch, dtype)
+        size = math.prod(shape) * dtype.itemsize
+        self.bytes = torch.full((size + 2 * self.GUARD,), 0xFF, dtype=torch.uint8, device=device)
+        self.out = self.bytes[self.GUARD : self.GUARD + size].view(dtype).view(shape)
+
+    def result(self):
+        guards = torch.cat([self.bytes[: self.GUARD], self.bytes[-self.GUARD :]])
+        assert (guards == 0xFF).all(), "bytes outside the output were written"
+        return host(self.out)
+
+
+ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def assert_rounded(got, expected, dtype, error, note=""):
+    """`got` is within `error` of `expected`, beside one rounding to `dtype`."""
+    assert got.shape == expected.shape, note
+    allowed = error + ROUNDING[dtype] * (np.abs(expected) + error) + 2.0**-24
+    wrong = ~(np.abs(got - expected) <= allowed)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} differ, first at {np.argwhere(wrong)[0]}: "
+        f"{got[wrong][0]} for {expected[wrong][0]}. {note}"
+    )
+
+
+@contextlib.contextmanager
+def forced(index):
+    _native.force_candidate(index)
+    try:
+        yield
+    finally:
+        _native.force_candidate(-1)
+
+
+def every_plan(op, *args, **kwargs):
+    """Yields the description of each kernel and tiling that can run a call, while it is forced."""
+    plans = [line for line in sv.explain(op, *args, **kwargs).splitlines() if "considered" in line]
+    for index, plan in enumerate(plans or ["no product"]):
+        with forced(index):
+            yield plan
+
+
+def crowded_boxes(rng, count, objects=None):
+    """Boxes that crowd round a few objects, as a detector's do, and scores with ties."""
+    objects = objects or max(3, count // 40)
+    centres = rng.random((objects, 2)) * [1333, 800]
+    sizes = np.exp(rng.random((objects, 2)) * 2.5 + 3)
+    pick = rng.integers(objects, size=count)
+    size = sizes[pick] * np.exp(rng.normal(0, 0.2, (count, 2)))
+    centre = centres[pick] + rng.normal(0, 0.15, (count, 2)) * sizes[pick]
+    boxes = np.concatenate([centre - size / 2, centre + size / 2], axis=1)
+    return boxes.astype(np.float32), rng.random(count).round(3).astype(np.float32)
+
+
+def tensor_of(case):
+    """An array of the shared case files."""
+    data = [float(value) if isinstance(value, str) else value for value in case["data"]]
+    return np.array(data, case["dtype"]).reshape(case["shape"])
