@@ -16,7 +16,7 @@ import sievelet as sv
 
 from . import int8_peers
 from .report import Table
-from .timing import check, device_us, rotate
+from .timing import check, device_us, rotate, without_default_device
 
 Size = tuple[int, int, int]
 
@@ -47,7 +47,9 @@ def bytes_of(size: Size) -> int:
 def random_terms(size: Size) -> tuple[Tensor, ...]:
     """x, w, their scales, the bias and the residual."""
     tokens, features, depth = size
-    x, w = (torch.randint(-127, 128, (rows, depth), dtype=torch.int8) for rows in (tokens, features))
+    x, w = (
+        torch.randint(-127, 128, (rows, depth), dtype=torch.int8) for rows in (tokens, features)
+    )
     scales = (torch.rand(tokens) / 99, torch.rand(features) / 99)
     return x, w, *scales, torch.rand(features), torch.randn(tokens, features, dtype=torch.half)
 
@@ -96,10 +98,18 @@ def compile_peers(size: Size) -> None:
             peer(*terms)
 
 
-def peer_times(size: Size, terms: list[tuple[Tensor, ...]], options: argparse.Namespace) -> dict[str, float]:
+def peer_times(
+    size: Size, terms: list[tuple[Tensor, ...]], options: argparse.Namespace
+) -> dict[str, float]:
     tokens, features, depth = size
-    halves = rotate(lambda: torch.randn(tokens + features, depth, dtype=torch.half), 2 * bytes_of(size))
-    times = {"cuBLAS fp16, bare": device_us(torch.nn.functional.linear, [h.split([tokens, features]) for h in halves])}
+    halves = rotate(
+        lambda: torch.randn(tokens + features, depth, dtype=torch.half), 2 * bytes_of(size)
+    )
+    times = {
+        "cuBLAS fp16, bare": device_us(
+            torch.nn.functional.linear, [h.split([tokens, features]) for h in halves]
+        )
+    }
     sums = exact_sums(*terms[0][:2])
     if not options.quick:
         peers = peers_for(size)
@@ -119,13 +129,20 @@ def epilogue_costs(options: argparse.Namespace) -> Table:
     size = (4096, 4096, 4096)
     terms = rotate(lambda: random_terms(size), bytes_of(size))
     sets = layer_sets(terms)
-    heavy = [(*s[:3], sv.Epilogue().gelu().add(t[-1]).quantize(0.05)) for s, t in zip(sets, terms, strict=True)]
+    heavy = [
+        (*s[:3], sv.Epilogue().gelu().add(t[-1]).quantize(0.05))
+        for s, t in zip(sets, terms, strict=True)
+    ]
     floats = sv.linear(*sets[0][:3], sv.Epilogue().gelu().add(terms[0][-1]))
     check(sv.linear(*heavy[0]).values, sv.quantize(floats, 0.05).values, 0)
     bare = {"sievelet, bare": device_us(layer, [s[:2] for s in sets])}
     if options.cutlass:
-        bare["CUTLASS, bare"] = min(device_us(p, terms) for p in int8_peers.cutlass_products(options.cutlass))
-    table.add(f"bias, GELU, residual, requantize; {name_of(size)}", device_us(sv.linear, heavy), bare)
+        bare["CUTLASS, bare"] = min(
+            device_us(p, terms) for p in int8_peers.cutlass_products(options.cutlass)
+        )
+    table.add(
+        f"bias, GELU, residual, requantize; {name_of(size)}", device_us(sv.linear, heavy), bare
+    )
 
     source = torch.empty(1 << 30, dtype=torch.uint8)
     bytes_per_us = 2 * source.nbytes / device_us(torch.empty_like(source).copy_, [(source,)])
@@ -138,7 +155,11 @@ def epilogue_costs(options: argparse.Namespace) -> Table:
         xs = rotate(lambda: torch.randn(size[0], 4096, dtype=torch.half), tokens * 8192)  # noqa: B023
         both = device_us(layer, [(x, w) for x in xs])
         ours = both - device_us(layer, [(sv.quantize(x, axis=0), w) for x in xs[:1]])
-        table.add(f"quantizing {tokens} × 4096 float16", ours, {"its bytes at a copy's speed": tokens * 4096 * 3 / bytes_per_us})
+        table.add(
+            f"quantizing {tokens} × 4096 float16",
+            ours,
+            {"its bytes at a copy's speed": tokens * 4096 * 3 / bytes_per_us},
+        )
     return table
 
 
@@ -146,12 +167,16 @@ def host_times() -> Table:
     table = Table("int8: host time of a call from Python, each with a row count never seen")
     x, weight, x_scale, w_scale, bias, residual = random_terms((600, 1024, 1024))
     w = sv.pack(sv.Quantized(weight, w_scale, axis=0))
-    calls = [(sv.Quantized(x[:n], x_scale[:n], axis=0), sv.Epilogue().relu().add(residual[:n])) for n in range(600, 0, -1)]
+    calls = [
+        (sv.Quantized(x[:n], x_scale[:n], axis=0), sv.Epilogue().relu().add(residual[:n]))
+        for n in range(600, 0, -1)
+    ]
     times = []
-    for activations, epilogue in calls:
-        start = time.perf_counter()
-        sv.linear(activations, w, bias, epilogue, out_dtype="float16")
-        times.append(time.perf_counter() - start)
+    with without_default_device():
+        for activations, epilogue in calls:
+            start = time.perf_counter()
+            sv.linear(activations, w, bias, epilogue, out_dtype="float16")
+            times.append(time.perf_counter() - start)
     table.add("1 to 600 × 1024 × 1024, with its allocation", statistics.median(times) * 1e6, {})
     return table
 
@@ -168,5 +193,9 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
         ours = device_us(layer, layer_sets(terms))
         fused.add(name_of(size), ours, peer_times(size, terms, options))
         for table, zero_points in ((unsigned, "x"), (both, "xw")) if size in LAYERS else ():
-            table.add(name_of(size), device_us(layer, layer_sets(terms, zero_points)), {"symmetric int8": ours})
+            table.add(
+                name_of(size),
+                device_us(layer, layer_sets(terms, zero_points)),
+                {"symmetric int8": ours},
+            )
     yield from (fused, unsigned, both, epilogue_costs(options), host_times())

@@ -79,7 +79,9 @@ def cutlass_products(library: Path) -> list[Callable[..., Tensor]]:
 
     def multiply(tile: int, x: Tensor, w: Tensor, *_: Any) -> Tensor:
         y = torch.empty(len(x), len(w), dtype=torch.half)
-        pointers = [tensor.data_ptr() for tensor in (x, w, y)] + [torch.cuda.current_stream().cuda_stream]
+        pointers = [tensor.data_ptr() for tensor in (x, w, y)] + [
+            torch.cuda.current_stream().cuda_stream
+        ]
         if loaded.multiply(tile, len(x), *w.shape, *map(ctypes.c_void_p, pointers)) != 0:
             raise RuntimeError("CUTLASS refused the product")
         return y

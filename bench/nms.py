@@ -35,7 +35,11 @@ def proposals(count: int) -> tuple[Tensor, Tensor]:
 def real_sets(shared: Path) -> Iterator[tuple[str, Tensor, Tensor]]:
     for path in sorted(shared.glob("nms/real/*.boxes.npy")):
         name = path.name.removesuffix(".boxes.npy")
-        yield name, torch.tensor(np.load(path)), torch.tensor(np.load(path.with_name(f"{name}.scores.npy")))
+        yield (
+            name,
+            torch.tensor(np.load(path)),
+            torch.tensor(np.load(path.with_name(f"{name}.scores.npy"))),
+        )
 
 
 def compare(table: Table, work: str, name: str, *arguments: Any) -> None:
@@ -52,7 +56,14 @@ def synthetic_table() -> Table:
     for count in (300, 1000, 6000, 12_000, 30_000, 100_000):
         compare(table, f"{count:,} boxes", "nms", *proposals(count), 0.7)
     classes = torch.randint(80, (30_000,))
-    compare(table, "`batched_nms`, 80 classes, 30,000 boxes", "batched_nms", *proposals(30_000), classes, 0.7)
+    compare(
+        table,
+        "`batched_nms`, 80 classes, 30,000 boxes",
+        "batched_nms",
+        *proposals(30_000),
+        classes,
+        0.7,
+    )
     places = torch.arange(12_000.0)
     for name, step in (("all identical", 0), ("all disjoint", 20), ("one chain of overlaps", 1)):
         boxes = torch.stack([places * step, places * 0, places * step + 10, places * 0 + 10], dim=1)
@@ -60,10 +71,14 @@ def synthetic_table() -> Table:
     return table
 
 
-def compare_stage(table: Table, work: str, ours: Callable[[], sv.Detections], theirs: Callable[[], Any]) -> None:
+def compare_stage(
+    table: Table, work: str, ours: Callable[[], sv.Detections], theirs: Callable[[], Any]
+) -> None:
     found, expected = ours(), theirs()[1]
     for image, scores in enumerate(expected):
-        torch.testing.assert_close(found.scores[image, : found.count[image]], scores, rtol=0, atol=2e-3)
+        torch.testing.assert_close(
+            found.scores[image, : found.count[image]], scores, rtol=0, atol=2e-3
+        )
     table.add(work, host_us(ours, 51), {"torchvision": host_us(theirs)})
 
 
@@ -76,7 +91,15 @@ def add_faster_rcnn(table: Table, model: Any, batch: int) -> None:
         table,
         f"Faster R-CNN's RPN, batch {batch}",
         lambda: sv.detect(
-            boxes, logits, activation="sigmoid", levels=LEVELS, top_k=1000, min_size=1e-3, iou_threshold=0.7, max_out=1000, **common
+            boxes,
+            logits,
+            activation="sigmoid",
+            levels=LEVELS,
+            top_k=1000,
+            min_size=1e-3,
+            iou_threshold=0.7,
+            max_out=1000,
+            **common,
         ),
         lambda: model.rpn.filter_proposals(boxes, logits, sizes, LEVELS),
     )
@@ -86,26 +109,44 @@ def add_faster_rcnn(table: Table, model: Any, batch: int) -> None:
     compare_stage(
         table,
         f"Faster R-CNN's box head, batch {batch}",
-        lambda: sv.detect(deltas, classes, anchors=anchors, activation="softmax", background=0, max_out=100, **common),
-        lambda: model.roi_heads.postprocess_detections(classes.flatten(0, 1), deltas.flatten(0, 1), list(anchors), sizes),
+        lambda: sv.detect(
+            deltas,
+            classes,
+            anchors=anchors,
+            activation="softmax",
+            background=0,
+            max_out=100,
+            **common,
+        ),
+        lambda: model.roi_heads.postprocess_detections(
+            classes.flatten(0, 1), deltas.flatten(0, 1), list(anchors), sizes
+        ),
     )
 
 
 def yolo_head() -> tuple[Tensor]:
     """About 3% of the boxes have a score above 0.25, and 4% of all scores are above 0.01."""
     boxes = ops.box_convert(proposals(8400)[0], "xyxy", "cxcywh")
-    return (torch.cat([boxes, (2 * torch.randn(8400, 80) - 8).sigmoid()], dim=1).T[None].contiguous(),)
+    return (
+        torch.cat([boxes, (2 * torch.randn(8400, 80) - 8).sigmoid()], dim=1).T[None].contiguous(),
+    )
 
 
 def graph_table() -> Table:
     table = Table("NMS, device time in a CUDA graph")
     padded = functools.partial(sv.nms_padded, iou_threshold=0.7)
     sets = rotate(lambda: proposals(6000), 6000 * 20)
-    table.add("`nms_padded`, 6,000 boxes to 1,000", device_us(functools.partial(padded, max_out=1000), sets), {})
+    table.add(
+        "`nms_padded`, 6,000 boxes to 1,000",
+        device_us(functools.partial(padded, max_out=1000), sets),
+        {},
+    )
     heads = rotate(yolo_head, 8400 * 84 * 4)
     for multi_label in (False, True):
         for threshold in (0.25, 0.01):
-            detect = functools.partial(sv.detect, score_threshold=threshold, iou_threshold=0.45, multi_label=multi_label)
+            detect = functools.partial(
+                sv.detect, score_threshold=threshold, iou_threshold=0.45, multi_label=multi_label
+            )
             work = f"`detect`, YOLO's 8400 × 80 to 300, score {threshold}{', multi-label' * multi_label}"
             table.add(work, device_us(detect, heads), {})
     million = proposals(1_000_000)

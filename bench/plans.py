@@ -12,7 +12,9 @@ from .report import Table
 from .timing import device_us, rotate
 
 
-def audit(table: Table, work: str, call: Callable[..., Any], sets: list[Any], explanation: str) -> None:
+def audit(
+    table: Table, work: str, call: Callable[..., Any], sets: list[Any], explanation: str
+) -> None:
     lines = [line.split(": ", 1)[1] for line in explanation.splitlines() if "considered" in line]
     times = []
     for index, line in enumerate(lines):

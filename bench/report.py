@@ -21,7 +21,9 @@ class Table:
     has_mean: bool = False
 
     def add(self, work: str, ours: float, peers: dict[str, float], note: str = "") -> None:
-        self.rows.append(Row(work, round(ours, 2), {k: round(v, 2) for k, v in peers.items()}, note))
+        self.rows.append(
+            Row(work, round(ours, 2), {k: round(v, 2) for k, v in peers.items()}, note)
+        )
 
     def markdown(self) -> str:
         peers = list(dict.fromkeys(name for row in self.rows for name in row.peers))
@@ -29,13 +31,21 @@ class Table:
         lines.append(["---"] * len(lines[0]))
         for row in self.rows:
             cells = [
-                f"{row.peers[name]:,.1f} ({row.peers[name] / row.ours:.2f}×)" if name in row.peers else ""
+                f"{row.peers[name]:,.1f} ({row.peers[name] / row.ours:.2f}×)"
+                if name in row.peers
+                else ""
                 for name in peers
             ]
             lines.append([row.work, f"{row.ours:,.1f}", *cells, row.note])
         if self.has_mean:
-            ratios = [[r.peers[name] / r.ours for r in self.rows if name in r.peers] for name in peers]
+            ratios = [
+                [r.peers[name] / r.ours for r in self.rows if name in r.peers] for name in peers
+            ]
             for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
-                lines.append([f"**{label}**", "", *(f"**{summary(each):.2f}×**" for each in ratios), ""])
+                lines.append(
+                    [f"**{label}**", "", *(f"**{summary(each):.2f}×**" for each in ratios), ""]
+                )
         columns = None if any(row.note for row in self.rows) else -1
-        return "\n".join([f"### {self.title}", "", *(f"| {' | '.join(line[:columns])} |" for line in lines)])
+        return "\n".join(
+            [f"### {self.title}", "", *(f"| {' | '.join(line[:columns])} |" for line in lines)]
+        )

@@ -55,7 +55,10 @@ def x_for(size: Size, op: str) -> Tensor:
 @functools.cache
 def dense_us(size: Size, op: str) -> float:
     features, depth, tokens = size
-    sets = rotate(lambda: (torch.randn(features, depth, dtype=torch.half), x_for(size, op)), 2 * depth * (features + tokens))
+    sets = rotate(
+        lambda: (torch.randn(features, depth, dtype=torch.half), x_for(size, op)),
+        2 * depth * (features + tokens),
+    )
     return device_us(torch.mm if op == "spmm" else lambda w, x: x @ w.T, sets)
 
 
@@ -84,7 +87,9 @@ def product_sets(case: Case, w: sv.Weight, weight: Tensor) -> list[tuple[Any, ..
         x = x_for(case.size, case.op)
         return case.op, copy.deepcopy(w), sv.quantize(x, axis=1) if case.dtype == "int8" else x
 
-    sets = rotate(new_set, w.nbytes + case.size[1] * case.size[2] * (1 if case.dtype == "int8" else 2))
+    sets = rotate(
+        new_set, w.nbytes + case.size[1] * case.size[2] * (1 if case.dtype == "int8" else 2)
+    )
     x = sv.dequantize(sets[0][2]) if case.dtype == "int8" else sets[0][2].float()
     check(product(*sets[0]), weight.float() @ x if case.op == "spmm" else x @ weight.float().T)
     return list(sets)
@@ -106,8 +111,13 @@ def csr_table(options: argparse.Namespace) -> Table:
         for dtype in (torch.float32, torch.float16):
             weight = (pattern * torch.randn_like(pattern)).to(dtype)
             w, csr = sv.pack(weight, vector=1), weight.to_sparse_csr()
-            csr = torch.sparse_csr_tensor(csr.crow_indices().int(), csr.col_indices().int(), csr.values(), csr.shape)
-            xs = rotate(functools.partial(torch.randn, weight.shape[1], 256, dtype=dtype), w.nbytes + weight[0].nbytes * 256)
+            csr = torch.sparse_csr_tensor(
+                csr.crow_indices().int(), csr.col_indices().int(), csr.values(), csr.shape
+            )
+            xs = rotate(
+                functools.partial(torch.randn, weight.shape[1], 256, dtype=dtype),
+                w.nbytes + weight[0].nbytes * 256,
+            )
             check(sv.spmm(w, xs[0]), weight.float() @ xs[0].float())
             out = torch.empty(len(weight), 256, dtype=dtype)
             # With beta 0 and a given output, torch launches cuSPARSE's kernels and no others.
@@ -123,7 +133,9 @@ def csr_table(options: argparse.Namespace) -> Table:
 def run(options: argparse.Namespace) -> Iterator[Table]:
     table = Table("Column vectors, N × K × T")
     for case, sets in prepared(CASES):
-        table.add(str(case), device_us(product, sets), {"cuBLAS fp16": dense_us(case.size, case.op)})
+        table.add(
+            str(case), device_us(product, sets), {"cuBLAS fp16": dense_us(case.size, case.op)}
+        )
     yield table
     if (options.shared / "sparse/dlmc").exists():
         yield csr_table(options)

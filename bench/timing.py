@@ -37,7 +37,9 @@ def device_us(call: Callable[..., object], sets: Sequence[Sequence[Any]]) -> flo
         graph.replay()
         stop.record()
         stop.synchronize()
-    times = [start.elapsed_time(stop) for start, stop in zip(events[::2], events[1::2], strict=True)]
+    times = [
+        start.elapsed_time(stop) for start, stop in zip(events[::2], events[1::2], strict=True)
+    ]
     return float(statistics.median(times) * 1e3 / len(calls))
 
 
@@ -50,16 +52,22 @@ def _capture_stream() -> torch.cuda.Stream:
     return _streams[0]
 
 
+def without_default_device() -> Any:
+    """The suites' default device sends every torch call through Python, ours and the peers'."""
+    return torch._C.DisableTorchFunction()
+
+
 def host_us(call: Callable[[], object], repeats: int = 15) -> float:
     """The median time by the host's clock round a call and the wait for it."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times = []
-    for _ in range(repeats + 2):
-        wait()
-        start = time.perf_counter()
-        call()
-        wait()
-        times.append((time.perf_counter() - start) * 1e6)
+    with without_default_device():
+        for _ in range(repeats + 2):
+            wait()
+            start = time.perf_counter()
+            call()
+            wait()
+            times.append((time.perf_counter() - start) * 1e6)
     return statistics.median(times[2:])
 
 

@@ -1,0 +1,18 @@
+sievelet_dependency(CLI11 libcli11-dev CLIUtils/CLI11 v2.4.2)
+sievelet_dependency(nlohmann_json nlohmann-json3-dev nlohmann/json v3.11.3)
+
+add_library(sievelet_workbench STATIC workbench/cublas.cpp workbench/inputs.cpp workbench/timing.cpp)
+target_include_directories(sievelet_workbench PUBLIC .)
+target_link_libraries(sievelet_workbench PUBLIC sievelet_internals ${CMAKE_DL_LIBS})
+
+add_executable(sievelet_cli bench.cpp box_files.cpp explain.cpp main.cpp nms.cpp spmm.cpp)
+set_target_properties(sievelet_cli PROPERTIES OUTPUT_NAME sievelet)
+target_link_libraries(sievelet_cli PRIVATE sievelet_workbench CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+add_executable(benchmark_spmm benchmark_spmm.cpp)
+target_link_libraries(benchmark_spmm PRIVATE sievelet_workbench CLI11::CLI11)
+
+# Parsing flags is not worth an optimiser's time.
+target_compile_options(sievelet_cli PRIVATE -O1)
+target_compile_options(benchmark_spmm PRIVATE -O1)
+install(TARGETS sievelet_cli benchmark_spmm)

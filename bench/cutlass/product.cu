@@ -31,7 +31,9 @@ int multiply_with(int m, int n, int k, const int8_t* x, const int8_t* w, cutlass
   using Product = gemm::device::GemmUniversalAdapter<
       gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Loop, Store>>;
 
-  const auto rows_of = [](int64_t length) { return cute::make_stride(length, Int<1>(), int64_t{0}); };
+  const auto rows_of = [](int64_t length) {
+    return cute::make_stride(length, Int<1>(), int64_t{0});
+  };
   typename Product::Arguments arguments{gemm::GemmUniversalMode::kGemm,
                                         {m, n, k, 1},
                                         {x, rows_of(k), w, rows_of(k)},

@@ -9,6 +9,11 @@ namespace sievelet {
 SIEVELET_INLINE float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 SIEVELET_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
 
+/// A head's arithmetic, from the bits of an int32 sum.
+SIEVELET_INLINE float scaled(float sum, float row_scale, float column_scale, float bias) {
+  return fused(static_cast<float>(bits_as<int32_t>(sum)), row_scale * column_scale, bias);
+}
+
 /// The larger of two values, or NaN if either is, as in PyTorch.
 SIEVELET_INLINE float larger(float a, float b) {
 #ifdef __CUDA_ARCH__
@@ -135,17 +140,28 @@ SIEVELET_INLINE float gelu_tanh(float x) {
     }                                                 \
     break
 
-/// Applies an activation function to a tile of values.
+/// Applies an activation that `has_shortcut` to a tile of values.
 template <int Count>
-SIEVELET_INLINE void activate(Op op, float (&values)[Count]) {
+SIEVELET_INLINE void activate_common(Op op, float (&values)[Count]) {
   switch (op) {
     SIEVELET_STEP(relu, larger(x, 0));
     SIEVELET_STEP(silu, x * logistic(x));
-    SIEVELET_STEP(sigmoid, logistic(x));
-    SIEVELET_STEP(tanh, hyperbolic_tangent(x));
     SIEVELET_STEP(gelu, gelu(x));
     SIEVELET_STEP(gelu_tanh, gelu_tanh(x));
     default: break;
+  }
+}
+
+SIEVELET_INLINE bool has_shortcut(Op op) {
+  return op == Op::relu || op == Op::silu || op == Op::gelu || op == Op::gelu_tanh;
+}
+
+template <int Count>
+SIEVELET_INLINE void activate(Op op, float (&values)[Count]) {
+  switch (op) {
+    SIEVELET_STEP(sigmoid, logistic(x));
+    SIEVELET_STEP(tanh, hyperbolic_tangent(x));
+    default: activate_common(op, values);
   }
 }
 

@@ -97,6 +97,18 @@ struct alignas(4) Instruction {
 /// A gated product makes two passes: the gate's result becomes the value pass's first operand.
 enum Pass : int { gate_pass, value_pass };
 
+/// The commonest programs, as a fixed sequence that a GPU runs on whole tiles without interpreting:
+/// the head, a gate or an activation, a 16-bit residual in `sources[0]`, and a last `quantize`.
+struct Shortcut {
+  bool applies = false;
+  Op activation = Op::none;
+  bool adds_residual = false;
+  bool quantizes = false;
+  float scale = 1;
+  float reciprocal = 1;
+  float zero_point = 0;
+};
+
 struct Program {
   static constexpr int max_instructions = 64;
   static constexpr int max_sources = 24;
@@ -106,6 +118,7 @@ struct Program {
   int32_t columns = 0;
   Source out;
   bool gated = false;
+  bool only_stores = false;
   /// Every array has one row stride of moderate size, and is aligned or a single column.
   bool regular = false;
   bool reads_arrays = false;  ///< in its heads or its instructions
@@ -113,6 +126,7 @@ struct Program {
   uint8_t instruction_count = 0;
   uint8_t source_count = 0;
   bool fetches_early = false;  ///< `sources[0]` is worth asking for before the sums are ready
+  Shortcut shortcut;
   Head heads[2];
   Instruction instructions[max_instructions + 1];  ///< kernels read one ahead
   Source sources[max_sources];

@@ -12,6 +12,9 @@ namespace {
 
 using Kind = Epilogue::Step::Kind;
 
+/// A row's stride in bytes must fit 32 bits for the quicker ways through an epilogue.
+constexpr int64_t longest_stride = 1 << 29;
+
 Op op_of(Activation activation) {
   switch (activation) {
     case Activation::relu: return Op::relu;
@@ -24,6 +27,35 @@ Op op_of(Activation activation) {
 }
 
 Shape at_least_a_matrix(const Shape& shape) { return *broadcast(shape, {1, 1}); }
+
+bool is_plain_matrix(const Source& source) {
+  return source.aligned && source.carries == 0 && std::abs(source.row_stride) < longest_stride;
+}
+
+Shortcut shortcut_of(const Program& program) {
+  Shortcut shortcut;
+  const Instruction* next = program.instructions;  // past the last one they do nothing
+  const Op activation = program.gated ? program.gate_activation : next->op;
+  if (has_shortcut(activation)) {
+    shortcut.activation = activation;
+    ++next;
+  }
+  const Source& residual = program.sources[0];
+  if (next->op == Op::add && is_half(residual.dtype) && is_plain_matrix(residual)) {
+    shortcut.adds_residual = true;
+    ++next;
+  }
+  if (next->op == Op::divide_and_round && is_byte(program.out.dtype)) {
+    shortcut.quantizes = true;
+    shortcut.scale = next->a;
+    shortcut.reciprocal = next->b;
+    ++next;
+    if (next->op == Op::affine && next->a == 1) shortcut.zero_point = next++->b;
+  }
+  shortcut.applies = next == program.instructions + program.instruction_count &&
+                     is_plain_matrix(program.out) && program.columns % piece == 0;
+  return shortcut;
+}
 
 }  // namespace
 
@@ -65,7 +97,7 @@ Source ProgramBuilder::source(const Parameter& parameter) {
     merged = view.strides[axis] * view.shape[axis];
     inner_rows *= view.shape[axis];
   }
-  has_long_strides_ |= std::abs(source.row_stride) >= 1 << 29;
+  has_long_strides_ |= std::abs(source.row_stride) >= longest_stride;
   return source;
 }
 
@@ -185,6 +217,8 @@ const Program& ProgramBuilder::build() {
     regular &= instruction.load == Load::set && (source.aligned || is_column);
   }
   program_.regular = regular;
+  program_.only_stores = regular && !program_.reads_arrays && program_.instruction_count == 0;
+  program_.shortcut = shortcut_of(program_);
   return program_;
 }
 

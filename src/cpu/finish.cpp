@@ -108,8 +108,7 @@ class Finisher {
     if (head.scales) {
       const auto scale = read_one<float>(head.rows.scale, row);
       for (int i = 0; i < width; ++i) {
-        values[i] = fused(static_cast<float>(bits_as<int32_t>(values[i])), scale * terms.scale[i],
-                          terms.bias[i]);
+        values[i] = scaled(values[i], scale, terms.scale[i], terms.bias[i]);
       }
     } else if (head.columns.bias.data != nullptr) {
       for (int i = 0; i < width; ++i) values[i] += terms.bias[i];

@@ -55,8 +55,9 @@ void onnx_nms(const Context& context, const View& boxes, const View& scores, con
   check_output("count", kept.count, {DType::int64}, context.device, {});
   const Room room(lists, max_out, call.workspace_bytes());
   std::byte* base = room.regions.base_in(context.workspace);
-  call.write_to(Kept{{base + room.indices, DType::int64, appended(call.images(), {max_out}), boxes.device},
-       {base + room.counts, DType::int64, call.images(), boxes.device}});
+  call.write_to(
+      Kept{{base + room.indices, DType::int64, appended(call.images(), {max_out}), boxes.device},
+           {base + room.counts, DType::int64, call.images(), boxes.device}});
   call.run({context.device, context.stream, {base + room.engine, call.workspace_bytes()}});
   ActiveBackend(context)->list_selections(
       context,

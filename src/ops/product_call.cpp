@@ -167,8 +167,8 @@ size_t ProductCall::most_workspace_bytes() const {
   const int64_t features = round_up(layout().features, piece);
   const int64_t sums = matrices * round_up(tokens_.shape[-2], piece) * features;
   const DeviceFacts& device = facts_of(weight_.device);
-  const bool may_split = layout().format != Format::strips &&
-                         !(is_dense(layout().format) && device.architecture == Architecture::sm90);
+  const bool may_split =
+      layout().format != Format::strips && device.architecture == Architecture::sm80;
   int64_t most = may_split ? std::min(max_splits * sums, most_split_sums(device)) : 0;
   if (enlarged_ || (weight_.has_gate && !is_dense(layout().format))) most += sums;
   // An operand that fits these tokens enlarges the product of a single one.

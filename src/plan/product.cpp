@@ -80,6 +80,29 @@ class Planner {
     if (most >= 4) body(most / 2);
   }
 
+  /// Blocks that run at once. Clusters do not span the groups that processors come in, and so leave
+  /// some of them idle.
+  [[nodiscard]] int cluster_slots(int cluster, int per_processor) const {
+    return device_.processors * per_processor * (cluster <= 2 ? 100 : 86) / 100;
+  }
+
+  /// As `for_each_split`; on Hopper the blocks of a cluster do the splitting.
+  template <class Body>
+  void for_each_sparse_split(const Plan& whole, int64_t depth_steps, Body body) const {
+    if (device_.architecture != Architecture::sm90) {
+      return for_each_split(whole.tiles, depth_steps, device_.processors, [&](int splits) {
+        body(tiled(whole.kernel, whole.tile_tokens, whole.tile_features, splits));
+      });
+    }
+    for (const int cluster : {1, 2, 3, 4, 8}) {
+      Plan plan = whole;
+      plan.cluster = cluster;
+      plan.tiles *= cluster;
+      if (cluster == 1 || (plan.tiles <= cluster_slots(cluster, 1) && cluster <= depth_steps))
+        body(plan);
+    }
+  }
+
   void add(Plan plan, double clocks) {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
     const double sums = tokens() * layout_.features;
@@ -115,7 +138,8 @@ class Planner {
       plan.blocks =
           std::min<int64_t>(plan.tiles, device_.processors - device_.processors % cluster);
       plan.stages = blocks::persistent_stages;
-      plan.shared_bytes = plan.stages * blocks::stage_bytes(128, 128) + barrier_bytes;
+      plan.shared_bytes = plan.stages * blocks::stage_bytes(128, 128) +
+                          blocks::persistent_term_stages * blocks::terms_bytes + barrier_bytes;
       const double loaded = 128 + 128.0 / cluster;
       const double products = layout_.depth_tiles() * depth_tile *
                               std::max(128 * 128 / wgmma_int8_rate, loaded / feed_bytes_per_clock);
@@ -133,8 +157,7 @@ class Planner {
         const Plan plan =
             tiled(Kernel::dense_cluster, std::min(widest, round_up(size_.tokens, 8)), features);
         for (const int cluster : {1, 2, 3, 4, 5, 8}) {
-          const bool overfills =
-              cluster > 1 && plan.tiles * cluster > int64_t{2} * device_.processors;
+          const bool overfills = cluster > 1 && plan.tiles * cluster > cluster_slots(cluster, 2);
           if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
         }
       }
@@ -149,11 +172,12 @@ class Planner {
     const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
     // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
     // for that beside two of this one.
+    const int fixed_bytes = blocks::terms_bytes + barrier_bytes;
     const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
-    const int room = device_.shared_bytes / (crowded ? 4 : 2) - 1024 - barrier_bytes;
+    const int room = device_.shared_bytes / (crowded ? 4 : 2) - 1024 - fixed_bytes;
     plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
     plan.shared_bytes =
-        std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + barrier_bytes;
+        std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;
 
     const double sharing = rounds(plan.blocks);
     const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
@@ -185,7 +209,8 @@ class Planner {
   /// The steps of a typical strip or band, or of the longest where nothing evens them out.
   [[nodiscard]] double steps_per_tile(const Plan& plan, int height) const {
     const double mean = static_cast<double>(layout_.steps) / ceil_div(layout_.features, height);
-    return std::max(mean, static_cast<double>(layout_.longest) / rounds(plan.tiles)) / plan.splits;
+    return std::max(mean, static_cast<double>(layout_.longest) / rounds(plan.tiles)) /
+           (plan.splits * plan.cluster);
   }
 
   void plan_bands(bool hopper) {
@@ -196,17 +221,16 @@ class Planner {
       const int fixed_bytes = bands::per_block * bands::warp_bytes(hopper) + barrier_bytes;
       const int stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
       if (stages < 2) continue;
-      const int64_t tiles = tiled(kernel, width, features).tiles;
-      for_each_split(tiles, layout_.depth_tiles(), device_.processors, [&](int splits) {
-        Plan plan = tiled(kernel, width, features, splits);
+      for_each_sparse_split(tiled(kernel, width, features), layout_.depth_tiles(), [&](Plan plan) {
         plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
         plan.stages = stages;
         plan.shared_bytes = stages * stage_bytes + fixed_bytes;
         // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
         const double steps = steps_per_tile(plan, bands::features);
         const double step = 60 + width * std::max(3.4, 80.0 / layout_.strip);
-        const double loaded = steps * bands::per_block * bands::step_bytes +
-                              ceil_div(layout_.depth_tiles(), splits) * stage_bytes;
+        const double loaded =
+            steps * bands::per_block * bands::step_bytes +
+            ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) * stage_bytes;
         const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
         add(plan, 1500 + rounds(plan.tiles) * (products + width / 32.0 * finish_clocks));
       });
@@ -226,23 +250,22 @@ class Planner {
   void plan_gather() {
     const int strip = layout_.strip;
     for (const int width : {64, 128, 256}) {
-      const int64_t tiles = tiled(Kernel::gather, width, strip).tiles;
-      for_each_split(tiles, layout_.longest / 4, device_.processors, [&](int splits) {
-        Plan plan = tiled(Kernel::gather, width, strip, splits);
-        const int stage_bytes = gather::stage_bytes(width, strip);
-        const int fixed_bytes = 8 * warp_staging_bytes + barrier_bytes;
-        plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
-        plan.stages = std::min(16, (device_.shared_bytes - fixed_bytes) / stage_bytes);
-        plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
-        const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
-                                      stage_bytes / feed_bytes_per_clock, 240.0});
-        const double products = steps_per_tile(plan, strip) * step;
-        const double finishing = width / 64.0 * finish_clocks;
-        const double turn = strip == gather::features
-                                ? std::max(products, (products + finishing) / 2)
-                                : products + finishing;
-        add(plan, 1500 + (rounds(plan.tiles) - 1) * turn + products + finishing);
-      });
+      for_each_sparse_split(
+          tiled(Kernel::gather, width, strip), layout_.longest / 4, [&](Plan plan) {
+            const int stage_bytes = gather::stage_bytes(width, strip);
+            const int fixed_bytes = 8 * warp_staging_bytes + barrier_bytes;
+            plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+            plan.stages = std::min(16, (device_.shared_bytes - fixed_bytes) / stage_bytes);
+            plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
+            const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
+                                          stage_bytes / feed_bytes_per_clock, 240.0});
+            const double products = steps_per_tile(plan, strip) * step;
+            const double finishing = width / 64.0 * finish_clocks;
+            const double turn = strip == gather::features
+                                    ? std::max(products, (products + finishing) / 2)
+                                    : products + finishing;
+            add(plan, 1500 + (rounds(plan.tiles) - 1) * turn + products + finishing);
+          });
     }
   }
 

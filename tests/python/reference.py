@@ -34,7 +34,9 @@ def quantize(x, scale, zero_point, dtype):
     limits = np.iinfo(dtype)
     with np.errstate(all="ignore"):
         steps = np.rint(np.asarray(x, np.float32) / np.asarray(scale, np.float32))
-    return np.clip(np.nan_to_num(steps).astype(float) + zero_point, limits.min, limits.max).astype(dtype)
+    return np.clip(np.nan_to_num(steps).astype(float) + zero_point, limits.min, limits.max).astype(
+        dtype
+    )
 
 
 ACTIVATIONS = {
@@ -66,7 +68,9 @@ def iou(box, others):
 
 def ranking(scores):
     """The best first, with NaN before all and ties to the lower index."""
-    return np.lexsort((-np.nan_to_num(scores, nan=0, posinf=np.inf, neginf=-np.inf), ~np.isnan(scores)))
+    return np.lexsort(
+        (-np.nan_to_num(scores, nan=0, posinf=np.inf, neginf=-np.inf), ~np.isnan(scores))
+    )
 
 
 def nms(boxes, scores, threshold, classes=None, among=None):

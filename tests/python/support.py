@@ -25,7 +25,11 @@ def host(array):
 def random_bytes(rng, shape, dtype):
     """The whole range, with its two ends more often than chance would have them."""
     limits = np.iinfo(dtype)
-    return rng.integers(limits.min - 12, limits.max + 13, shape).clip(limits.min, limits.max).astype(dtype)
+    return (
+        rng.integers(limits.min - 12, limits.max + 13, shape)
+        .clip(limits.min, limits.max)
+        .astype(dtype)
+    )
 
 
 def random_quantized(rng, device, shape, dtype="int8", axis=None, zero_points=False):

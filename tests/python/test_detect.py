@@ -24,21 +24,32 @@ def yolo_head(rng, boxes, classes):
 
 @pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("agnostic", [False, True])
-@pytest.mark.parametrize(("boxes", "top_k"), [(2100, 30_000), pytest.param(200, 90, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize(
+    ("boxes", "top_k"), [(2100, 30_000), pytest.param(200, 90, marks=pytest.mark.sanitize)]
+)
 def test_yolo(device, rng, multi_label, agnostic, boxes, top_k):
     head = yolo_head(rng, boxes, 21)
     found = sv.detect(
-        on(device, head), multi_label=multi_label, agnostic=agnostic, score_threshold=0.25, iou_threshold=0.45, top_k=top_k
+        on(device, head),
+        multi_label=multi_label,
+        agnostic=agnostic,
+        score_threshold=0.25,
+        iou_threshold=0.45,
+        top_k=top_k,
     )
     for image, rows in enumerate(head.mT):
-        corners = np.concatenate([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1)
+        corners = np.concatenate(
+            [rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2], 1
+        )
         passes = rows[:, 4:] > 0.25
         if not multi_label:
             passes &= np.arange(21) == rows[:, 4:].argmax(1, keepdims=True)
         sources, classes = np.nonzero(passes)
         scores = rows[sources, 4 + classes]
         among = np.isin(np.arange(len(scores)), reference.ranking(scores)[:top_k])
-        keep = reference.nms(corners[sources], scores, 0.45, None if agnostic else classes, among)[:300]
+        keep = reference.nms(corners[sources], scores, 0.45, None if agnostic else classes, among)[
+            :300
+        ]
         expected = (corners[sources][keep], scores[keep], classes[keep], sources[keep])
         assert found.count[image] == len(keep)
         for field, values, padding in zip(found, expected, (0, 0, -1, -1), strict=False):
@@ -89,7 +100,12 @@ def small_detector(name):
     sizes = {"min_size": 128, "max_size": 200}
     if name == "faster_rcnn":
         return detection.FasterRCNN(
-            backbone, 6, rpn_anchor_generator=anchors, rpn_pre_nms_top_n_test=200, rpn_pre_nms_top_n_train=300, **sizes
+            backbone,
+            6,
+            rpn_anchor_generator=anchors,
+            rpn_pre_nms_top_n_test=200,
+            rpn_pre_nms_top_n_train=300,
+            **sizes,
         )
     model = detection.RetinaNet(backbone, 6, anchor_generator=anchors, topk_candidates=150, **sizes)
     torch.nn.init.normal_(model.head.classification_head.cls_logits.weight, std=2e4)
@@ -117,7 +133,10 @@ def test_a_patched_faster_rcnn_has_the_same_losses(device, rng):
     # Images of one size need no padding, whose tied logits torch.topk leaves in no stated order.
     images = list(on(device, rng.random((2, 3, 128, 160)), "float32"))
     model = small_detector("faster_rcnn").to(device).train()
-    target = {"boxes": on(device, [[10, 12, 60, 70], [70, 30, 110, 90]], "float32"), "labels": on(device, [1, 4])}
+    target = {
+        "boxes": on(device, [[10, 12, 60, 70], [70, 30, 110, 90]], "float32"),
+        "labels": on(device, [1, 4]),
+    }
     losses = []
     for each in (model, sv.torch.patch_torchvision(copy.deepcopy(model))):
         torch.manual_seed(5)

@@ -23,7 +23,9 @@ import sievelet as sv
 
 def applied_to(device, values, epilogue, **kwargs):
     """The epilogue's result for given values, which a product of zeros is added to."""
-    w = sv.pack(sv.Quantized(torch.zeros(len(values), 1, dtype=torch.int8, device=device)), vector=None)
+    w = sv.pack(
+        sv.Quantized(torch.zeros(len(values), 1, dtype=torch.int8, device=device)), vector=None
+    )
     x = sv.Quantized(torch.zeros(1, dtype=torch.int8, device=device))
     return sv.linear(x, w, on(device, values, "float32"), epilogue, **kwargs)
 
@@ -86,7 +88,9 @@ def test_a_gate(device, rng, vector, tokens, features):
         for plan in every_plan(sv.linear, *arguments):
             y = Guarded(device, expected.shape, "float32")
             sv.linear(*arguments, out=y.out)
-            assert_rounded(y.result(), expected, "float32", 2e-6 * (abs(values) + 1) * (abs(gates) + 1), plan)
+            assert_rounded(
+                y.result(), expected, "float32", 2e-6 * (abs(values) + 1) * (abs(gates) + 1), plan
+            )
 
 
 def test_out_may_be_the_residual(device, rng):
@@ -127,7 +131,10 @@ class Chain:
             return float(np.float32(rng.uniform(0.5, 2)))
         shape = [n if rng.random() < 0.7 else 1 for n in shape][rng.integers(len(shape)) :]
         if rng.random() < 0.15:  # enlarges the result
-            shape = [3 if n == m == 1 else n for n, m in zip(shape, self.value.shape[-len(shape) :], strict=True)]
+            shape = [
+                3 if n == m == 1 else n
+                for n, m in zip(shape, self.value.shape[-len(shape) :], strict=True)
+            ]
         if "int" in kind and not away_from_zero:
             axis = rng.choice([None, 0, -1])
             return random_quantized(rng, self.device, shape, kind, axis, zero_points=True)
@@ -178,7 +185,9 @@ def test_random_layers(device, seed, batch, sizes, kind, vector, steps):
         shape = (*batch, depth, tokens) if feature_major else (*batch, tokens, depth)
         x = random_quantized(rng, device, shape, kind, per_token if seed % 3 else None, seed % 2)
         x = sv.Quantized(misaligned(x.values), x.scale, x.zero_point, x.axis) if strided else x
-        weight = random_quantized(rng, device, (features, depth), rng.choice(["int8", "uint8"]), 0, True)
+        weight = random_quantized(
+            rng, device, (features, depth), rng.choice(["int8", "uint8"]), 0, True
+        )
         weight.values.copy_(torch.where(mask, weight.values, weight.zero_point[:, None]))
     else:
         x = on(device, rng.normal(size=(*batch, depth, tokens)), kind)

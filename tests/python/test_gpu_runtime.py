@@ -40,11 +40,17 @@ OPERATORS = {
     "bands": layer("spmm", 16, "float16", 200),
     "gather": layer("linear", 64, "float16", 200),
     "csr": layer("spmm", 1, "float16", 40),
-    "quantize": on_boxes(lambda b, s: [sv.dequantize(sv.quantize(b, dtype="uint8", symmetric=False))]),
+    "quantize": on_boxes(
+        lambda b, s: [sv.dequantize(sv.quantize(b, dtype="uint8", symmetric=False))]
+    ),
     "nms_padded": on_boxes(lambda b, s: sv.nms_padded(b, s, 0.5, top_k=300, max_out=100)),
     "soft_nms": on_boxes(lambda b, s: sv.soft_nms(b, s, max_out=20)),
-    "box_nms": on_boxes(lambda b, s: [sv.box_nms(torch.cat([s[:, None], b], 1), coord_start=1, score_index=0)]),
-    "detect": on_boxes(lambda b, s: sv.detect(b, s[:, None], activation="sigmoid", image_sizes=(800, 900))),
+    "box_nms": on_boxes(
+        lambda b, s: [sv.box_nms(torch.cat([s[:, None], b], 1), coord_start=1, score_index=0)]
+    ),
+    "detect": on_boxes(
+        lambda b, s: sv.detect(b, s[:, None], activation="sigmoid", image_sizes=(800, 900))
+    ),
 }
 
 
@@ -95,7 +101,10 @@ def test_threads_and_streams_share_a_weight(rng):
 
     def work(x, y):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(sv.linear(x, w), y) and torch.equal(sv.nms(boxes, scores, 0.5), keep) for _ in range(30))
+            return all(
+                torch.equal(sv.linear(x, w), y) and torch.equal(sv.nms(boxes, scores, 0.5), keep)
+                for _ in range(30)
+            )
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, inputs, expected))

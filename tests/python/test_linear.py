@@ -132,7 +132,9 @@ def test_a_vector_and_repeated_rows(device, rng):
     assert np.array_equal(host(sv.linear(x, w, out_dtype="int32")), expected)
     assert np.array_equal(host(sv.spmm(w, x, out_dtype="int32")), expected)
     repeated = sv.Quantized(x.values.expand(5, 64))
-    assert np.array_equal(host(sv.linear(repeated, w, out_dtype="int32")), np.tile(expected, (5, 1)))
+    assert np.array_equal(
+        host(sv.linear(repeated, w, out_dtype="int32")), np.tile(expected, (5, 1))
+    )
 
 
 def test_the_largest_sums_that_fit(device):

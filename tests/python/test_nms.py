@@ -25,7 +25,21 @@ def unpadded(keep, count):
 
 # A group is 32 candidates, a sorted run 1,024, a merge 32 runs, and an H100's wave 4,224.
 @pytest.mark.parametrize(
-    "count", [0, 1, 2, 31, 32, pytest.param(33, marks=sanitize), 1023, 1024, pytest.param(1025, marks=sanitize), 4223, 4225, 33_001]
+    "count",
+    [
+        0,
+        1,
+        2,
+        31,
+        32,
+        pytest.param(33, marks=sanitize),
+        1023,
+        1024,
+        pytest.param(1025, marks=sanitize),
+        4223,
+        4225,
+        33_001,
+    ],
 )
 def test_agrees_with_torchvision(device, rng, count):
     boxes, scores = crowded_boxes(rng, count)
@@ -54,7 +68,9 @@ def test_worst_cases(device, case):
     left = np.arange(count) * {"identical": 0, "disjoint": 20, "chain": 1}[case]
     boxes = np.stack([left, 0 * left, left + 10, 0 * left + 10], axis=1)
     keep = sv.nms(on(device, boxes, "float32"), on(device, -np.arange(count), "float32"), 0.7)
-    assert keep.tolist() == list(range(0, count, {"identical": count, "disjoint": 1, "chain": 2}[case]))
+    assert keep.tolist() == list(
+        range(0, count, {"identical": count, "disjoint": 1, "chain": 2}[case])
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -77,15 +93,20 @@ def test_classes_are_compared_as_integers(device, rng, labels):
 
 
 @pytest.mark.parametrize(
-    ("batch", "count"), [((), 3000), pytest.param((2, 3), 300, marks=sanitize), ((150,), 70), ((0,), 5)]
+    ("batch", "count"),
+    [((), 3000), pytest.param((2, 3), 300, marks=sanitize), ((150,), 70), ((0,), 5)],
 )
-@pytest.mark.parametrize(("top_k", "max_out"), [(None, None), (57, None), (None, 20), (0, 3), (5000, 3100)])
+@pytest.mark.parametrize(
+    ("top_k", "max_out"), [(None, None), (57, None), (None, 20), (0, 3), (5000, 3100)]
+)
 def test_padded_batches_from_a_wider_record(device, rng, batch, count, top_k, max_out):
     boxes, scores = crowded_boxes(rng, int(np.prod(batch)) * count, objects=6)
     boxes, scores = boxes.reshape(*batch, count, 4), scores.round(1).reshape(*batch, count)
     classes = rng.integers(3, size=scores.shape)
     counts = rng.integers(count // 2, count + 9, batch)
-    record = on(device, np.concatenate([classes[..., None], scores[..., None], boxes], -1), "float32")
+    record = on(
+        device, np.concatenate([classes[..., None], scores[..., None], boxes], -1), "float32"
+    )
     keep, kept = sv.nms_padded(
         record[..., 2:],
         record[..., 1],

@@ -12,14 +12,22 @@ import sievelet as sv
 
 
 def onnx_runtime_nms(boxes, scores, per_class, iou_threshold, score_threshold, centres):
-    inputs = {"boxes": boxes, "scores": scores, "most": np.array([per_class]), "iou": np.float32([iou_threshold])}
+    inputs = {
+        "boxes": boxes,
+        "scores": scores,
+        "most": np.array([per_class]),
+        "iou": np.float32([iou_threshold]),
+    }
     if score_threshold is not None:
         inputs["least"] = np.float32([score_threshold])
     helper = onnx.helper
     graph = helper.make_graph(
         [helper.make_node("NonMaxSuppression", list(inputs), ["kept"], center_point_box=centres)],
         "nms",
-        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None) for n, a in inputs.items()],
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None)
+            for n, a in inputs.items()
+        ],
         [helper.make_tensor_value_info("kept", onnx.TensorProto.INT64, None)],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=8)
@@ -28,7 +36,13 @@ def onnx_runtime_nms(boxes, scores, per_class, iou_threshold, score_threshold, c
 
 @pytest.mark.parametrize("centres", [0, 1])
 @pytest.mark.parametrize(
-    "limits", [pytest.param((5, 0.5, 0.3), marks=pytest.mark.sanitize), (2**62, 0.3, None), (0, 0.5, None), (9, 0.0, 2.0)]
+    "limits",
+    [
+        pytest.param((5, 0.5, 0.3), marks=pytest.mark.sanitize),
+        (2**62, 0.3, None),
+        (0, 0.5, None),
+        (9, 0.0, 2.0),
+    ],
 )
 def test_agrees_with_onnx_runtime(device, rng, centres, limits):
     boxes = rng.integers(-2, 12, (2, 300, 4)).astype(np.float32)
@@ -47,13 +61,22 @@ def records(rng, shape):
     boxes, scores = crowded_boxes(rng, int(np.prod(shape)), objects=4)
     ids = rng.integers(-1, 3, len(scores)) * 1.25
     extra = rng.normal(size=len(scores))
-    return np.column_stack([ids, scores - 0.2, boxes - 300, extra]).astype(np.float32).reshape(*shape, 7)
+    return (
+        np.column_stack([ids, scores - 0.2, boxes - 300, extra])
+        .astype(np.float32)
+        .reshape(*shape, 7)
+    )
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     "options",
-    [{}, {"id_index": 0}, {"id_index": 0, "force_suppress": True, "background_id": 2}, {"topk": 30, "valid_thresh": -0.1}],
+    [
+        {},
+        {"id_index": 0},
+        {"id_index": 0, "force_suppress": True, "background_id": 2},
+        {"topk": 30, "valid_thresh": -0.1},
+    ],
 )
 def test_box_nms(device, rng, options):
     data = records(rng, (2, 2, 150))
@@ -61,7 +84,9 @@ def test_box_nms(device, rng, options):
     for image in np.ndindex(2, 2):
         rows = data[image]
         ids = rows[:, 0].astype(int) if "id_index" in options else np.zeros(150, int)
-        among = (rows[:, 1] > np.float32(options.get("valid_thresh", 0))) & (ids != options.get("background_id", -1))
+        among = (rows[:, 1] > np.float32(options.get("valid_thresh", 0))) & (
+            ids != options.get("background_id", -1)
+        )
         order = reference.ranking(rows[:, 1])
         among[order[among[order]][options.get("topk", 150) :]] = False
         classes = None if options.get("force_suppress") else ids

@@ -13,14 +13,18 @@ def test_quotients_round_as_a_true_division_does(device, rng):
     halves = np.arange(-129, 129, dtype=np.float32) + 0.5
     awkward = np.float32([1 - 2**-24, 1 + 2**-23, 1 / 3, 0.1, 1e-25, 1e25])
     for scale in [*awkward, *np.exp(rng.uniform(-12, 6, 60)).astype(np.float32)]:
-        near_ties = ((halves * scale).view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32)
+        near_ties = (
+            (halves * scale).view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)
+        ).view(np.float32)
         q = sv.quantize(on(device, near_ties), float(scale))
         assert np.array_equal(host(q.values), reference.quantize(near_ties, scale, 0, "int8"))
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("axis", AXES)
-@pytest.mark.parametrize(("dtype", "symmetric"), [("int8", True), ("uint8", True), ("uint8", False), ("int8", False)])
+@pytest.mark.parametrize(
+    ("dtype", "symmetric"), [("int8", True), ("uint8", True), ("uint8", False), ("int8", False)]
+)
 def test_dynamic_grids(device, rng, axis, dtype, symmetric):
     x = on(device, rng.normal(0.5, 2, (3, 37, 200)), "float16")
     kept = [] if axis is None else [one % 3 for one in np.atleast_1d(axis)]
@@ -52,7 +56,9 @@ def test_every_16_bit_float_is_read_and_rounded_exactly(device, dtype):
     widened = sv.linear(x, w, None, sv.Epilogue().add(every))
     torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
     midway = widened[:-1] + (widened[1:] - widened[:-1]) / 2
-    near = (midway.view(torch.int32)[:, None] + torch.arange(-1, 2, device=device).int()).view(torch.float32)
+    near = (midway.view(torch.int32)[:, None] + torch.arange(-1, 2, device=device).int()).view(
+        torch.float32
+    )
     rounded = sv.linear(x, w, None, sv.Epilogue().add(near), out_dtype=dtype)
     torch.testing.assert_close(rounded, near.to(every.dtype), rtol=0, atol=0, equal_nan=True)
 

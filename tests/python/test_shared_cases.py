@@ -40,7 +40,11 @@ def run_int8_case(op, given, params):
     if op == "MatMulInteger":
         return [sv.linear(x, w, out_dtype="int32")]
     zero_point = given["y_zero_point"]
-    return [sv.linear(x, w, None, sv.Epilogue().quantize(given["y_scale"], zero_point, zero_point.dtype)).values]
+    return [
+        sv.linear(
+            x, w, None, sv.Epilogue().quantize(given["y_scale"], zero_point, zero_point.dtype)
+        ).values
+    ]
 
 
 def test_int8_cases(device, shared):
@@ -50,7 +54,9 @@ def test_int8_cases(device, shared):
         given = {name: on(device, tensor_of(tensor)) for name, tensor in case["inputs"].items()}
         results = run_int8_case(case["op"], given, case["params"])
         for result, expected in zip(results, case["expected"].values(), strict=True):
-            np.testing.assert_array_equal(result.cpu().numpy(), tensor_of(expected), case["name"], strict=True)
+            np.testing.assert_array_equal(
+                result.cpu().numpy(), tensor_of(expected), case["name"], strict=True
+            )
 
 
 def test_nms_cases(device, shared):
@@ -63,27 +69,52 @@ def test_nms_cases(device, shared):
         }
         if "boxes" in given and not given["boxes"].numel():
             given["boxes"] = given["boxes"].reshape(*given["boxes"].shape[:-1], 0, 4)
-        params = {k: float(np.float32(v)) if isinstance(v, float) else v for k, v in case["params"].items()}
+        params = {
+            k: float(np.float32(v)) if isinstance(v, float) else v
+            for k, v in case["params"].items()
+        }
         result = host(getattr(sv, case["op"])(**given, **params))
         expected = np.array(case["expected"], float).reshape(-1, *result.shape[1:])
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-6, err_msg=case["name"])
 
 
 @pytest.mark.parametrize(
-    "name", ["faces_1k", "faces_4k", "faces_18k", "masks_6k", "masks_30k", "coco_1k5", "coco_4k", "coco_14k", "coco_30k"]
+    "name",
+    [
+        "faces_1k",
+        "faces_4k",
+        "faces_18k",
+        "masks_6k",
+        "masks_30k",
+        "coco_1k5",
+        "coco_4k",
+        "coco_14k",
+        "coco_30k",
+    ],
 )
 def test_real_detections(device, shared, name):
     boxes, scores, classes = (
-        torch.from_numpy(np.load(shared / f"nms/real/{name}.{part}.npy")) for part in ("boxes", "scores", "classes")
+        torch.from_numpy(np.load(shared / f"nms/real/{name}.{part}.npy"))
+        for part in ("boxes", "scores", "classes")
     )
     given = [array.to(device) for array in (boxes, scores, classes)]
     for threshold in (0.5, 0.7):
-        assert torch.equal(sv.nms(*given[:2], threshold).cpu(), torchvision.ops.nms(boxes, scores, threshold))
+        assert torch.equal(
+            sv.nms(*given[:2], threshold).cpu(), torchvision.ops.nms(boxes, scores, threshold)
+        )
     if len(classes.unique()) == 1:
         return
     groups = [(classes == label).nonzero()[:, 0] for label in classes.unique()]
-    keep = torch.cat([group[torchvision.ops.nms(boxes[group], scores[group], 0.5)] for group in groups]).sort().values
-    assert torch.equal(sv.batched_nms(*given, 0.5).cpu(), keep[scores[keep].argsort(descending=True, stable=True)])
+    keep = (
+        torch.cat(
+            [group[torchvision.ops.nms(boxes[group], scores[group], 0.5)] for group in groups]
+        )
+        .sort()
+        .values
+    )
+    assert torch.equal(
+        sv.batched_nms(*given, 0.5).cpu(), keep[scores[keep].argsort(descending=True, stable=True)]
+    )
 
 
 @pytest.mark.parametrize("folder", ["dlmc", "mtx"])
@@ -99,11 +130,19 @@ def test_matrix_files(shared, folder):
         matrix = sv.read_matrix(path)
         dense = matrix.to_dense().astype(float)
         weights = np.outer(1 + np.arange(expected["rows"]), 1 + np.arange(expected["cols"]))
-        assert (*matrix.shape, matrix.nnz) == (expected["rows"], expected["cols"], expected["nnz"]), name
+        assert (*matrix.shape, matrix.nnz) == (
+            expected["rows"],
+            expected["cols"],
+            expected["nnz"],
+        ), name
         assert abs(dense.sum() - expected["sum"]) <= 1e-7 * abs(dense).sum(), name
-        assert abs((dense * weights).sum() - expected["weighted"]) <= 1e-7 * abs(dense * weights).sum(), name
+        assert (
+            abs((dense * weights).sum() - expected["weighted"]) <= 1e-7 * abs(dense * weights).sum()
+        ), name
         general = path.with_stem(path.stem + "_general")
-        assert not general.exists() or np.array_equal(sv.read_matrix(general).to_dense(), dense), name
+        assert not general.exists() or np.array_equal(sv.read_matrix(general).to_dense(), dense), (
+            name
+        )
 
 
 @pytest.mark.parametrize("vector", [1, 4, 16, 64])
@@ -113,7 +152,9 @@ def test_dlmc_patterns_widened(device, shared, rng, vector):
     for path in paths:
         pattern = scipy.sparse.csr_array(sv.read_matrix(path).to_dense().astype(float))
         x = on(device, rng.normal(size=(pattern.shape[1], 40)), "float16")
-        w = sv.pack(sv.read_matrix(path, vector=vector), vector=vector, dtype="float16", device=device)
+        w = sv.pack(
+            sv.read_matrix(path, vector=vector), vector=vector, dtype="float16", device=device
+        )
         y = host(sv.spmm(w, x)).reshape(pattern.shape[0], vector, 40)
         expected = np.broadcast_to((pattern @ host(x))[:, None], y.shape)
         assert_rounded(y, expected, "float16", 1e-6 * (pattern @ abs(host(x)))[:, None], path.name)

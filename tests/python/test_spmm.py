@@ -13,7 +13,15 @@ sanitize = pytest.mark.sanitize
 VECTORS = [1, 2, 4, 8, 16, 32, 64, 128]
 
 # Tiles are 16, 64, 128 or 256 tokens and 32 or 256 features, and 128 deep.
-SHAPES = [(0, 9, 5), (9, 0, 5), (9, 5, 0), (1, 1, 1), (31, 127, 17), (257, 129, 63), (255, 1100, 257)]
+SHAPES = [
+    (0, 9, 5),
+    (9, 0, 5),
+    (9, 5, 0),
+    (1, 1, 1),
+    (31, 127, 17),
+    (257, 129, 63),
+    (255, 1100, 257),
+]
 
 
 def check_both_layouts(device, weight, w, x, dtype):
@@ -21,7 +29,10 @@ def check_both_layouts(device, weight, w, x, dtype):
     expected = host(weight) @ host(x)
     error = 1e-6 * (abs(host(weight)) @ abs(host(x)))
     by_token = x.mT.contiguous()
-    for op, operands, flip in ((sv.spmm, (w, x), np.asarray), (sv.linear, (by_token, w), np.matrix_transpose)):
+    for op, operands, flip in (
+        (sv.spmm, (w, x), np.asarray),
+        (sv.linear, (by_token, w), np.matrix_transpose),
+    ):
         for plan in every_plan(op, *operands):
             y = Guarded(device, flip(expected).shape, dtype)
             op(*operands, out=y.out)
@@ -35,13 +46,22 @@ def test_uneven_strips_with_every_plan(device, rng, vector, features, depth, tok
     weight = on(device, rng.normal(size=mask.shape) * mask, "float16")
     w = sv.pack(weight, vector=vector)
     assert torch.equal(w.to_dense(), weight)
-    check_both_layouts(device, weight, w, on(device, rng.normal(size=(depth, tokens)), "float16"), "float16")
+    check_both_layouts(
+        device, weight, w, on(device, rng.normal(size=(depth, tokens)), "float16"), "float16"
+    )
 
 
 @sanitize
 @pytest.mark.parametrize(
     ("vector", "dtype"),
-    [(1, "float32"), (1, "bfloat16"), (8, "float16"), (32, "bfloat16"), (64, "float16"), (128, "bfloat16")],
+    [
+        (1, "float32"),
+        (1, "bfloat16"),
+        (8, "float16"),
+        (32, "bfloat16"),
+        (64, "float16"),
+        (128, "bfloat16"),
+    ],
 )
 def test_a_batch_of_each_type(device, rng, vector, dtype):
     mask = strip_mask(rng, (264, 700), vector, 0.3)
@@ -82,7 +102,9 @@ def test_sparse_int8_sums_are_exact(device, rng, vector, x_type, zero_points):
         expected = reference.exact_sums(x, weight)
         for plan in every_plan(sv.linear, x, w):
             assert np.array_equal(host(sv.linear(x, w, out_dtype="int32")), expected), plan
-            assert np.array_equal(host(sv.spmm(w, feature_major, out_dtype="int32")), expected.T), plan
+            assert np.array_equal(host(sv.spmm(w, feature_major, out_dtype="int32")), expected.T), (
+                plan
+            )
 
 
 @sanitize
@@ -105,7 +127,9 @@ def test_a_nan_reaches_only_the_strips_that_keep_it(device, rng, vector):
     x = torch.ones(200, 24, dtype=torch.float16, device=device)
     x[0], x[199] = torch.nan, torch.inf
     for plan in every_plan(sv.spmm, w, x):
-        assert np.array_equal(host(sv.spmm(w, x).isfinite().all(1)), ~mask[:, [0, 199]].any(1)), plan
+        assert np.array_equal(host(sv.spmm(w, x).isfinite().all(1)), ~mask[:, [0, 199]].any(1)), (
+            plan
+        )
 
 
 @pytest.mark.parametrize("vector", [None, 1, 32, 64])

@@ -94,6 +94,10 @@ class Finisher {
 
   template <bool Gates, class Take>
   SIEVELET_DEVICE void run(Take take) {
+    if (regular && rows == 1 && program_.only_stores) {  // small kernels feel every jump
+      take(value_pass, values_);
+      return store();
+    }
     if (Gates && program_.gated) {
       take(gate_pass, values_);
       apply_head(program_.heads[gate_pass]);
@@ -183,8 +187,8 @@ class Finisher {
       load_across(head.columns.bias, biases);
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        values_[i] = fused(float(__float_as_int(values_[i])),
-                           row_scales[i / piece] * scales[i % piece], biases[i % piece]);
+        values_[i] =
+            scaled(values_[i], row_scales[i / piece], scales[i % piece], biases[i % piece]);
       }
     } else if (head.columns.bias.data != nullptr) {
       Piece biases;

@@ -85,6 +85,11 @@ SIEVELET_DEVICE uint4 load_from_block(int rank, uint32_t address) {
   return words;
 }
 
+/// A barrier among the threads that multiply, which leaves out those that load.
+SIEVELET_DEVICE void synchronize_consumers(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
 template <int Registers>
 SIEVELET_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

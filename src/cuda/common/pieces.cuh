@@ -79,6 +79,17 @@ SIEVELET_DEVICE void decode(DType dtype, float* values) {
       });
 }
 
+template <DType To>
+SIEVELET_DEVICE uint32_t encode_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (To == DType::float16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
 /// Turns a piece's values into its bytes, in place. Integers saturate.
 template <DType To>
 SIEVELET_DEVICE void encode(float* values) {
@@ -87,10 +98,8 @@ SIEVELET_DEVICE void encode(float* values) {
   for (int i = 0; i < words; ++i) {
     const float* v = values + i * piece / words;
     uint32_t bits = 0;
-    if constexpr (To == DType::float16) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(v[1]), "f"(v[0]));
-    } else if constexpr (To == DType::bfloat16) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(v[1]), "f"(v[0]));
+    if constexpr (is_half(To)) {
+      bits = encode_pair<To>(v[0], v[1]);
     } else {
 #pragma unroll
       for (int pair = 2; pair >= 0; pair -= 2) {

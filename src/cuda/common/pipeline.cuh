@@ -42,51 +42,54 @@ struct Barrier {
 class Pipeline {
  public:
   /// `barriers` is the address of 16 bytes for each stage.
-  SIEVELET_DEVICE Pipeline(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
+  SIEVELET_DEVICE Pipeline(uint32_t memory, int stage_bytes, int stages, uint32_t barriers)
+      : first_stage_(memory),
+        stage_bytes_(stage_bytes),
+        first_barrier_(barriers),
+        end_barrier_(barriers + 16 * stages),
+        stage_(memory),
+        barrier_(barriers) {}
 
   /// For one thread, before the block synchronises.
   SIEVELET_DEVICE void initialize(int fillers, int readers) const {
-    for (int stage = 0; stage < stages_; ++stage) {
-      full(stage).initialize(fillers);
-      empty(stage).initialize(readers);
+#pragma unroll 1
+    for (uint32_t pair = first_barrier_; pair < end_barrier_; pair += 16) {
+      Barrier{pair}.initialize(fillers);
+      Barrier{pair + 8}.initialize(readers);
     }
   }
 
-  [[nodiscard]] SIEVELET_DEVICE int stage() const { return stage_; }
-  [[nodiscard]] SIEVELET_DEVICE Barrier full() const { return full(stage_); }
-
-  /// The "empty" barrier of the stage before this one. Releasing a stage that late means that its
-  /// reads have been consumed, so that a refill cannot overtake them.
-  [[nodiscard]] SIEVELET_DEVICE Barrier previous_empty() const {
-    return empty((stage_ == 0 ? stages_ : stage_) - 1);
-  }
+  /// The current stage's address, and its barriers.
+  [[nodiscard]] SIEVELET_DEVICE uint32_t stage() const { return stage_; }
+  [[nodiscard]] SIEVELET_DEVICE Barrier full() const { return {barrier_}; }
+  /// Arrive only once the stage's reads have been consumed, or a refill may overtake them.
+  [[nodiscard]] SIEVELET_DEVICE Barrier empty() const { return {barrier_ + 8}; }
 
   SIEVELET_DEVICE void wait_until_full() const { full().wait(lap_); }
-  SIEVELET_DEVICE void wait_until_empty() const { empty(stage_).wait(lap_ ^ 1); }
+  SIEVELET_DEVICE void wait_until_empty() const { empty().wait(lap_ ^ 1); }
 
-  /// `count` is at most the number of stages.
-  SIEVELET_DEVICE void advance(int count = 1) {
-    stage_ += count;
-    if (stage_ >= stages_) {
-      stage_ -= stages_;
-      lap_ ^= 1;
-    }
+  SIEVELET_DEVICE void advance() {
+    const bool wraps = barrier_ + 16 == end_barrier_;
+    stage_ = wraps ? first_stage_ : stage_ + stage_bytes_;
+    barrier_ = wraps ? first_barrier_ : barrier_ + 16;
+    lap_ ^= wraps;
   }
 
-  SIEVELET_DEVICE void skip(int count) {
-    lap_ ^= count / stages_ & 1;
-    advance(count % stages_);
+  SIEVELET_DEVICE void skip(uint32_t count) {
+    const uint32_t stages = (end_barrier_ - first_barrier_) / 16;
+    const uint32_t place = (barrier_ - first_barrier_) / 16 + count;
+    lap_ ^= place / stages & 1;
+    stage_ = first_stage_ + place % stages * stage_bytes_;
+    barrier_ = first_barrier_ + place % stages * 16;
   }
 
  private:
-  [[nodiscard]] SIEVELET_DEVICE Barrier full(int stage) const { return {barriers_ + 16 * stage}; }
-  [[nodiscard]] SIEVELET_DEVICE Barrier empty(int stage) const {
-    return {barriers_ + 16 * stage + 8};
-  }
-
-  uint32_t barriers_;
-  int stages_;
-  int stage_ = 0;
+  uint32_t first_stage_;
+  int stage_bytes_;
+  uint32_t first_barrier_;
+  uint32_t end_barrier_;
+  uint32_t stage_;
+  uint32_t barrier_;
   uint32_t lap_ = 0;
 };
 
@@ -118,7 +121,7 @@ struct Share {
   int end;
 
   SIEVELET_DEVICE Share(int count, int part, int parts) {
-    const int each = count / parts;
+    const int each = parts == 1 ? count : uint32_t(count) / uint32_t(parts);
     const int spare = count - each * parts;
     begin = part * each + min(part, spare);
     end = begin + each + (part < spare ? 1 : 0);

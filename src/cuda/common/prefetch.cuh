@@ -14,6 +14,17 @@ struct Patch {
   int columns;
 };
 
+SIEVELET_DEVICE void prefetch_rows(const Program& program, const Source& source, Patch patch) {
+  const int size = size_of(source.dtype);
+#pragma unroll 1
+  for (int row = lane_index(); row < patch.rows; row += 32) {
+    const char* start = static_cast<const char*>(source.data) +
+                        program.offset(source, patch.row + row, patch.column) * size;
+#pragma unroll 1
+    for (int along = 0; along < patch.columns * size; along += 64) prefetch_sector(start + along);
+  }
+}
+
 /// Has a warp ask the L2 for what finishing a patch will read, while its sums are being made.
 SIEVELET_DEVICE void prefetch_operands(const Program& program, Patch patch) {
   const int rows = min(patch.rows, program.rows - patch.row);
@@ -44,12 +55,7 @@ SIEVELET_DEVICE void prefetch_operands(const Program& program, Patch patch) {
       prefetch_vector(source);
       continue;
     }
-    const int bytes = address(source, 0, columns) - address(source, 0, 0);
-#pragma unroll 1
-    for (int row = lane_index(); row < rows; row += 32) {
-      const char* start = address(source, row, 0);
-      if (reinterpret_cast<uintptr_t>(start) % 16 == 0) prefetch_range(start, bytes);
-    }
+    prefetch_rows(program, source, {patch.row, rows, patch.column, columns});
   }
 }
 

@@ -13,7 +13,7 @@ namespace sievelet::cuda {
 
 inline constexpr unsigned all_lanes = 0xFFFFFFFF;
 
-SIEVELET_DEVICE int lane_index() { return threadIdx.x % 32; }
+SIEVELET_DEVICE int lane_index() { return threadIdx.x & 31; }
 
 /// The shuffle tells the compiler that the whole warp agrees.
 SIEVELET_DEVICE int warp_index() { return __shfl_sync(all_lanes, threadIdx.x / 32, 0); }
@@ -26,6 +26,37 @@ SIEVELET_DEVICE uint8_t* shared_memory() {
 
 SIEVELET_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The address of `shared_memory()`, for whole warps. The shuffle keeps it in a register: otherwise
+/// the compiler derives it anew, slowly, within the main loops.
+SIEVELET_DEVICE uint32_t shared_base() {
+  return __shfl_sync(all_lanes, shared_address(shared_memory()), 0);
+}
+
+SIEVELET_DEVICE uint32_t read_byte(uint32_t address) {
+  uint32_t byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
+  return byte;
+}
+
+SIEVELET_DEVICE uint4 read_words(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+SIEVELET_DEVICE void write_word(uint32_t address, uint32_t bits) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
+}
+
+SIEVELET_DEVICE void write_words(uint32_t address, const uint32_t* four) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(four[0]), "r"(four[1]),
+               "r"(four[2]), "r"(four[3])
+               : "memory");
 }
 
 /// A pointer out of a table, marked so that it is not accessed as a generic one.
@@ -55,6 +86,12 @@ SIEVELET_DEVICE float distinct_copy(uint32_t bits) {
 
 /// Makes the compiler have `value` here, and forget how it came about.
 SIEVELET_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
+/// As `pin`, for a whole warp, and opaque to the assembler too, which would rather derive a value
+/// anew in each turn of a loop.
+SIEVELET_DEVICE int kept_in_register(int value) {
+  return __shfl_sync(all_lanes, value, lane_index());
+}
 
 // Programmatic dependent launch: on Hopper a kernel starts while the one before it drains.
 
@@ -88,8 +125,26 @@ SIEVELET_DEVICE void prefetch_range(const void* address, uint32_t bytes) {
 #endif
 }
 
+/// Starts copying 16 bytes, if `wanted`.
+SIEVELET_DEVICE void copy_async(uint32_t to, const void* from, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          to),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
+
+/// Starts copying 16 bytes, or writing zeros.
+SIEVELET_DEVICE void copy_or_clear_async(uint32_t to, const void* from, bool clears) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          to),
+      "l"(from), "r"(int{clears})
+      : "memory");
+}
+
 /// Starts copying `bytes`, at most 16, and fills the rest of the 16 with zeros.
-SIEVELET_DEVICE void copy_async(uint32_t to, const void* from, int bytes = 16) {
+SIEVELET_DEVICE void copy_part_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
@@ -121,9 +176,32 @@ SIEVELET_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
+/// Stores four 8 x 8 matrices of 16-bit elements; `address_of(matrix, row)` says where.
+template <bool Transposed, class AddressOf>
+SIEVELET_DEVICE void store_matrices(const uint32_t (&from)[4], AddressOf address_of) {
+  const int lane = lane_index();
+#if __CUDA_ARCH__ >= 900
+#define SIEVELET_STORE(flavour)                                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" flavour                                   \
+               ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address_of(lane / 8, lane % 8)), \
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])                    \
+               : "memory")
+  if constexpr (Transposed) SIEVELET_STORE(".trans");
+  if constexpr (!Transposed) SIEVELET_STORE("");
+#undef SIEVELET_STORE
+#else
+#pragma unroll
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    uint32_t pair = from[matrix];
+    if constexpr (Transposed) asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    write_word(address_of(matrix, lane / 4) + lane % 4 * 4, pair);
+  }
+#endif
+}
+
 /// Adds 16 tokens of type `X` times 8 features, over 32 bytes of K, to int32 or float32 sums.
 template <DType X>
-SIEVELET_DEVICE void mma(uint32_t (&sums)[4], const uint32_t (&x)[4], uint32_t w0, uint32_t w1) {
+SIEVELET_DEVICE void mma(uint32_t* sums, const uint32_t (&x)[4], uint32_t w0, uint32_t w1) {
 #define SIEVELET_MMA(dtype, spelling)                                                       \
   if constexpr (X == DType::dtype)                                                          \
   asm("mma.sync.aligned." spelling " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \

@@ -1,14 +1,15 @@
 // The dense int8 product on Hopper, for shapes with many tiles.
 //
 // One warp feeds tiles of 128 tokens by 128 features to two warpgroups, which take them in turn:
-// while one runs its epilogue, the other has the tensor cores. In a cluster of two, the blocks
-// work on neighbouring features, and each loads half of their tokens for both.
+// while one runs its epilogue, the other has the tensor cores. Two more warps ready what each
+// epilogue will read. In a cluster of two, the blocks work on neighbouring features, and each loads
+// half of their tokens for both.
 #include "cuda/common/hopper.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/tile_map.hpp"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/linear/dense_tile.cuh"
+#include "cuda/linear/dense_shortcut.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -19,139 +20,169 @@ constexpr int stages = blocks::persistent_stages;
 constexpr int stage_bytes = blocks::stage_bytes(tile_size, tile_size);
 constexpr int half_bytes = 64 * depth_tile;  // a stage is two halves of x, then two of weights
 constexpr int run_bytes = 8 * depth_tile;
+constexpr int term_stages = blocks::persistent_term_stages;
+constexpr int terms_start = stages * stage_bytes;
+constexpr int barriers_start = terms_start + term_stages * blocks::terms_bytes;
 
 struct Block {
   const Product& product;
   const Program& program;
-  uint32_t memory = shared_address(shared_memory());
-  Pipeline pipeline{memory + stages * stage_bytes, stages};
+  uint32_t memory = shared_base();
+  Pipeline pipeline{memory, stage_bytes, stages, memory + barriers_start};
+  /// Its stages are counted from the start of shared memory.
+  Pipeline terms{terms_start, blocks::terms_bytes, term_stages,
+                 memory + barriers_start + 16 * stages};
+  Turns turns{memory + barriers_start + 16 * (stages + term_stages)};
 
-  [[nodiscard]] SIEVELET_DEVICE Turns turns() const {
-    return {memory + stages * (stage_bytes + 16)};
-  }
-  [[nodiscard]] SIEVELET_DEVICE uint32_t stage() const {
-    return memory + pipeline.stage() * stage_bytes;
-  }
   [[nodiscard]] SIEVELET_DEVICE int tiles() const { return static_cast<int>(product.plan.tiles); }
-  [[nodiscard]] SIEVELET_DEVICE DenseTile tile(int index) const {
-    return {product, uint32_t(index)};
+  [[nodiscard]] SIEVELET_DEVICE TileTerms& tile_terms() const {
+    return *reinterpret_cast<TileTerms*>(shared_memory() + terms.stage());
   }
 };
 
 SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
   const Product& product = block.product;
+  Pipeline& pipeline = block.pipeline;
   const int depth_tiles = product.layout.depth_tiles();
-  if (lane_index() < 2) {
-    prefetch_range(block.tile(blockIdx.x).weights(product, lane_index()),
-                   min(depth_tiles, stages) * blocks::bytes);
+  DenseTile tile(product, blockIdx.x);
+  for (int half = 0; half < 2; ++half) {
+    prefetch_range(tile.weights(product, half), min(depth_tiles, stages) * blocks::bytes);
   }
   wait_for_previous_kernel();
-  if (lane_index() != 0) return;
-  for (int index = blockIdx.x; index < block.tiles(); index += gridDim.x) {
-    const DenseTile tile = block.tile(index);
+  for (int index = blockIdx.x; index < block.tiles();
+       tile = {product, uint32_t(index += gridDim.x)}) {
     const uint8_t* weights[2] = {tile.weights(product, 0), tile.weights(product, 1)};
 #pragma unroll 1
-    for (int k = 0; k < depth_tiles; ++k, block.pipeline.advance()) {
-      block.pipeline.wait_until_empty();
-      const Barrier full = block.pipeline.full();
-      expect_bytes(full, stage_bytes);
+    for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      expect_bytes(pipeline.full(), stage_bytes);
       if (product.plan.cluster == 1) {
-        load_box(block.stage(), x, k * depth_tile, tile.token, 0, full);
+        load_box(pipeline.stage(), x, k * depth_tile, tile.token, 0, pipeline.full());
       } else {
         const int rank = blockIdx.x % 2;
-        load_box_for_pair(block.stage() + rank * half_bytes, x, k * depth_tile,
-                          tile.token + rank * 64, full);
+        load_box_for_pair(pipeline.stage() + rank * half_bytes, x, k * depth_tile,
+                          tile.token + rank * 64, pipeline.full());
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        load_bytes(block.stage() + (2 + half) * half_bytes,
-                   weights[half] + int64_t{k} * blocks::bytes, blocks::bytes, full);
+        load_bytes(pipeline.stage() + (2 + half) * half_bytes,
+                   weights[half] + int64_t{k} * blocks::bytes, blocks::bytes, pipeline.full());
       }
     }
   }
   // The other block of a pair signals our barriers until it has read every stage.
-  for (int stage = 0; stage < stages; ++stage, block.pipeline.advance()) {
-    block.pipeline.wait_until_empty();
-  }
+  for (int stage = 0; stage < stages; ++stage, pipeline.advance()) pipeline.wait_until_empty();
 }
 
-/// A spare warp asks for each tile's operands as its products begin.
-SIEVELET_DEVICE void prefetch(const Block& block) {
+/// Stays a few tiles ahead of the epilogues.
+template <bool Short>
+SIEVELET_DEVICE void prepare_epilogues(Block block) {
   wait_for_previous_kernel();
-  for (int index = blockIdx.x, turn = 0; index < block.tiles(); index += gridDim.x, ++turn) {
-    if (turn > 0) block.turns().wait_for(turn);
-    block.turns().pass_on(turn);
-    prefetch_operands(block.program, block.tile(index).patch(block.product));
+  for (int index = blockIdx.x; index < block.tiles(); index += gridDim.x, block.terms.advance()) {
+    const DenseTile tile(block.product, index);
+    block.terms.wait_until_empty();
+    if constexpr (Short) {
+#pragma unroll 1
+      for (int i = threadIdx.x % 64; i < tile_size; i += 64) {
+        block.tile_terms().stage(block.program, tile, i);
+      }
+    } else {
+      const int row = tile.token + threadIdx.x / 32 % 2 * 64;
+      prefetch_operands(block.program, {row, 64, tile.column, tile.columns});
+    }
+    block.terms.full().arrive();
   }
 }
 
 template <DType X>
 SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int turn) {
-  const auto release = [&] {
-    if (lane_index() < block.product.plan.cluster) {
-      arrive_in_block(lane_index(), block.pipeline.previous_empty());
-    }
-  };
+  Pipeline& pipeline = block.pipeline;
+  const bool releases = lane_index() < block.product.plan.cluster;
+  const int depth_tiles = block.product.layout.depth_tiles();
+  Barrier previous = pipeline.empty();
 #pragma unroll 1
-  for (int k = 0; k < block.product.layout.depth_tiles(); ++k, block.pipeline.advance()) {
-    block.pipeline.wait_until_full();
+  for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
+    pipeline.wait_until_full();
     // The two products take alternate runs of 8 tokens, which leaves a thread's rows 8 apart.
-    const uint64_t x = matrix_descriptor(block.stage(), 16, 2 * run_bytes, true);
-    const uint64_t w = swizzled_rows(block.stage() + 2 * half_bytes);
+    const uint64_t x = matrix_descriptor(pipeline.stage(), 16, 2 * run_bytes, true);
+    const uint64_t w = swizzled_rows(pipeline.stage() + 2 * half_bytes);
     begin_products();
 #pragma unroll
     for (int depth = 0; depth < depth_tile; depth += 32) {
-      wgmma<X, tile_size>(sums[0], x + (depth >> 4), w + (depth >> 4), k + depth);
-      wgmma<X, tile_size>(sums[1], x + ((run_bytes + depth) >> 4), w + (depth >> 4), k + depth);
+      const int adds = depth > 0 || k > 0;
+      wgmma<X, tile_size>(sums[0], x + (depth >> 4), w + (depth >> 4), adds);
+      wgmma<X, tile_size>(sums[1], x + ((run_bytes + depth) >> 4), w + (depth >> 4), adds);
     }
     commit_products();
     wait_for_products<1>();
-    if (k > 0) release();
+    if (k > 0 && releases) arrive_in_block(lane_index(), previous);
+    previous = pipeline.empty();
   }
-  block.turns().pass_on(turn);
+  block.turns.pass_on(turn);
   wait_for_products<0>();
-  release();
+  if (releases) arrive_in_block(lane_index(), previous);
   settle(sums[0]);
   settle(sums[1]);
 }
 
+/// Value `i` of a thread's four rows of a chunk.
+SIEVELET_DEVICE uint32_t sum_at(const uint32_t (&sums)[2][64], int chunk, int i) {
+  return sums[i / 8 % 2][16 * chunk + sum_index(i / 16 * 8 + i % 8)];
+}
+
+SIEVELET_DEVICE void interpret(const Program& program, const DenseTile& tile, int row,
+                               const uint32_t (&sums)[2][64]) {
+#pragma unroll 1
+  for (int chunk = 0; chunk < tile.chunks(); ++chunk) {
+    const Place place{tile.token + row, 8, program.rows, tile.column_of(chunk)};
+    finish<4, true>(program, place, [&](int pass, float(&values)[4 * piece]) {
+      with_constant<4>(DenseTile::chunk_for(pass, chunk), [&](auto at) {
+#pragma unroll
+        for (int i = 0; i < 4 * piece; ++i) {
+          values[i] = distinct_copy<decltype(at)::value>(sum_at(sums, at, i));
+        }
+      });
+    });
+  }
+}
+
+template <bool Short>
 SIEVELET_DEVICE void consume(Block block, int warpgroup) {
-  const int depth_tiles = block.product.layout.depth_tiles();
+  const int row = threadIdx.x % 128 / 32 * 32 + lane_index() / 4;
+  block.terms.skip(warpgroup);
   wait_for_previous_kernel();
-  for (int turn = warpgroup;; turn += 2) {
+  for (int turn = warpgroup;; turn += 2, block.terms.skip(2)) {
     const int index = blockIdx.x + turn * gridDim.x;
     if (index >= block.tiles()) break;
-    DenseTile tile = block.tile(index);
-    int row = tile.token + threadIdx.x % 128 / 32 * 32 + lane_index() / 4;
-    pin(row);  // divided out while waiting, not between the products and the epilogue
-    pin(tile.column);
-    if (turn > 0) {
-      block.pipeline.skip(depth_tiles);
-      block.turns().wait_for(turn);
-    }
+    const DenseTile tile(block.product, index);
+    DenseShortcut<4, 2, 2> shortcut(block.program, tile, row, lane_index() % 4 * piece);
+    if constexpr (Short) shortcut.fetch_residual();
     uint32_t sums[2][64] = {};
     settle(sums[0]);
     settle(sums[1]);
+    if (turn > 0) {
+      block.pipeline.skip(block.product.layout.depth_tiles());
+      block.turns.wait_for(turn);
+    }
     with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
       multiply_tile<decltype(x_type)::value>(block, sums, turn);
     });
 
-#pragma unroll 1
-    for (int chunk = 0; chunk < tile.chunks(); ++chunk) {
-      const Place place{row, 8, block.program.rows, tile.column_of(chunk)};
-      finish<4, true>(block.program, place, [&](int pass, float(&values)[4 * piece]) {
-        with_constant<4>(DenseTile::chunk_for(pass, chunk), [&](auto constant) {
-          constexpr int at = decltype(constant)::value;
+    block.terms.wait_until_full();
+    if constexpr (Short) {
+      float values[2][64];
 #pragma unroll
-          for (int i = 0; i < 4 * piece; ++i) {
-            values[i] = distinct_copy<at>(sums[i / 8 % 2][16 * at + sum_index(i / 16 * 8 + i % 8)]);
-          }
-        });
-      });
+      for (int i = 0; i < 128; ++i)
+        values[i / 64][i % 64] = __uint_as_float(sum_at(sums, i / 32, i % 32));
+      shortcut.finish(values, block.tile_terms());
+    } else {
+      interpret(block.program, tile, row, sums);
     }
+    block.terms.empty().arrive();
   }
 }
 
+template <bool Short>
 __global__ void __launch_bounds__(threads, 1)
     dense_persistent_kernel(const __grid_constant__ CUtensorMap x,
                             const __grid_constant__ Product product,
@@ -160,8 +191,8 @@ __global__ void __launch_bounds__(threads, 1)
   if (threadIdx.x == 0) {
     prefetch_map(x);
     block.pipeline.initialize(1, 4 * product.plan.cluster);
-    // A turn passes when the other warpgroup's four warps and the prefetching one are ready.
-    block.turns().initialize(5);
+    block.terms.initialize(64, 128);
+    block.turns.initialize(4);
     publish_barriers();
   }
   __syncthreads();
@@ -171,11 +202,11 @@ __global__ void __launch_bounds__(threads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<40>();
-    if (warp == 0) produce(block, x);
-    if (warp == 1) prefetch(block);
+    if (threadIdx.x == 0) produce(block, x);
+    if (warp >= 2) prepare_epilogues<Short>(block);
   } else {
     grow_registers<232>();
-    consume(block, warp / 4 - 1);
+    consume<Short>(block, warp / 4 - 1);
   }
 }
 
@@ -183,8 +214,12 @@ __global__ void __launch_bounds__(threads, 1)
 
 void dense_persistent(const Context& context, const Product& product, const Program& program) {
   const Plan& plan = product.plan;
-  launch<dense_persistent_kernel>(context, {plan.blocks, threads, plan.shared_bytes, plan.cluster},
-                                  tile_map(product.x, tile_size / plan.cluster), product, program);
+  const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
+  const CUtensorMap x = tile_map(product.x, tile_size / plan.cluster);
+  if (program.shortcut.applies) {
+    return launch<dense_persistent_kernel<true>>(context, geometry, x, product, program);
+  }
+  launch<dense_persistent_kernel<false>>(context, geometry, x, product, program);
 }
 
 }  // namespace sievelet::cuda

@@ -4,7 +4,7 @@
 // both blocks of weights, so that a gate and its value meet in one thread.
 #include "cuda/common/launch.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/linear/dense_tile.cuh"
+#include "cuda/linear/dense_shortcut.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -32,7 +32,7 @@ class Loader {
       for (int i = 0; i < Tokens * 8 / threads; ++i) {
         const int row = i * threads / 8 + threadIdx.x / 8;
         const uint8_t* from = x_.data + min(token_ + row, x_.rows - 1) * x_.row_bytes;
-        copy_async(stage + swizzled(row, chunk), from + (bytes > 0 ? depth : 0), bytes);
+        copy_part_async(stage + swizzled(row, chunk), from + (bytes > 0 ? depth : 0), bytes);
       }
 #pragma unroll
       for (int at = 0; at < 2 * blocks::bytes; at += threads * 16) {
@@ -78,14 +78,42 @@ SIEVELET_DEVICE void multiply_stage(uint32_t (&sums)[Slabs][2][4][4], uint32_t x
   }
 }
 
-template <int Tokens>
+/// Value `i` of a thread's rows of a block, from row `first` on.
+template <int Slabs>
+SIEVELET_DEVICE uint32_t sum_at(const uint32_t (&sums)[Slabs][2][4][4], int block, int first,
+                                int i) {
+  return sums[first / 2 + i / 16][block][sum_index(i) / 4][sum_index(i) % 4];
+}
+
+template <int Slabs>
+SIEVELET_DEVICE void interpret(const Program& program, const DenseTile& tile, int row, int half,
+                               int split, const uint32_t (&sums)[Slabs][2][4][4]) {
+  constexpr int rows = Slabs == 1 ? 2 : 4;
+  constexpr int groups = 2 * Slabs / rows;
+#pragma unroll 1
+  for (int part = 0; part < groups * tile.columns / blocks::features; ++part) {
+    const Place place{tile.token + row + part % groups * rows * 8, 8, program.rows,
+                      tile.column_of(2 * (part / groups) + half), split};
+    finish<rows, true>(program, place, [&](int pass, float(&values)[rows * piece]) {
+      with_constant<2 * groups>(pass == gate_pass ? part + groups : part, [&](auto constant) {
+        constexpr int at = decltype(constant)::value;
+#pragma unroll
+        for (int i = 0; i < rows * piece; ++i) {
+          values[i] = distinct_copy<at>(sum_at(sums, at / groups, at % groups * rows, i));
+        }
+      });
+    });
+  }
+}
+
+template <int Tokens, bool Short>
 __global__ void __launch_bounds__(threads, 2)
     dense_sm80_kernel(const __grid_constant__ Product product,
                       const __grid_constant__ Program program) {
   constexpr int stages = blocks::sm80_stages(Tokens);
   constexpr int stage_bytes = blocks::stage_bytes(Tokens, tile_features);
   constexpr int slabs = Tokens / 32;
-  const uint32_t memory = shared_address(shared_memory());
+  const uint32_t memory = shared_base();
   const int first_token = warp_index() / 2 * Tokens / 2;
   const int half = warp_index() % 2;
   const int split = blockIdx.x % product.plan.splits;
@@ -111,35 +139,39 @@ __global__ void __launch_bounds__(threads, 2)
     }
   });
 
-  constexpr int rows = slabs == 1 ? 2 : 4;
-  constexpr int groups = 2 * slabs / rows;
-#pragma unroll 1
-  for (int part = 0; part < groups * tile.columns / blocks::features; ++part) {
-    const int group = part % groups;
-    const int block = part / groups;
-    const int row = tile.token + first_token + group * rows * 8 + lane_index() / 4;
-    const Place place{row, 8, program.rows, tile.column_of(2 * block + half), split};
-    finish<rows, true>(program, place, [&](int pass, float(&values)[rows * piece]) {
-      with_constant<2 * groups>(pass == gate_pass ? part + groups : part, [&](auto constant) {
-        constexpr int at = decltype(constant)::value;
+  const int row = first_token + lane_index() / 4;
+  if constexpr (Short) {
+    DenseShortcut<2 * slabs, 1, 2> shortcut(program, tile, row,
+                                            half * chunk_features + lane_index() % 4 * piece);
+    shortcut.fetch_residual();
+    auto& terms = *reinterpret_cast<TileTerms*>(shared_memory());  // in place of the stages
+    __syncthreads();
+    terms.stage(program, tile, threadIdx.x);
+    __syncthreads();
+    float values[2][16 * slabs];
 #pragma unroll
-        for (int i = 0; i < rows * piece; ++i) {
-          const auto& chunk = sums[at % groups * rows / 2 + i / 16][at / groups];
-          values[i] = distinct_copy<at>(chunk[sum_index(i) / 4][sum_index(i) % 4]);
-        }
-      });
-    });
+    for (int i = 0; i < 32 * slabs; ++i) {
+      values[i % 2][i / 2] = __uint_as_float(sum_at(sums, i % 2, 0, i / 2));
+    }
+    shortcut.finish(values, terms, split);
+  } else {
+    interpret(program, tile, row, half, split, sums);
   }
+}
+
+template <int Tokens>
+void launch_tiles(const Context& context, const Product& product, const Program& program) {
+  const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
+  if (program.shortcut.applies)
+    return launch<dense_sm80_kernel<Tokens, true>>(context, geometry, product, program);
+  launch<dense_sm80_kernel<Tokens, false>>(context, geometry, product, program);
 }
 
 }  // namespace
 
 void dense_sm80(const Context& context, const Product& product, const Program& program) {
-  const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
-  if (product.plan.tile_tokens == 32) {
-    return launch<dense_sm80_kernel<32>>(context, geometry, product, program);
-  }
-  launch<dense_sm80_kernel<128>>(context, geometry, product, program);
+  (product.plan.tile_tokens == 32 ? launch_tiles<32> : launch_tiles<128>)(context, product,
+                                                                          program);
 }
 
 }  // namespace sievelet::cuda

@@ -9,12 +9,17 @@ namespace sievelet::cuda {
 template <DType X>
 inline constexpr int slots_of = is_byte(X) ? 32 : 16;
 
+/// The bytes that name a step's rows.
+SIEVELET_DEVICE int step_row_bytes(const Product& product) {
+  return (is_byte(product.x.dtype) ? 2048 : 1024) >> __ffs(product.layout.strip);
+}
+
 /// Calls `body` with the activations' type and the number of strips in a band, as constants.
 template <class Body>
 SIEVELET_DEVICE void with_band_shape(const Product& product, Body body) {
   with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8>(
       product.x.dtype, [&](auto x_type) {
-        with_constant<3>(16 / product.layout.strip, [&](auto halvings) {
+        with_constant<3>(6 - __ffs(product.layout.strip), [&](auto halvings) {
           body(x_type, std::integral_constant<int, 1 << decltype(halvings)::value>());
         });
       });
@@ -25,7 +30,7 @@ struct StepValues {
   uint4 halves[2];
 
   template <DType X>
-  SIEVELET_DEVICE void multiply(int eighth, uint32_t (&sums)[4], const uint32_t (&x)[4]) const {
+  SIEVELET_DEVICE void multiply(int eighth, uint32_t* sums, const uint32_t (&x)[4]) const {
     const uint4& half = halves[eighth / 2];
     mma<X>(sums, x, eighth % 2 == 0 ? half.x : half.z, eighth % 2 == 0 ? half.y : half.w);
   }

@@ -5,6 +5,7 @@
 // works. A `Feed` brings the tiles: `acquire` gives the address of the next one.
 #pragma once
 
+#include "cuda/sparse/band_epilogue.cuh"
 #include "cuda/sparse/band_step.cuh"
 
 namespace sievelet::cuda {
@@ -15,8 +16,20 @@ SIEVELET_DEVICE int band_stage_bytes(const Product& product) {
   return product.plan.tile_tokens * (is_byte(product.x.dtype) ? 1 : 2) / 128 * bands::half_bytes;
 }
 
-SIEVELET_DEVICE Pipeline band_pipeline(const Plan& plan) {
-  return {shared_address(shared_memory()) + plan.shared_bytes - barrier_bytes, plan.stages};
+SIEVELET_DEVICE Pipeline band_pipeline(const Product& product, uint32_t memory) {
+  return {memory, band_stage_bytes(product), product.plan.stages,
+          memory + product.plan.shared_bytes - barrier_bytes};
+}
+
+/// Calls `launch` with a tile's tokens, and whether the epilogue takes its shortcut, as constants.
+template <class Launch>
+void with_band_variant(const Product& product, const Program& program, Launch launch) {
+  const bool narrow = product.plan.tile_tokens == 64;
+  if (has_sparse_shortcut(program)) {
+    return narrow ? launch.template operator()<64, true>()
+                  : launch.template operator()<128, true>();
+  }
+  narrow ? launch.template operator()<64, false>() : launch.template operator()<128, false>();
 }
 
 /// Clears the rows that empty slots read, below each half of each stage.
@@ -29,192 +42,214 @@ SIEVELET_DEVICE void clear_zero_rows(const Product& product) {
   }
 }
 
-/// Keeps the next few steps of a band on their way into shared memory.
+/// Keeps the next few steps of a band on their way into shared memory. Addresses are this lane's.
 class StepRing {
  public:
-  SIEVELET_DEVICE StepRing(const Product& product, uint8_t* memory)
-      : product_(product), memory_(memory) {}
+  SIEVELET_DEVICE explicit StepRing(uint32_t memory) : first_(memory + lane_index() * 16) {}
 
-  SIEVELET_DEVICE void start(uint32_t begin, uint32_t end) {
-    const int row_bytes = (is_byte(product_.x.dtype) ? 1024 : 512) / product_.layout.strip;
-    next_ = begin;
-    end_ = end;
-    slot_ = 0;
-#pragma unroll 1
-    for (int slot = 0; slot < bands::ring_steps - 1; ++slot) request(slot, row_bytes);
+  SIEVELET_DEVICE void start(const Product& product, uint32_t begin, uint32_t end) {
+    const Layout& layout = product.layout;
+    const int row_bytes = step_row_bytes(product);
+    const int mine = lane_index() * 16;
+    values_ = product.weights + layout.values + size_t{begin} * bands::step_bytes + mine;
+    rows_ = product.weights + layout.indices + size_t{begin} * row_bytes + mine;
+    left_ = end - begin;
+    rows_left_ = mine < row_bytes ? left_ : 0;
+#pragma unroll
+    for (int slot = 0; slot < bands::ring_steps - 1; ++slot) {
+      request(first_ + slot * bands::ring_step_bytes, row_bytes);
+    }
+    current_ = first_;
+    previous_ = last();
   }
 
-  /// The next step, which stays in place until the call after this one.
-  SIEVELET_DEVICE const uint8_t* take() const {
-    wait_for_copies<bands::ring_steps - 2>();
+  /// Waits for the current step, and with `Ahead` 1 for the next.
+  template <int Ahead>
+  SIEVELET_DEVICE void wait() const {
+    wait_for_copies<bands::ring_steps - 2 - Ahead>();
     __syncwarp();
-    return memory_ + slot_ * bands::ring_step_bytes;
   }
 
-  /// Follows each `take`, and reuses the slot of the one before.
-  SIEVELET_DEVICE void refill(int row_bytes) {
-    request(slot_ == 0 ? bands::ring_steps - 1 : slot_ - 1, row_bytes);
-    slot_ = slot_ == bands::ring_steps - 1 ? 0 : slot_ + 1;
+  [[nodiscard]] SIEVELET_DEVICE uint32_t current() const { return current_; }
+
+  /// Moves on, and reuses the slot of the step before, which every lane is done with.
+  SIEVELET_DEVICE void advance(int row_bytes) {
+    request(previous_, row_bytes);
+    previous_ = current_;
+    current_ = current_ == last() ? first_ : current_ + bands::ring_step_bytes;
   }
 
  private:
-  SIEVELET_DEVICE void request(int slot, int row_bytes) {
-    if (next_ < end_) {
-      const int mine = lane_index() * 16;
-      const uint32_t to = shared_address(memory_) + slot * bands::ring_step_bytes + mine;
-      const uint8_t* values =
-          product_.weights + product_.layout.values + size_t{next_} * bands::step_bytes + mine;
-      copy_async(to, values);
-      copy_async(to + 512, values + 512);
-      if (mine < row_bytes) {
-        copy_async(to + bands::step_bytes,
-                   product_.weights + product_.layout.indices + size_t{next_} * row_bytes + mine);
-      }
-    }
-    ++next_;
-    commit_copies();
+  [[nodiscard]] SIEVELET_DEVICE uint32_t last() const {
+    return first_ + (bands::ring_steps - 1) * bands::ring_step_bytes;
   }
 
-  const Product& product_;
-  uint8_t* memory_;
-  uint32_t next_ = 0;
-  uint32_t end_ = 0;
-  int slot_ = 0;
+  SIEVELET_DEVICE void request(uint32_t slot, int row_bytes) {
+    copy_async(slot, values_, left_ > 0);
+    copy_async(slot + 512, values_ + 512, left_ > 0);
+    copy_async(slot + bands::step_bytes, rows_, rows_left_ > 0);
+    commit_copies();
+    values_ += bands::step_bytes;
+    rows_ += row_bytes;
+    --left_;
+    --rows_left_;
+  }
+
+  uint32_t first_;
+  uint32_t current_ = 0;
+  uint32_t previous_ = 0;
+  const uint8_t* values_ = nullptr;
+  const uint8_t* rows_ = nullptr;
+  int left_ = 0;
+  int rows_left_ = 0;
 };
 
-template <int Tokens, bool Hopper>
+template <int Tokens, bool Short, class Feed>
 class BandWarp {
  public:
-  SIEVELET_DEVICE BandWarp(const Product& product, const Program& program, int warp)
-      : product_(product), program_(program), warp_(warp), ring_(product, memory()) {}
+  SIEVELET_DEVICE BandWarp(const Product& product, const Program& program, Feed& feed,
+                           uint32_t memory, int warp)
+      : product_(product),
+        program_(program),
+        feed_(feed),
+        memory_(memory),
+        warp_(warp),
+        ring_(memory + own_memory()) {}
 
-  template <class Feed>
-  SIEVELET_DEVICE void run(Feed& feed) {
-    const int tiles = static_cast<int>(product_.plan.tiles);
-    prepare(blockIdx.x);
+  SIEVELET_DEVICE void run() {
+    SparseTile next(product_, blockIdx.x);
+    prepare(next);
     wait_for_previous_kernel();
-    feed.start();
-    for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-      const SparseTile tile(product_, index);
+    feed_.start();
+    for (int index = blockIdx.x; index < product_.plan.tiles;) {
+      const SparseTile tile = next;
       const int feature = weight_array<int32_t>(product_, product_.layout.order)[slot(tile)];
-      if (program_.reads_arrays) {
+      const WarpTerms terms = Short ? WarpTerms(product_, program_, tile, feature) : WarpTerms();
+      if (!Short && program_.reads_arrays) {
         prefetch_operands(program_, tile.patch(product_, feature, bands::features, 0, Tokens));
       }
-      uint32_t sums[Tokens / 16][4][4] = {};
+      uint32_t sums[Tokens] = {};
       with_band_shape(product_, [&](auto x_type, auto strips) {
         constexpr DType x = decltype(x_type)::value;
-        if constexpr (Tokens * size_of(x) >= 128) {
-          multiply_tile<x, decltype(strips)::value>(feed, sums);
-        }
+        if constexpr (Tokens * size_of(x) >= 128) multiply_tile<x, decltype(strips)::value>(sums);
       });
-      const bool more = index + gridDim.x < tiles;
-      if (Hopper && more) prepare(index + gridDim.x);
-      finish_tile(tile, feature, sums);
-      if (!Hopper && more) prepare(index + gridDim.x);  // only now is the ring free again
+
+      index += gridDim.x;
+      const bool more = index < product_.plan.tiles;
+      if (more) next = SparseTile(product_, index);
+      if (Feed::hopper && more) prepare(next);
+      __syncwarp();
+      if (feed_.add_shares(sums, warp_) && feature < product_.layout.features) {
+        const BandEpilogue<Tokens> epilogue{product_, program_, tile, feature,
+                                            own_memory() + (Feed::hopper ? bands::ring_bytes : 0)};
+        if constexpr (Short) epilogue.take_shortcut(sums, terms, memory_);
+        if constexpr (!Short) epilogue.interpret(sums);
+      }
+      if (!Feed::hopper && more) prepare(next);  // only now is the ring free again
     }
   }
 
  private:
-  [[nodiscard]] SIEVELET_DEVICE uint8_t* memory() const {
-    return shared_memory() + product_.plan.stages * band_stage_bytes(product_) +
-           warp_ * bands::warp_bytes(Hopper);
+  [[nodiscard]] SIEVELET_DEVICE uint32_t own_memory() const {
+    return product_.plan.stages * band_stage_bytes(product_) +
+           warp_ * bands::warp_bytes(Feed::hopper);
   }
 
   [[nodiscard]] SIEVELET_DEVICE int slot(const SparseTile& tile) const {
     return tile.across * bands::per_block + warp_;
   }
 
-  SIEVELET_DEVICE void prepare(int index) {
-    const SparseTile tile(product_, index);
+  SIEVELET_DEVICE void prepare(const SparseTile& tile) {
     const int depth_tiles = product_.layout.depth_tiles();
-    const Share share(depth_tiles, tile.split, product_.plan.splits);
+    const Share share = tile.share_of(product_, depth_tiles);
     offsets_ = weight_array<uint32_t>(product_, product_.layout.offsets) +
                int64_t{slot(tile)} * depth_tiles + share.begin;
     depth_tiles_ = share.size();
-    ring_.start(offsets_[0], offsets_[depth_tiles_]);
+    counts_ = counts_from(0);
+    __syncwarp();
+    ring_.start(product_, offsets_[0], offsets_[depth_tiles_]);
   }
 
-  template <DType X, int Strips, class Feed>
-  SIEVELET_DEVICE void multiply_tile(Feed& feed, uint32_t (&sums)[Tokens / 16][4][4]) {
-    uint32_t step = offsets_[0];
-    uint32_t next_end = offsets_[1];
-#pragma unroll 1
-    for (int k = 0; k < depth_tiles_; ++k) {
-      const uint32_t end = next_end;
-      next_end = offsets_[min(k + 2, depth_tiles_)];
-      const uint32_t x = feed.acquire();
-#pragma unroll 1
-      for (; step < end; ++step) multiply_step<X, Strips>(x, sums);
-      feed.release();
+  /// The steps in 32 tiles of K, one in each lane.
+  [[nodiscard]] SIEVELET_DEVICE int counts_from(int first) const {
+    const uint32_t* at = offsets_ + min(first + lane_index(), depth_tiles_ - 1);
+    return at[1] - at[0];
+  }
+
+  /// Where the rows that this lane names in the ring's current step lie in a tile of x. For 16-bit
+  /// types `ldmatrix` takes two runs of 8 slots by two runs of 8 tokens; for bytes, four runs of 8
+  /// slots by 16 tokens.
+  template <DType X, int Strips>
+  SIEVELET_DEVICE void read_rows(uint32_t (&rows)[Strips], int from_lane, int chunk) const {
+#pragma unroll
+    for (int strip = 0; strip < Strips; ++strip) {
+      rows[strip] = swizzled(read_byte(ring_.current() + from_lane + strip * slots_of<X>), chunk);
     }
   }
 
   template <DType X, int Strips>
-  SIEVELET_DEVICE void multiply_step(uint32_t x, uint32_t (&sums)[Tokens / 16][4][4]) {
-    // For 16-bit types the four matrices are two runs of 8 slots by two runs of 8 tokens; for
-    // bytes they are four runs of 8 slots by 16 tokens.
+  SIEVELET_DEVICE void multiply_tile(uint32_t (&sums)[Tokens]) {
     const int lane = lane_index();
     const int my_slot = is_byte(X) ? lane : lane % 8 + lane / 16 * 8;
-    const int my_chunk = is_byte(X) ? 0 : lane / 8 % 2;
-    const uint8_t* step = ring_.take();
+    const int from_lane = kept_in_register(bands::step_bytes + my_slot - 16 * lane);
+    const int chunk = is_byte(X) ? 0 : kept_in_register(lane / 8 % 2);
     uint32_t rows[Strips];
+    ring_.template wait<0>();
+    read_rows<X>(rows, from_lane, chunk);
+    for (int first = 0; first < depth_tiles_; first += 32) {
+      if (first > 0) counts_ = counts_from(first);
+#pragma unroll 1
+      for (int k = 0; k < min(32, depth_tiles_ - first); ++k) {
+        int steps = __shfl_sync(all_lanes, counts_, k);
+        const uint32_t x = feed_.acquire();
+#pragma unroll 1
+        for (; steps > 0; --steps) {
+          uint32_t starts[Strips];
 #pragma unroll
-    for (int strip = 0; strip < Strips; ++strip) {
-      rows[strip] = x + swizzled(step[bands::step_bytes + strip * slots_of<X> + my_slot], my_chunk);
+          for (int strip = 0; strip < Strips; ++strip) starts[strip] = x + rows[strip];
+          const StepValues values{{read_words(ring_.current()), read_words(ring_.current() + 512)}};
+          multiply_slabs<X, 0, 2>(sums, starts, values);
+          // Between products, where it costs nothing: the next step's rows.
+          ring_.template wait<1>();
+          ring_.advance(Strips * slots_of<X>);
+          read_rows<X>(rows, from_lane, chunk);
+          multiply_slabs<X, 2, Tokens / 16>(sums, starts, values);
+        }
+        feed_.release();
+      }
     }
-    const auto* words = reinterpret_cast<const uint4*>(step);
-    const StepValues values{{words[lane], words[32 + lane]}};
-    ring_.refill(Strips * slots_of<X>);
+  }
+
+  template <DType X, int Begin, int End, int Strips>
+  static SIEVELET_DEVICE void multiply_slabs(uint32_t (&sums)[Tokens],
+                                             const uint32_t (&starts)[Strips],
+                                             const StepValues& values) {
 #pragma unroll
-    for (int slab = 0; slab < Tokens / 16; ++slab) {
+    for (int slab = Begin; slab < End; ++slab) {
       const int along = slab * 16 * size_of(X);
 #pragma unroll
       for (int strip = 0; strip < Strips; ++strip) {
         uint32_t tokens[4];
         load_matrices_transposed(tokens,
-                                 (rows[strip] ^ along % 128) + along / 128 * bands::half_bytes);
+                                 (starts[strip] ^ along % 128) + along / 128 * bands::half_bytes);
         if constexpr (is_byte(X)) separate_token_pairs(tokens);
 #pragma unroll
         for (int eighth = strip * 4 / Strips; eighth < (strip + 1) * 4 / Strips; ++eighth) {
-          values.multiply<X>(eighth, sums[slab][eighth], tokens);
+          values.multiply<X>(eighth, sums + slab * 16 + eighth * 4, tokens);
         }
       }
     }
   }
 
-  SIEVELET_DEVICE void finish_tile(const SparseTile& tile, int feature,
-                                   const uint32_t (&sums)[Tokens / 16][4][4]) {
-    if (feature >= product_.layout.features) return;
-    const WarpStaging staging(memory() + (Hopper ? bands::ring_bytes : 0));
-    const bool paired = is_byte(product_.x.dtype);
-    const int upper = lane_index() / 4 * (paired ? 2 : 1);
-    const int tokens[2] = {upper, upper + (paired ? 1 : 8)};
-    const int features = lane_index() % 4 * 2;
-    __syncwarp();
-#pragma unroll 1
-    for (int chunk = 0; chunk < Tokens / 32; ++chunk) {
-      if (tile.token + chunk * 32 >= product_.x.columns) break;
-      with_constant<Tokens / 16>(2 * chunk + product_.features_are_columns, [&](auto constant) {
-        constexpr int at = decltype(constant)::value;
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          const int token = tokens[i / 2 % 2] + i / 16 * 16;
-          const int within = features + i / 4 % 4 * 8 + i % 2;
-          float& cell = at % 2 == 1 ? staging.at<32>(token, within) : staging.at<32>(within, token);
-          cell = distinct_copy<at>(sums[at / 2 * 2 + i / 16][i / 4 % 4][i % 4]);
-        }
-      });
-      staging.finish_patch(program_, tile.patch(product_, feature, bands::features, chunk * 32, 32),
-                           tile.split);
-    }
-  }
-
   const Product& product_;
   const Program& program_;
+  Feed& feed_;
+  const uint32_t memory_;
   const int warp_;
   StepRing ring_;
   const uint32_t* offsets_ = nullptr;
   int depth_tiles_ = 0;
+  int counts_ = 0;
 };
 
 }  // namespace sievelet::cuda

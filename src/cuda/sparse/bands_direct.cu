@@ -2,6 +2,8 @@
 //
 // A block takes one band and 16 tokens. Its warps share out the steps and gather x through the L1,
 // with no pipeline to fill, then add their sums in a fixed order.
+#include <algorithm>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_step.cuh"
@@ -9,9 +11,8 @@
 namespace sievelet::cuda {
 namespace {
 
-constexpr int warps = 8;
+constexpr int most_warps = 8;
 constexpr int tokens = 16;
-constexpr int pitch = bands::features + 1;
 
 /// A lane's two tokens, for the slots of one strip that `mma` wants from it.
 template <DType X>
@@ -64,10 +65,12 @@ SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[4][4], const Product& produ
   }
 }
 
-__global__ void __launch_bounds__(32 * warps, 4)
+__global__ void __launch_bounds__(32 * most_warps, 4)
     bands_direct_kernel(const __grid_constant__ Product product,
                         const __grid_constant__ Program program) {
-  __shared__ float partial[warps][tokens * pitch];
+  // Each warp's sums, as rows of the result with four words of padding.
+  __shared__ __align__(16) float partial[most_warps][bands::features * (tokens + 4)];
+  const int warps = blockDim.x / 32;
   const Layout& layout = product.layout;
   const SparseTile tile(product, blockIdx.x);
   const int warp = warp_index();
@@ -82,7 +85,7 @@ __global__ void __launch_bounds__(32 * warps, 4)
   let_next_kernel_start();
   if (tile.token == 0 && tile.matrix == 0 && lane_index() == 0) {
     const int steps = min(share.size(), 16);
-    const int row_bytes = (is_byte(product.x.dtype) ? 1024 : 512) / layout.strip;
+    const int row_bytes = step_row_bytes(product);
     prefetch_sector(product.weights + layout.step_tiles + begin * sizeof(uint32_t));
     prefetch_range(product.weights + layout.indices + begin * row_bytes, steps * row_bytes);
     prefetch_range(product.weights + layout.values + begin * bands::step_bytes,
@@ -96,29 +99,32 @@ __global__ void __launch_bounds__(32 * warps, 4)
     multiply_steps<decltype(x_type)::value, decltype(strips)::value>(sums, product, tile, begin,
                                                                      begin + share.size());
   });
+  const int pitch = patch.columns + 4;
+  const int token_pitch = product.features_are_columns ? pitch : 1;
+  const int feature_pitch = product.features_are_columns ? 1 : pitch;
+  float* mine =
+      partial[warp] + lane_index() / 4 * 2 * token_pitch + lane_index() % 4 * 2 * feature_pitch;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    const int token = lane_index() / 4 * 2 + i / 2 % 2;
-    partial[warp][token * pitch + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] =
+    mine[i / 2 % 2 * token_pitch + (i / 4 * 8 + i % 2) * feature_pitch] =
         __uint_as_float(sums[i / 4][i % 4]);
   }
   __syncthreads();
 
-  const int lanes = patch.columns / piece;
-  const int row = threadIdx.x / lanes;
-  const int column = threadIdx.x % lanes * piece;
-  const int row_pitch = product.features_are_columns ? pitch : 1;
-  const int column_pitch = product.features_are_columns ? 1 : pitch;
+  const int row = threadIdx.x >> (product.features_are_columns ? 2 : 1);
+  const int column = threadIdx.x * piece & (patch.columns - 1);
   const Place place{patch.row + row, 1, patch.row + patch.rows, patch.column + column};
   finish<1>(program, place, [&](int, Piece& values) {
     fill(values, 0);
-#pragma unroll
+#pragma unroll 2
     for (int from = 0; from < warps; ++from) {
+      alignas(16) Piece part;
+      const auto* fours = reinterpret_cast<const float4*>(partial[from] + row * pitch + column);
+      reinterpret_cast<float4*>(part)[0] = fours[0];
+      reinterpret_cast<float4*>(part)[1] = fours[1];
 #pragma unroll
-      for (int i = 0; i < piece; ++i) {
-        const float part = partial[from][row * row_pitch + (column + i) * column_pitch];
-        values[i] = add_sums(values[i], part, is_byte(product.x.dtype));
-      }
+      for (int i = 0; i < piece; ++i)
+        values[i] = add_sums(values[i], part[i], is_byte(product.x.dtype));
     }
   });
 }
@@ -126,6 +132,7 @@ __global__ void __launch_bounds__(32 * warps, 4)
 }  // namespace
 
 void bands_direct(const Context& context, const Product& product, const Program& program) {
+  const auto warps = static_cast<int>(std::clamp<int64_t>(product.layout.longest, 2, most_warps));
   launch<bands_direct_kernel>(context, {product.plan.blocks, 32 * warps}, product, program);
 }
 

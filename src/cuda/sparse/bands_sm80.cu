@@ -8,8 +8,10 @@ namespace {
 
 class SharedCopies {
  public:
-  SIEVELET_DEVICE explicit SharedCopies(const Product& product)
-      : product_(product), reading_(band_pipeline(product.plan)), filling_(reading_) {}
+  static constexpr bool hopper = false;
+
+  SIEVELET_DEVICE SharedCopies(const Product& product, const Pipeline& pipeline)
+      : product_(product), reading_(pipeline), filling_(pipeline) {}
 
   SIEVELET_DEVICE void start() {
     enter_tile();
@@ -19,47 +21,47 @@ class SharedCopies {
   SIEVELET_DEVICE uint32_t acquire() {
     copy_next();
     reading_.wait_until_full();
-    return address(reading_);
+    return reading_.stage();
   }
 
   SIEVELET_DEVICE void release() {
-    reading_.advance();
     __syncwarp();
-    if (lane_index() == 0) reading_.previous_empty().arrive();
+    if (lane_index() == 0) reading_.empty().arrive();
+    reading_.advance();
+  }
+
+  /// No other block has a share of the sums.
+  template <int Count>
+  SIEVELET_DEVICE bool add_shares(uint32_t (&)[Count], int) const {
+    return true;
   }
 
  private:
-  [[nodiscard]] SIEVELET_DEVICE uint32_t address(const Pipeline& pipeline) const {
-    return shared_address(shared_memory()) + pipeline.stage() * band_stage_bytes(product_);
-  }
-
   SIEVELET_DEVICE void enter_tile() {
     const Activations& x = product_.x;
     const SparseTile tile(product_, index_);
-    const Share share(product_.layout.depth_tiles(), tile.split, product_.plan.splits);
+    const Share share = tile.share_of(product_, product_.layout.depth_tiles());
     const int size = is_byte(x.dtype) ? 1 : 2;
     depth_ = share.begin * depth_tile;
     end_depth_ = share.end * depth_tile;
-    tokens_ = x.data + tile.matrix * x.matrix_bytes + int64_t{tile.token} * size;
-    token_bytes_ = min(x.columns - tile.token, product_.plan.tile_tokens) * size;
+    const int along = threadIdx.x % 8 * 16;
+    from_ = x.data + tile.matrix * x.matrix_bytes + int64_t{tile.token} * size + along +
+            (depth_ + threadIdx.x / 8) * x.row_bytes;
+    bytes_left_ = min(x.columns - tile.token, product_.plan.tile_tokens) * size - along;
   }
 
   /// Rows and tokens outside x keep stale bytes: no step names them, or no one stores them.
   SIEVELET_DEVICE void copy_next() {
     if (index_ >= product_.plan.tiles) return;
     filling_.wait_until_empty();
-    const int chunk = threadIdx.x % 8;
-    const int row = threadIdx.x / 8;
-    uint32_t to = address(filling_) + swizzled(row, chunk);
-#pragma unroll 1
-    for (int along = chunk * 16; along < token_bytes_; along += 128, to += bands::half_bytes) {
-      const uint8_t* from = tokens_ + (depth_ + row) * product_.x.row_bytes + along;
+    const uint32_t to = filling_.stage() + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    const int rows_left = product_.x.rows - depth_ - threadIdx.x / 8;
 #pragma unroll
-      for (int below = 0; below < depth_tile; below += band_threads / 8) {
-        if (depth_ + row + below >= product_.x.rows) break;
-        copy_async(to + below * 128, from + below * product_.x.row_bytes,
-                   min(16, token_bytes_ - along));
-      }
+    for (int below = 0; below < depth_tile; below += band_threads / 8) {
+      copy_async(to + below * 128, from_, below < rows_left && bytes_left_ > 0);
+      copy_async(to + below * 128 + bands::half_bytes, from_ + 128,
+                 below < rows_left && bytes_left_ > 128);
+      from_ += band_threads / 8 * product_.x.row_bytes;
     }
     filling_.full().arrive_after_copies();
     filling_.advance();
@@ -75,29 +77,30 @@ class SharedCopies {
   int index_ = blockIdx.x;
   int depth_ = 0;
   int end_depth_ = 0;
-  int token_bytes_ = 0;
-  const uint8_t* tokens_ = nullptr;
+  int bytes_left_ = 0;
+  const uint8_t* from_ = nullptr;
 };
 
-template <int Tokens>
+template <int Tokens, bool Short>
 __global__ void __launch_bounds__(band_threads, 1)
     bands_sm80_kernel(const __grid_constant__ Product product,
                       const __grid_constant__ Program program) {
-  if (threadIdx.x == 0) band_pipeline(product.plan).initialize(band_threads, bands::per_block);
+  const uint32_t memory = shared_base();
+  const Pipeline pipeline = band_pipeline(product, memory);
+  if (threadIdx.x == 0) pipeline.initialize(band_threads, bands::per_block);
   clear_zero_rows(product);
   __syncthreads();
-  SharedCopies feed(product);
-  BandWarp<Tokens, false>(product, program, warp_index()).run(feed);
+  SharedCopies feed(product, pipeline);
+  BandWarp<Tokens, Short, SharedCopies>(product, program, feed, memory, warp_index()).run();
 }
 
 }  // namespace
 
 void bands_sm80(const Context& context, const Product& product, const Program& program) {
   const Geometry geometry{product.plan.blocks, band_threads, product.plan.shared_bytes};
-  if (product.plan.tile_tokens == 64) {
-    return launch<bands_sm80_kernel<64>>(context, geometry, product, program);
-  }
-  launch<bands_sm80_kernel<128>>(context, geometry, product, program);
+  with_band_variant(product, program, [&]<int Tokens, bool Short>() {
+    launch<bands_sm80_kernel<Tokens, Short>>(context, geometry, product, program);
+  });
 }
 
 }  // namespace sievelet::cuda

@@ -4,6 +4,7 @@
 #include "cuda/common/tile_map.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_warp.cuh"
+#include "cuda/sparse/cluster_sums.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -11,50 +12,56 @@ namespace {
 constexpr int threads = 128 + band_threads;
 
 struct EngineCopies {
-  Pipeline pipeline;
-  int stage_bytes;
-
-  [[nodiscard]] SIEVELET_DEVICE uint32_t address() const {
-    return shared_address(shared_memory()) + pipeline.stage() * stage_bytes;
-  }
+  static constexpr bool hopper = true;
+  const Product& product;
+  uint32_t memory = shared_base();
+  Pipeline pipeline = band_pipeline(product, memory);
 
   SIEVELET_DEVICE void start() {}
 
   SIEVELET_DEVICE uint32_t acquire() const {
     pipeline.wait_until_full();
-    return address();
+    return pipeline.stage();
   }
 
   SIEVELET_DEVICE void release() {
-    pipeline.advance();
     __syncwarp();
-    if (lane_index() == 0) pipeline.previous_empty().arrive();
+    if (lane_index() == 0) pipeline.empty().arrive();
+    pipeline.advance();
   }
 
-  SIEVELET_DEVICE void produce(const Product& product, const CUtensorMap& x) {
-    const int halves = stage_bytes / bands::half_bytes;
+  /// Whether this block is the one to finish the warp's sums.
+  template <int Count>
+  SIEVELET_DEVICE bool add_shares(uint32_t (&sums)[Count], int warp) const {
+    return product.plan.cluster == 1 ||
+           add_across_cluster(sums, Count, is_byte(product.x.dtype), memory, product.plan.cluster,
+                              warp, bands::per_block);
+  }
+
+  SIEVELET_DEVICE void produce(const CUtensorMap& x) {
+    const int halves = band_stage_bytes(product) / bands::half_bytes;
     wait_for_previous_kernel();
     for (int index = blockIdx.x; index < product.plan.tiles; index += gridDim.x) {
       const SparseTile tile(product, index);
-      const Share share(product.layout.depth_tiles(), tile.split, product.plan.splits);
+      const Share share = tile.share_of(product, product.layout.depth_tiles());
       for (int k = share.begin; k < share.end; ++k, pipeline.advance()) {
         pipeline.wait_until_empty();
         expect_bytes(pipeline.full(), halves * depth_tile * 128);
         for (int half = 0; half < halves; ++half) {
-          load_box(address() + half * bands::half_bytes, x, tile.token + half * 64, k * depth_tile,
-                   tile.matrix, pipeline.full());
+          load_box(pipeline.stage() + half * bands::half_bytes, x, tile.token + half * 64,
+                   k * depth_tile, tile.matrix, pipeline.full());
         }
       }
     }
   }
 };
 
-template <int Tokens>
+template <int Tokens, bool Short>
 __global__ void __launch_bounds__(threads, 1)
     bands_sm90_kernel(const __grid_constant__ CUtensorMap x,
                       const __grid_constant__ Product product,
                       const __grid_constant__ Program program) {
-  EngineCopies feed{band_pipeline(product.plan), band_stage_bytes(product)};
+  EngineCopies feed{product};
   if (threadIdx.x == 0) {
     prefetch_map(x);
     feed.pipeline.initialize(1, bands::per_block);
@@ -67,22 +74,22 @@ __global__ void __launch_bounds__(threads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<40>();
-    if (threadIdx.x == 0) feed.produce(product, x);
+    if (threadIdx.x == 0) feed.produce(x);
   } else {
     grow_registers<232>();
-    BandWarp<Tokens, true>(product, program, warp - 4).run(feed);
+    BandWarp<Tokens, Short, EngineCopies>(product, program, feed, feed.memory, warp - 4).run();
   }
 }
 
 }  // namespace
 
 void bands_sm90(const Context& context, const Product& product, const Program& program) {
-  const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
-  const CUtensorMap x = tile_map(product.x, depth_tile);
-  if (product.plan.tile_tokens == 64) {
-    return launch<bands_sm90_kernel<64>>(context, geometry, x, product, program);
-  }
-  launch<bands_sm90_kernel<128>>(context, geometry, x, product, program);
+  const Plan& plan = product.plan;
+  with_band_variant(product, program, [&]<int Tokens, bool Short>() {
+    launch<bands_sm90_kernel<Tokens, Short>>(
+        context, {plan.blocks, threads, plan.shared_bytes, plan.cluster},
+        tile_map(product.x, depth_tile), product, program);
+  });
 }
 
 }  // namespace sievelet::cuda

@@ -7,7 +7,8 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/sparse/sparse_tile.cuh"
+#include "cuda/sparse/cluster_sums.cuh"
+#include "cuda/sparse/sparse_shortcut.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -25,24 +26,30 @@ struct StripTile : SparseTile {
 
   SIEVELET_DEVICE StripTile(const Product& product, int index) : SparseTile(product, index) {
     const uint32_t* offsets = weight_array<uint32_t>(product, product.layout.offsets) + across;
-    const Share share(offsets[1] - offsets[0], split, product.plan.splits);
+    const Share share = share_of(product, offsets[1] - offsets[0]);
     begin = offsets[0] + share.begin;
     steps = share.size();
   }
 };
 
-SIEVELET_DEVICE uint32_t stage_address(const Plan& plan, const Pipeline& pipeline) {
-  return shared_address(shared_memory()) +
-         pipeline.stage() * gather::stage_bytes(plan.tile_tokens, plan.tile_features);
-}
+struct Block {
+  const Product& product;
+  const Program& program;
+  const Plan& plan = product.plan;
+  uint32_t memory = shared_base();
+  int stage_bytes = gather::stage_bytes(plan.tile_tokens, plan.tile_features);
+  Pipeline pipeline{memory, stage_bytes, plan.stages, memory + plan.shared_bytes - barrier_bytes};
+  Turns turns{memory + plan.shared_bytes - Turns::bytes};
 
-SIEVELET_DEVICE bool takes_turns(const Plan& plan) {
-  return plan.tile_features == gather::features;
-}
+  [[nodiscard]] SIEVELET_DEVICE bool takes_turns() const {
+    return plan.tile_features == gather::features;
+  }
 
-SIEVELET_DEVICE Turns turns_of(const Plan& plan) {
-  return {shared_address(shared_memory()) + plan.shared_bytes - Turns::bytes};
-}
+  /// Counted from the start of shared memory.
+  [[nodiscard]] SIEVELET_DEVICE uint32_t staging(int warp) const {
+    return plan.stages * stage_bytes + warp * warp_staging_bytes;
+  }
+};
 
 /// Walks every fourth step of a block's tiles. It knows each step's columns one turn early, since
 /// the gather cannot start without them.
@@ -88,55 +95,63 @@ SIEVELET_DEVICE void gather_steps(const Product& product, Pipeline pipeline, int
   const int first_slot = lane_index() / chunks;
   const int weight_bytes = product.plan.tile_features / gather::features * gather::step_bytes;
   StepCursor cursor(product, warp);
-  pipeline.advance(warp);
+  const auto row_chunks = static_cast<uint32_t>(x.row_bytes / 16);
+  const uint32_t place = kept_in_register(chunk / 8 * run_bytes + swizzled(first_slot, chunk));
+  pipeline.skip(warp);
   wait_for_previous_kernel();
-  for (; !cursor.done(); pipeline.advance(gatherers)) {
-    const int column = cursor.column;
+  while (!cursor.done()) {
+    // In units of 16 bytes, plus one, so that an empty slot is zero.
+    const uint32_t start = cursor.column < 0 ? 0 : cursor.column * row_chunks + 1;
+    // Pieces past the last token are never stored, so any will do for them.
     const int token = cursor.token + chunk * piece;
-    const int bytes = max(0, min(piece, x.columns - token)) * 2;
-    const uint8_t* from = x.data + cursor.matrix * x.matrix_bytes + (bytes > 0 ? token : 0) * 2LL;
+    const uint4* from = reinterpret_cast<const uint4*>(x.data + cursor.matrix * x.matrix_bytes) +
+                        (token < x.columns ? token / piece : 0) - 1;
     const uint8_t* weights =
         product.weights + product.layout.values + size_t{cursor.step} * weight_bytes;
     cursor.advance(gatherers);
 
     pipeline.wait_until_empty();
-    const uint32_t stage = stage_address(product.plan, pipeline);
     if (lane_index() == 0) {
       expect_bytes(pipeline.full(), weight_bytes);
-      load_bytes(stage + Tokens / 64 * run_bytes, weights, weight_bytes, pipeline.full());
+      load_bytes(pipeline.stage() + Tokens / 64 * run_bytes, weights, weight_bytes,
+                 pipeline.full());
     }
+    const uint32_t to = pipeline.stage() + place;
 #pragma unroll
     for (int slot = 0; slot < gather::slots; slot += 32 / chunks) {
-      const int row = __shfl_sync(all_lanes, column, slot + first_slot);
-      copy_async(stage + chunk / 8 * run_bytes + swizzled(slot + first_slot, chunk),
-                 from + uint32_t(max(row, 0)) * uint64_t(x.row_bytes), row < 0 ? 0 : bytes);
+      const uint32_t row = __shfl_sync(all_lanes, start, slot + first_slot);
+      copy_or_clear_async((to ^ slot % 8 * 16) + slot * 128, from + row, row == 0);
     }
     pipeline.full().arrive_after_copies();
+#pragma unroll
+    for (int i = 0; i < gatherers; ++i) pipeline.advance();
   }
   commit_copies();
   wait_for_copies<0>();
 }
 
 template <DType X, int Tokens>
-SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[128], const Plan& plan, Pipeline& pipeline,
-                                    int steps, int half) {
+SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[128], Pipeline& pipeline, int steps,
+                                    int half) {
+  const bool releases = kept_in_register(lane_index()) == 0;
+  Barrier previous = pipeline.empty();
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    const uint64_t x = matrix_descriptor(pipeline.stage(), run_bytes, 1024, true);
+    const uint64_t w = matrix_descriptor(
+        pipeline.stage() + Tokens / 64 * run_bytes + half * gather::step_bytes, 128, 256, false);
     pipeline.wait_until_full();
     fence_async_proxy();
-    const uint32_t stage = stage_address(plan, pipeline);
-    const uint64_t x = matrix_descriptor(stage, run_bytes, 1024, true);
-    const uint64_t w = matrix_descriptor(
-        stage + Tokens / 64 * run_bytes + half * gather::step_bytes, 128, 256, false);
     begin_products();
     wgmma<X, Tokens>(sums, w, x, 1);
     wgmma<X, Tokens>(sums, w + (gather::step_bytes / 2 >> 4), x + (run_bytes / 2 >> 4), 1);
     commit_products();
     wait_for_products<1>();
-    if (step > 0 && lane_index() == 0) pipeline.previous_empty().arrive();
+    if (step > 0 && releases) previous.arrive();
+    previous = pipeline.empty();
   }
   wait_for_products<0>();
-  if (steps > 0 && lane_index() == 0) pipeline.previous_empty().arrive();
+  if (steps > 0 && releases) previous.arrive();
   settle(sums);
 }
 
@@ -148,70 +163,120 @@ SIEVELET_DEVICE void with_tokens(const Plan& plan, Body body) {
   });
 }
 
-SIEVELET_DEVICE void consume(const Product& product, const Program& program, Pipeline pipeline,
-                             int warp) {
-  const Plan& plan = product.plan;
-  const WarpStaging staging(
-      shared_memory() + plan.stages * gather::stage_bytes(plan.tile_tokens, plan.tile_features) +
-      warp * warp_staging_bytes);
-  const bool in_turn = takes_turns(plan);
+// A warp has 16 features. Its sum i is of feature i / 2 % 2 * 8 onwards, and token i / 4 * 8
+// onwards.
+
+SIEVELET_DEVICE void interpret(const Block& block, const StripTile& tile, int feature, int warp,
+                               const uint32_t (&sums)[128]) {
+  const Product& product = block.product;
+  const WarpStaging staging(shared_memory() + block.staging(warp));
+#pragma unroll 1
+  for (int chunk = 0; chunk < block.plan.tile_tokens / 64; ++chunk) {
+    if (tile.token + chunk * 64 >= product.x.columns) break;
+    with_constant<8>(2 * chunk + product.features_are_columns, [&](auto constant) {
+      constexpr int at = decltype(constant)::value;
+#pragma unroll
+      for (int i = 0; i < 32; i += 2) {
+        const int within = lane_index() / 4 + i / 2 % 2 * 8;
+        const int token = lane_index() % 4 * 2 + i / 4 * 8;
+        const float2 pair = {distinct_copy<at>(sums[at / 2 * 32 + i]),
+                             distinct_copy<at>(sums[at / 2 * 32 + i + 1])};
+        if constexpr (at % 2 == 0) {
+          reinterpret_cast<float2&>(staging.at<64>(within, token)) = pair;
+        } else {
+          staging.at<16>(token, within) = pair.x;
+          staging.at<16>(token + 1, within) = pair.y;
+        }
+      }
+    });
+    staging.finish_patch(block.program, tile.patch(product, feature, 16, chunk * 64, 64), 0);
+  }
+}
+
+SIEVELET_DEVICE void take_shortcut(const Block& block, const StripTile& tile, int feature, int warp,
+                                   const uint32_t (&sums)[128], const WarpTerms& terms) {
+  const Program& program = block.program;
+  const uint32_t staging = block.memory + block.staging(warp);
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    const int tokens = min(128, block.plan.tile_tokens - part * 128);
+    if (tokens <= 0) break;
+    float values[64];
+#pragma unroll
+    for (int i = 0; i < 64; ++i) values[i] = __uint_as_float(sums[part * 64 + i]);
+    if (program.reads_arrays) {
+      const float biases[2] = {terms.bias(lane_index() / 4), terms.bias(lane_index() / 4 + 8)};
+#pragma unroll
+      for (int i = 0; i < 64; ++i) values[i] += biases[i / 2 % 2];
+    }
+    activate_common(program.shortcut.activation, values);
+    uint32_t pairs[32];
+    round_pairs(program.out.dtype, values, pairs);
+    const Patch patch = tile.patch(block.product, feature, 16, part * 128, tokens);
+    with_constant<2>(block.product.features_are_columns, [&](auto constant) {
+      constexpr bool by_token = decltype(constant)::value == 1;
+      const HalfStaging<by_token ? 16 : 128> rows{staging};
+#pragma unroll
+      for (int i = 0; i < 32; i += 4) {
+        store_matrices<by_token>({pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]},
+                                 [&](int matrix, int row) {
+                                   const int run = (i + matrix) / 2;
+                                   return by_token ? rows.at(8 * run + row, matrix % 2)
+                                                   : rows.at(matrix % 2 * 8 + row, run);
+                                 });
+      }
+      rows.store(program, patch);
+    });
+  }
+}
+
+template <bool Short>
+SIEVELET_DEVICE void consume(Block block, int warp) {
+  const Product& product = block.product;
+  const Plan& plan = block.plan;
+  const bool in_turn = block.takes_turns();
   const int half = in_turn ? 0 : warp / 4;
-  wait_for_previous_kernel();
   for (int turn = in_turn ? warp / 4 : 0;; turn += in_turn ? 2 : 1) {
     const int index = blockIdx.x + turn * gridDim.x;
     if (index >= plan.tiles) break;
     const StripTile tile(product, index);
     const int feature = weight_array<int32_t>(product, product.layout.order)[tile.across] +
                         half * gather::features + warp % 4 * 16;
-    if (program.reads_arrays) {
-      prefetch_operands(program, tile.patch(product, feature, 16, 0, plan.tile_tokens));
-    }
-    if (in_turn && turn > 0) {
-      pipeline.skip(StripTile(product, index - gridDim.x).steps);
-      turns_of(plan).wait_for(turn);
+    if (turn < 2) wait_for_previous_kernel();
+    const WarpTerms terms = Short ? WarpTerms(product, block.program, tile, feature) : WarpTerms();
+    if (!Short && block.program.reads_arrays) {
+      prefetch_operands(block.program, tile.patch(product, feature, 16, 0, plan.tile_tokens));
     }
     uint32_t sums[128] = {};
     settle(sums);
+    if (in_turn && turn > 0) {
+      block.pipeline.skip(StripTile(product, index - gridDim.x).steps);
+      block.turns.wait_for(turn);
+    }
     with_dtype<DType::float16, DType::bfloat16>(product.x.dtype, [&](auto x_type) {
       with_tokens(plan, [&](auto tokens) {
-        multiply_steps<decltype(x_type)::value, decltype(tokens)::value>(sums, plan, pipeline,
+        multiply_steps<decltype(x_type)::value, decltype(tokens)::value>(sums, block.pipeline,
                                                                          tile.steps, half);
       });
     });
-    if (in_turn) turns_of(plan).pass_on(turn);
-#pragma unroll 1
-    for (int chunk = 0; chunk < plan.tile_tokens / 64; ++chunk) {
-      if (tile.token + chunk * 64 >= product.x.columns) break;
-      with_constant<8>(2 * chunk + product.features_are_columns, [&](auto constant) {
-        constexpr int at = decltype(constant)::value;
-#pragma unroll
-        for (int i = 0; i < 32; i += 2) {
-          const int within = lane_index() / 4 + i / 2 % 2 * 8;
-          const int token = lane_index() % 4 * 2 + i / 4 * 8;
-          const float2 pair = {distinct_copy<at>(sums[at / 2 * 32 + i]),
-                               distinct_copy<at>(sums[at / 2 * 32 + i + 1])};
-          if constexpr (at % 2 == 0) {
-            reinterpret_cast<float2&>(staging.at<64>(within, token)) = pair;
-          } else {
-            staging.at<16>(token, within) = pair.x;
-            staging.at<16>(token + 1, within) = pair.y;
-          }
-        }
-      });
-      staging.finish_patch(program, tile.patch(product, feature, 16, chunk * 64, 64), tile.split);
+    if (in_turn) block.turns.pass_on(turn);
+    if (plan.cluster > 1 && !add_across_cluster(sums, plan.tile_tokens / 2, false, block.memory,
+                                                plan.cluster, warp, in_turn ? 4 : 8)) {
+      break;
     }
+    if constexpr (Short) take_shortcut(block, tile, feature, warp, sums, terms);
+    if constexpr (!Short) interpret(block, tile, feature, warp, sums);
   }
 }
 
+template <bool Short>
 __global__ void __launch_bounds__(threads, 1)
     gather_kernel(const __grid_constant__ Product product,
                   const __grid_constant__ Program program) {
-  const Plan& plan = product.plan;
-  const Pipeline pipeline(shared_address(shared_memory()) + plan.shared_bytes - barrier_bytes,
-                          plan.stages);
+  const Block block{product, program};
   if (threadIdx.x == 0) {
-    pipeline.initialize(32 + 1, takes_turns(plan) ? 4 : 8);
-    turns_of(plan).initialize(4);
+    block.pipeline.initialize(32 + 1, block.takes_turns() ? 4 : 8);
+    block.turns.initialize(4);
     publish_barriers();
   }
   __syncthreads();
@@ -219,20 +284,24 @@ __global__ void __launch_bounds__(threads, 1)
 
   const int warp = warp_index();
   if (warp < gatherers) {
-    shrink_registers<40>();
-    with_tokens(
-        plan, [&](auto tokens) { gather_steps<decltype(tokens)::value>(product, pipeline, warp); });
+    shrink_registers<Short ? 88 : 40>();
+    with_tokens(block.plan, [&](auto tokens) {
+      gather_steps<decltype(tokens)::value>(product, block.pipeline, warp);
+    });
   } else {
-    grow_registers<232>();
-    consume(product, program, pipeline, warp - gatherers);
+    grow_registers<Short ? 208 : 232>();
+    consume<Short>(block, warp - gatherers);
   }
 }
 
 }  // namespace
 
 void gather_sm90(const Context& context, const Product& product, const Program& program) {
-  launch<gather_kernel>(context, {product.plan.blocks, threads, product.plan.shared_bytes}, product,
-                        program);
+  const Plan& plan = product.plan;
+  const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
+  if (has_sparse_shortcut(program))
+    return launch<gather_kernel<true>>(context, geometry, product, program);
+  launch<gather_kernel<false>>(context, geometry, product, program);
 }
 
 }  // namespace sievelet::cuda

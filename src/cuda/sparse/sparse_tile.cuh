@@ -17,20 +17,29 @@ SIEVELET_DEVICE const T* weight_array(const Product& product, size_t offset) {
 
 /// Tiles go across the features first, so that those which run together share their tokens.
 struct SparseTile {
-  int across;  ///< which of the tiles across the features, in the weight's order
-  int split;
+  int across;     ///< which of the tiles across the features, in the weight's order
+  int split = 0;  ///< of K, through the workspace
+  int rank = 0;   ///< in a cluster that splits K
   int token;
-  int matrix;
+  int matrix = 0;
 
   SIEVELET_DEVICE SparseTile(const Product& product, uint32_t index) {
-    const uint32_t feature_tiles = product.plan.feature_tiles;
-    const uint32_t token_tiles = product.plan.token_tiles;
-    across = index % feature_tiles;
-    index /= feature_tiles;
-    split = index % product.plan.splits;
-    index /= product.plan.splits;
-    token = index % token_tiles * product.plan.tile_tokens;
-    matrix = index / token_tiles;
+    const Plan& plan = product.plan;
+    const auto take = [&index](uint32_t count) {
+      const uint32_t digit = index % count;
+      index /= count;
+      return digit;
+    };
+    if (plan.cluster > 1) rank = take(plan.cluster);
+    across = take(plan.feature_tiles);
+    if (plan.splits > 1) split = take(plan.splits);
+    if (product.x.batch > 1) matrix = index / plan.token_tiles;
+    token = (index - matrix * plan.token_tiles) * plan.tile_tokens;
+  }
+
+  /// This tile's part of `count` steps along K.
+  [[nodiscard]] SIEVELET_DEVICE Share share_of(const Product& product, int count) const {
+    return {count, split + rank, product.plan.splits * product.plan.cluster};
   }
 
   /// The rectangle of the result that has these features, and tokens counted from the tile's.

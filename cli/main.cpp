@@ -1,0 +1,110 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "commands.hpp"
+#include "device/gpu.hpp"
+#include "sievelet/error.hpp"
+
+namespace sievelet::cli {
+namespace {
+
+void print_info() {
+  std::cout << "sievelet " << version() << '\n';
+  const std::vector<Device> usable = devices();
+  for (const Device device : usable) std::cout << device << ": " << describe(device) << '\n';
+  if (usable.size() > 1) return;
+  std::cout << "cuda: none; "
+            << (gpu::all().empty() ? gpu::absence() : "compute capability 8.0 is the least")
+            << '\n';
+}
+
+template <class Command>
+CLI::App* add_command(CLI::App& app, const char* name, const char* summary, Command& command) {
+  CLI::App* added = app.add_subcommand(name, summary);
+  added->add_option("--device", command.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
+  return added->callback([&command] { command.run(); });
+}
+
+void add_nms(CLI::App& app, NmsCommand& nms) {
+  CLI::App* flags = add_command(app, "nms", "Print the indices of the boxes that NMS keeps", nms);
+  flags
+      ->add_option("boxes", nms.boxes,
+                   ".npy or .csv rows of 4 coordinates, a score and a class; or COCO results .json")
+      ->required();
+  flags->add_option("scores", nms.scores, ".npy, if the boxes' file has none");
+  flags->add_option("--classes", nms.classes, ".npy; only boxes of one class suppress each other");
+  flags->add_option("--iou,--iou-threshold", nms.iou_threshold)->capture_default_str();
+  flags->add_option("--score-threshold", nms.score_threshold, "Only greater scores take part");
+  flags->add_option("--top-k", nms.top_k, "Only the best so many take part");
+  flags->add_option("--max-out", nms.max_out, "Keep at most so many of each image");
+  flags->add_option("--box-format", nms.box_format, "By default xyxy, or xywh for COCO")
+      ->check(CLI::IsMember({"xyxy", "xywh", "cxcywh"}));
+  flags->add_flag("--agnostic", nms.agnostic, "Ignore the classes");
+  flags->add_option("-o,--output", nms.output, "Write .npy, or text, in place of printing");
+}
+
+void add_spmm(CLI::App& app, SpmmCommand& spmm) {
+  CLI::App* flags =
+      add_command(app, "spmm", "Multiply a sparse matrix by a dense one, and time it", spmm);
+  flags->add_option("matrix", spmm.matrix, ".smtx, .mtx or .npy, [N, K]")->required();
+  flags->add_option("x", spmm.x, ".npy, [K, T]; by default random");
+  flags->add_option("--vector", spmm.widen, "Repeat each entry down so many rows")
+      ->capture_default_str();
+  flags->add_option("--tokens", spmm.tokens, "T, for a random x")
+      ->capture_default_str()
+      ->check(CLI::PositiveNumber);
+  flags->add_option("--dtype", spmm.dtype, "By default float16 for an x of that type, else float32")
+      ->check(CLI::IsMember({"auto", "float16", "float32"}));
+  flags->add_option("-o,--output", spmm.output, "Write the product as .npy");
+}
+
+void add_explain(CLI::App& app, ExplainCommand& explain) {
+  CLI::App* flags =
+      add_command(app, "explain", "Say which kernel a product would take, and why", explain);
+  const CLI::Range extent(std::int64_t{0}, std::int64_t{1} << 30);
+  flags->add_option("op", explain.op)->required()->check(CLI::IsMember({"linear", "spmm"}));
+  flags->add_option("tokens", explain.tokens)->required()->check(extent);
+  flags->add_option("features", explain.features, "N")->required()->check(extent);
+  flags->add_option("depth", explain.depth, "K")->required()->check(extent);
+  flags->add_option("--dtype", explain.dtype)
+      ->capture_default_str()
+      ->check(CLI::IsMember({"int8", "float16", "bfloat16", "float32"}));
+  flags->add_option("--sparsity", explain.sparsity, "In the pruner's pattern")
+      ->capture_default_str();
+  flags->add_option("--vector", explain.vector)->capture_default_str();
+}
+
+int run(int count, char** arguments) {
+  CLI::App app("Fused int8 layers, column-vector-sparse layers and non-maximum suppression",
+               "sievelet");
+  app.set_version_flag("--version", std::string(version()));
+  app.require_subcommand(1);
+  app.add_subcommand("info", "Print the version, the devices and their kernels")
+      ->callback(print_info);
+  NmsCommand nms;
+  SpmmCommand spmm;
+  ExplainCommand explain;
+  BenchCommand bench;
+  add_nms(app, nms);
+  add_spmm(app, spmm);
+  add_explain(app, explain);
+  add_command(app, "bench", "Time the three operators on this machine", bench)
+      ->add_flag("--json", bench.json, "Print JSON in place of a table");
+  CLI11_PARSE(app, count, arguments);
+  if (!std::cout.flush()) throw Error(Error::Kind::value, "the output could not be written");
+  return 0;
+}
+
+}  // namespace
+}  // namespace sievelet::cli
+
+int main(int count, char** arguments) {
+  try {
+    return sievelet::cli::run(count, arguments);
+  } catch (const std::bad_alloc&) {
+    std::cerr << "sievelet: there is not enough memory\n";
+  } catch (const std::exception& error) {
+    std::cerr << "sievelet: " << error.what() << '\n';
+  }
+  return 1;
+}

@@ -1,0 +1,93 @@
+#include <algorithm>
+#include <iostream>
+#include <numeric>
+
+#include "box_files.hpp"
+#include "commands.hpp"
+#include "core/checks.hpp"
+#include "formats/npy.hpp"
+#include "formats/text.hpp"
+#include "workbench/inputs.hpp"
+
+namespace sievelet::cli {
+namespace {
+
+/// Some rows of a host array, on a device.
+Array gathered(const View& array, const std::vector<int64_t>& rows, Device device) {
+  Shape shape = array.shape;
+  shape[0] = std::ssize(rows);
+  const Array chosen(array.dtype, shape);
+  auto to = chosen.bytes().begin();
+  for (const int64_t row : rows) {
+    const Array one = Array::copy_of(array.select(0, row));
+    to = std::ranges::copy(one.bytes(), to).out;
+  }
+  return Array::copy_of(chosen, device);
+}
+
+std::vector<int64_t> keep_among(const NmsCommand& command, const BoxFile& file,
+                                const std::vector<int64_t>& rows, Device device) {
+  const Array boxes = gathered(file.boxes, rows, device);
+  const Array scores = gathered(*file.scores, rows, device);
+  const Array classes = file.classes ? gathered(*file.classes, rows, device) : Array();
+  const int64_t most = std::min(std::ssize(rows), command.max_out.value_or(std::ssize(rows)));
+  const Array indices(DType::int64, {most}, device);
+  const Array count(DType::int64, {}, device);
+  const Array workspace(DType::uint8, {int64_t(nms_workspace(device, 1, std::ssize(rows)))},
+                        device);
+  nms({.device = device, .workspace = workspace.bytes()}, boxes, scores, {indices, count},
+      {.iou_threshold = command.iou_threshold,
+       .classes = file.classes ? std::optional<View>(classes) : std::nullopt,
+       .box_format = file.format,
+       .score_threshold = command.score_threshold,
+       .top_k = command.top_k});
+  const Array kept = Array::copy_of(indices.slice(0, 0, Array::copy_of(count).as<int64_t>()[0]));
+  std::vector<int64_t> sources;
+  for (const int64_t index : kept.as<int64_t>()) sources.push_back(rows[index]);
+  return sources;
+}
+
+}  // namespace
+
+void NmsCommand::run() const {
+  const Device chosen = workbench::choose_device(device);
+  if (max_out && *max_out < 0) fail("--max-out is ", *max_out, "; expected 0 or more");
+  BoxFile file = read_boxes(boxes);
+  const int64_t count = file.boxes.shape[0];
+  const auto read_column = [count](const std::string& path, std::optional<View>& column) {
+    if (path.empty()) return Array();
+    Array values = formats::read_npy(path);
+    check_shape(path, values.shape, {count});
+    column = values;
+    return values;
+  };
+  const Array own_scores = read_column(scores, file.scores);
+  const Array own_classes = read_column(classes, file.classes);
+  if (!file.scores) fail(boxes, ": has no scores; expected a fifth column, or a second file");
+  if (agnostic) file.classes.reset();
+  if (box_format) {
+    file.format = box_format == "xyxy"   ? BoxFormat::xyxy
+                  : box_format == "xywh" ? BoxFormat::xywh
+                                         : BoxFormat::cxcywh;
+  }
+  if (file.images.empty()) {
+    auto& rows = file.images.emplace_back(count);
+    std::iota(rows.begin(), rows.end(), 0);
+  }
+
+  std::vector<int64_t> kept;
+  for (const auto& rows : file.images)
+    std::ranges::copy(keep_among(*this, file, rows, chosen), std::back_inserter(kept));
+  std::string lines;
+  for (const int64_t index : kept) lines += std::to_string(index) + '\n';
+  if (output.empty()) {
+    std::cout << lines;
+  } else if (formats::lower_case(output).ends_with(".npy")) {
+    formats::write_npy(output, {kept.data(), DType::int64, {std::ssize(kept)}});
+  } else {
+    formats::write_file(output, lines);
+  }
+  std::cerr << "kept " << kept.size() << " of " << count << " boxes, on " << chosen << '\n';
+}
+
+}  // namespace sievelet::cli

@@ -1,0 +1,42 @@
+// Random inputs for the commands that time things, and a check of their outputs.
+#pragma once
+
+#include <random>
+#include <string>
+
+#include "sievelet/sievelet.hpp"
+
+namespace sievelet::workbench {
+
+/// A device by name; "auto" is the first GPU, or else the CPU.
+Device choose_device(const std::string& name);
+
+/// A host array of any real type as another float type, on `device`.
+Array converted(const View& array, DType dtype, Device device);
+
+class Inputs {
+ public:
+  explicit Inputs(unsigned seed = 1) : random_(seed) {}
+
+  /// On the host. Floats lie between -1 and 1.
+  Array array(DType dtype, const Shape& shape);
+
+  /// Strips that each keep random columns, with values that float16 holds exactly.
+  Matrix pattern(std::int64_t rows, std::int64_t columns, int vector, double density);
+  void randomize(Matrix& matrix);
+
+  /// `[count, 5]` on the host: corners that crowd round a few objects, then a score.
+  Array boxes(std::int64_t count);
+
+ private:
+  float uniform(float low, float high) {
+    return std::uniform_real_distribution(low, high)(random_);
+  }
+
+  std::mt19937 random_;
+};
+
+/// Whether `y` is `w * x` to within its type's rounding. Of a large product a sample is checked.
+bool is_product(const View& w, const View& x, const View& y);
+
+}  // namespace sievelet::workbench

@@ -1,0 +1,97 @@
+// The planner, for GPUs that need not be here.
+#include <gtest/gtest.h>
+
+#include "plan/nms.hpp"
+#include "plan/product.hpp"
+
+namespace sievelet {
+namespace {
+
+const DeviceFacts h100{Architecture::sm90, "H100", 90, 132, 232'448, 50 << 20, 1690, 1980};
+const DeviceFacts a100{Architecture::sm80, "A100", 80, 108, 166'912, 40 << 20, 1100, 1410};
+const DeviceFacts a10{Architecture::sm80, "A10", 86, 72, 101'376, 6 << 20, 354, 1695};
+
+Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int features, int depth,
+                  double density = 0.25) {
+  const auto [format, strip] = choose_format(device.architecture, dtype, vector, 1);
+  Layout layout{format, dtype, features, depth, strip};
+  const int slots = format == Format::strips  ? 1
+                    : format == Format::bands ? 32 / size_of(dtype)
+                                              : 32;
+  layout.longest = ceil_div(static_cast<int>(depth * density), slots);
+  layout.steps =
+      layout.longest * ceil_div(features, format == Format::bands ? 32 : std::max(strip, 1));
+  layout.bytes =
+      static_cast<size_t>((vector == 0 ? 1 : density) * features * depth * size_of(dtype));
+  return layout;
+}
+
+void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) {
+  const Plans plans = candidate_plans(device, layout, {.tokens = tokens});
+  EXPECT_NE(plans.begin(), plans.end());
+  for (const Plan& plan : plans) {
+    SCOPED_TRACE(describe(plan));
+    EXPECT_LE(plan.shared_bytes, device.shared_bytes);
+    EXPECT_GE(int64_t{plan.token_tiles} * plan.tile_tokens, tokens);
+    EXPECT_GE(int64_t{plan.feature_tiles} * plan.tile_features, layout.features);
+    EXPECT_GT(plan.blocks, 0);
+    EXPECT_EQ(plan.blocks % plan.cluster, 0);
+    EXPECT_GT(plan.microseconds, 0);
+    if (plan.splits == 1) continue;
+    EXPECT_LE(plan.splits * int64_t{round_up(tokens, 8)} * round_up(layout.features, 8),
+              most_split_sums(device));
+  }
+}
+
+TEST(Planner, EveryCandidateFitsItsDevice) {
+  for (const DeviceFacts* device : {&h100, &a100, &a10}) {
+    for (const int vector : {0, 1, 8, 32, 64, 128}) {
+      for (const int features : {1, 1000, 50'257}) {
+        for (const int depth : {5, 768, 13'653}) {
+          for (const int tokens : {1, 63, 65, 300, 100'000}) {
+            expect_to_fit(*device, layout_for(*device, DType::int8, vector, features, depth),
+                          tokens);
+            expect_to_fit(*device, layout_for(*device, DType::float16, vector, features, depth),
+                          tokens);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, FewTilesSplitK) {
+  const auto plan = [](const DeviceFacts& device, int tokens, int features, int depth) {
+    return plan_product(device, layout_for(device, DType::int8, 0, features, depth),
+                        {.tokens = tokens});
+  };
+  EXPECT_EQ(plan(h100, 4096, 4096, 4096).kernel, Kernel::dense_persistent);
+  EXPECT_EQ(plan(h100, 300, 1024, 12'544).kernel, Kernel::dense_cluster);
+  EXPECT_GT(plan(h100, 300, 1024, 12'544).cluster, 1);
+  EXPECT_GT(plan(a100, 300, 1024, 12'544).splits, 1);
+}
+
+TEST(Planner, KnowsWhenDenseIsFaster) {
+  const ProductSize size{.tokens = 4096};
+  const auto gain = [&](int vector, double density) {
+    const Layout layout = layout_for(h100, DType::float16, vector, 4096, 4096, density);
+    return dense_microseconds(h100, layout, size) / plan_product(h100, layout, size).microseconds;
+  };
+  EXPECT_GT(gain(32, 0.25), 1.5);
+  EXPECT_LT(gain(8, 0.75), 1);
+  EXPECT_LT(gain(1, 0.25), 1);
+}
+
+TEST(Planner, NmsScratchCoversSmallerJobsAndIsLinear) {
+  const size_t most = most_nms_bytes(h100, 200, 5000, 1);
+  for (const int images : {1, 2, 66, 132, 200}) {
+    const NmsPlan plan =
+        plan_nms(h100, {.images = images, .box_count = 5000, .top_k = 9, .max_out = 5000});
+    EXPECT_LE(plan.bytes(), most);
+    EXPECT_LE(plan.teams * plan.team_size, h100.processors);
+  }
+  EXPECT_LT(most_nms_bytes(h100, 1, 1'000'000, 1), size_t{256} << 20);
+}
+
+}  // namespace
+}  // namespace sievelet
