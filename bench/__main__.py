@@ -13,7 +13,7 @@ import sievelet as sv
 from .report import Table
 
 GPU_SUITES = ["int8", "sparse", "nms"]
-OTHER_SUITES = ["clasp", "models", "plans", "cpu"]
+OTHER_SUITES = ["clasp", "models", "plans"]
 
 
 def main() -> None:
@@ -29,16 +29,15 @@ def main() -> None:
     suites = options.suites or GPU_SUITES
     if unknown := set(suites) - {*GPU_SUITES, *OTHER_SUITES}:
         parser.error(f"there is no suite {unknown.pop()}")
-    device = "cpu" if suites == ["cpu"] else "cuda:0"
-    if device not in sv.devices():
-        parser.error("there is no GPU; `python -m bench cpu` needs none")
+    if "cuda:0" not in sv.devices():
+        parser.error("there is no GPU; `sievelet bench` times the CPU")
 
     torch.manual_seed(0)
-    machine = f"{sv.devices()[device]}; torch {torch.__version__}"
+    machine = f"{sv.devices()['cuda:0']}; torch {torch.__version__}"
     print(machine)
     tables: list[Table] = []
     for suite in suites:
-        with torch.device("cpu" if suite == "cpu" else "cuda"):
+        with torch.device("cuda"):
             for table in importlib.import_module(f"bench.{suite}").run(options):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append(table)

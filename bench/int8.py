@@ -129,11 +129,12 @@ def epilogue_costs(options: argparse.Namespace) -> Table:
     size = (4096, 4096, 4096)
     terms = rotate(lambda: random_terms(size), bytes_of(size))
     sets = layer_sets(terms)
-    heavy = [
+    heavy: list[Any] = [
         (*s[:3], sv.Epilogue().gelu().add(t[-1]).quantize(0.05))
         for s, t in zip(sets, terms, strict=True)
     ]
-    floats = sv.linear(*sets[0][:3], sv.Epilogue().gelu().add(terms[0][-1]))
+    x, w, bias, _ = sets[0]
+    floats = sv.linear(x, w, bias, sv.Epilogue().gelu().add(terms[0][-1]))
     check(sv.linear(*heavy[0]).values, sv.quantize(floats, 0.05).values, 0)
     bare = {"sievelet, bare": device_us(layer, [s[:2] for s in sets])}
     if options.cutlass:

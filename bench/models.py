@@ -24,7 +24,7 @@ def step(model: Any, images: list[torch.Tensor]) -> None:
         "boxes": images[0].new_tensor([[90, 60, 400, 500]]),
         "labels": torch.tensor([3], device="cuda"),
     }
-    sum(model(images, [target] * len(images)).values()).backward()
+    torch.stack(list(model(images, [target] * len(images)).values())).sum().backward()
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:

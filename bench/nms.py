@@ -147,7 +147,8 @@ def graph_table() -> Table:
             detect = functools.partial(
                 sv.detect, score_threshold=threshold, iou_threshold=0.45, multi_label=multi_label
             )
-            work = f"`detect`, YOLO's 8400 × 80 to 300, score {threshold}{', multi-label' * multi_label}"
+            work = f"`detect`, YOLO's 8400 × 80 to 300, score {threshold}"
+            work += ", multi-label" * multi_label
             table.add(work, device_us(detect, heads), {})
     million = proposals(1_000_000)
     torch.cuda.reset_peak_memory_stats()

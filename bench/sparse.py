@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -103,6 +104,7 @@ def prepared(cases: list[Case]) -> Iterator[tuple[Case, list[tuple[Any, ...]]]]:
 
 
 def csr_table(options: argparse.Namespace) -> Table:
+    warnings.filterwarnings("ignore", "Sparse")
     table = Table("CSR on the DLMC patterns, 256 columns", has_mean=True)
     for path in sorted(options.shared.glob("sparse/dlmc/*.smtx")):
         pattern = torch.from_numpy(sv.read_matrix(path).to_dense()).cuda()

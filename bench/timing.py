@@ -1,5 +1,6 @@
 """How everything is timed."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -43,13 +44,9 @@ def device_us(call: Callable[..., object], sets: Sequence[Sequence[Any]]) -> flo
     return float(statistics.median(times) * 1e3 / len(calls))
 
 
-_streams: list[torch.cuda.Stream] = []
-
-
+@functools.cache
 def _capture_stream() -> torch.cuda.Stream:
-    if not _streams:
-        _streams.append(torch.cuda.Stream())
-    return _streams[0]
+    return torch.cuda.Stream()
 
 
 def without_default_device() -> Any:
@@ -59,14 +56,13 @@ def without_default_device() -> Any:
 
 def host_us(call: Callable[[], object], repeats: int = 15) -> float:
     """The median time by the host's clock round a call and the wait for it."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     times = []
     with without_default_device():
         for _ in range(repeats + 2):
-            wait()
+            torch.cuda.synchronize()
             start = time.perf_counter()
             call()
-            wait()
+            torch.cuda.synchronize()
             times.append((time.perf_counter() - start) * 1e6)
     return statistics.median(times[2:])
 

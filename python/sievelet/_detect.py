@@ -9,7 +9,7 @@ from ._frameworks import framework_of
 from ._native import ScoreActivation
 from ._nms import BOX_FORMATS
 
-_ACTIVATIONS = {None: ScoreActivation.none, **ScoreActivation.__members__}
+_ACTIVATIONS = {None: ScoreActivation.none} | dict(ScoreActivation.__members__)
 
 
 class Detections(NamedTuple):
@@ -19,7 +19,7 @@ class Detections(NamedTuple):
     scores: Array
     classes: Array
     indices: Array
-    count: Array  # type: ignore[assignment]
+    count: Array
 
 
 def _reals(name: str, values: Any, count: int) -> list[float]:

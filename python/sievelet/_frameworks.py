@@ -43,7 +43,11 @@ class Framework:
             return array
         if hasattr(array, "detach"):
             return array.detach()
-        return array.__dlpack__(stream=-1) if _root_module(type(array)) == "cupy" else array
+        if _root_module(type(array)) == "cupy":
+            return array.__dlpack__(stream=-1)
+        # nanobind looks for the method on the type alone.
+        on_instance = hasattr(array, "__dlpack__") and not hasattr(type(array), "__dlpack__")
+        return array.__dlpack__() if on_instance else array
 
 
 class Torch(Framework):
@@ -55,10 +59,15 @@ class Torch(Framework):
         self._device = functools.cache(
             lambda i: self._torch.device("cpu" if i < 0 else f"cuda:{i}")
         )
+        # The quickest way to an empty tensor is from another of its type and device.
+        self._model = functools.cache(
+            lambda device, dtype: self._torch.empty(
+                0, dtype=getattr(self._torch, dtype), device=self._device(device)
+            )
+        )
 
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
-        torch = self._torch
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device(device))
+        return self._model(device, dtype).new_empty(shape)
 
     def stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)

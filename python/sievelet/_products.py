@@ -13,7 +13,7 @@ _QUANTIZE = _native.Step.quantize
 
 
 def native_arguments(
-    feature_major: bool, x: Any, w: Weight, bias: Array | None, epilogue: Epilogue | None
+    feature_major: bool, x: Any, w: object, bias: Array | None, epilogue: object
 ) -> tuple[Any, bool, Any, _native.Weight, Any, tuple[Any, ...]]:
     if not isinstance(w, Weight):
         raise TypeError(f"w is a {type(w).__name__}; expected a Weight, from sievelet.pack")

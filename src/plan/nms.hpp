@@ -17,6 +17,8 @@ inline constexpr int64_t max_candidates = int64_t{1} << 26;
 struct NmsPlan {
   int teams = 1;
   int team_size = 1;
+  /// Small teams on Hopper are clusters, which start and meet sooner than a cooperative launch.
+  bool clustered = false;
 
   // Offsets in a team's scratch.
   size_t counters = 0;  ///< `fixed_counters`, then one for each list

@@ -20,7 +20,7 @@ constexpr double wgmma_half_rate = 1650;
 constexpr double mma_int8_rate = 2100;
 
 /// From a kernel's start to its first product, and from its last store to the next kernel.
-constexpr double launch_clocks = 3000;
+constexpr double launch_clocks = 4000;
 /// One thread's way through the epilogue, which is mostly waiting.
 constexpr double finish_clocks = 900;
 
@@ -109,8 +109,11 @@ class Planner {
     const double bytes =
         static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums * 2;
     const double memory = bytes / (device_.bytes_per_clock * memory_efficiency);
+    const auto fourth = [](double x) { return x * x * x * x; };
     // Two bounds that are close hold each other up.
-    clocks = launch_clocks + std::sqrt(std::hypot(clocks * clocks, memory * memory));
+    clocks = launch_clocks + std::sqrt(std::sqrt(fourth(clocks) + fourth(memory)));
+    if (plan.cluster > 1 && !is_dense(layout_.format))
+      clocks += 1500.0 * plan.cluster + 25 * plan.tile_tokens;
     if (plan.splits > 1) {
       clocks +=
           launch_clocks + 2 * plan.splits * sums * 4 / feed_bytes_per_clock / device_.processors;
@@ -130,22 +133,25 @@ class Planner {
   }
 
   void plan_persistent() {
-    for (const int cluster : {1, 2}) {
-      Plan plan = tiled(Kernel::dense_persistent, 128, 128);
+    for (const auto& [tokens, cluster] : {std::pair{128, 1}, {128, 2}, {256, 2}}) {
+      Plan plan = tiled(Kernel::dense_persistent, tokens, 128);
       plan.cluster = cluster;
       plan.feature_tiles = round_up(plan.feature_tiles, cluster);
       plan.tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
       plan.blocks =
           std::min<int64_t>(plan.tiles, device_.processors - device_.processors % cluster);
-      plan.stages = blocks::persistent_stages;
-      plan.shared_bytes = plan.stages * blocks::stage_bytes(128, 128) +
+      plan.stages = blocks::persistent_bytes / blocks::stage_bytes(tokens, 128);
+      plan.shared_bytes = blocks::persistent_bytes +
                           blocks::persistent_term_stages * blocks::terms_bytes + barrier_bytes;
-      const double loaded = 128 + 128.0 / cluster;
+      // With every processor loading at once, the L2 gives each less than it could take.
+      const double feed = std::min(60.0, 4000.0 / static_cast<double>(plan.blocks));
+      const double loaded = 128 + tokens / (cluster == 1 ? 1.0 : 2.0);
       const double products = layout_.depth_tiles() * depth_tile *
-                              std::max(128 * 128 / wgmma_int8_rate, loaded / feed_bytes_per_clock);
-      const double finishing = 4 * finish_clocks;
-      const double turn = std::max(products, (products + finishing) / 2);
-      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 800);
+                              std::max(tokens * 128 / wgmma_int8_rate, loaded / feed);
+      const double finishing = (tokens == 128 ? 7 : 8) * finish_clocks;
+      const double turn =
+          tokens == 128 ? std::max(products, (products + finishing) / 2) : products + finishing;
+      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200);
     }
   }
 
@@ -156,7 +162,7 @@ class Planner {
         if (size_.fused_gate != 0 && features == 64) continue;
         const Plan plan =
             tiled(Kernel::dense_cluster, std::min(widest, round_up(size_.tokens, 8)), features);
-        for (const int cluster : {1, 2, 3, 4, 5, 8}) {
+        for (const int cluster : {1, 2, 4, 8}) {
           const bool overfills = cluster > 1 && plan.tiles * cluster > cluster_slots(cluster, 2);
           if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
         }
@@ -179,13 +185,15 @@ class Planner {
     plan.shared_bytes =
         std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;
 
-    const double sharing = rounds(plan.blocks);
+    const auto sharing = static_cast<double>(ceil_div(plan.blocks, cluster_slots(cluster, 1)));
     const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
                                   stage_bytes / feed_bytes_per_clock, 170 / sharing});
     const int chunks = ceil_div(plan.tile_features / 32, cluster);
-    const double exchange = cluster == 1 ? 0 : 700 + plan.tile_tokens * plan.tile_features / 8.0;
+    const double exchange =
+        cluster == 1 ? 0 : 2000.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 3.0;
     add(plan, sharing * depth_tiles * step +
-                  std::ceil(sharing / 2) * (chunks * finish_clocks + exchange));
+                  std::ceil(sharing / 2) * (chunks * finish_clocks + exchange) +
+                  (rows * plan.tile_features > 8192 ? 2000 : 0));
   }
 
   void plan_dense_sm80() {
@@ -232,7 +240,7 @@ class Planner {
             steps * bands::per_block * bands::step_bytes +
             ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) * stage_bytes;
         const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
-        add(plan, 1500 + rounds(plan.tiles) * (products + width / 32.0 * finish_clocks));
+        add(plan, 1500 + rounds(plan.tiles) * (products + (1 + width / 32.0) * finish_clocks));
       });
     }
   }
@@ -258,9 +266,9 @@ class Planner {
             plan.stages = std::min(16, (device_.shared_bytes - fixed_bytes) / stage_bytes);
             plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
             const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
-                                          stage_bytes / feed_bytes_per_clock, 240.0});
+                                          stage_bytes / feed_bytes_per_clock, 330.0});
             const double products = steps_per_tile(plan, strip) * step;
-            const double finishing = width / 64.0 * finish_clocks;
+            const double finishing = (1.5 + width / 64.0) * finish_clocks;
             const double turn = strip == gather::features
                                     ? std::max(products, (products + finishing) / 2)
                                     : products + finishing;
@@ -335,7 +343,7 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
   const double products = entries * tokens / (element == 2 ? tensor_rate : 100) / device.processors;
   const double bytes = (entries + tokens * (layout.depth + layout.features)) * element;
   const double memory = bytes / (device.bytes_per_clock * memory_efficiency);
-  return (2 * launch_clocks + std::max(products, memory)) / device.clocks_per_us;
+  return (1.5 * launch_clocks + std::max(products, memory)) / device.clocks_per_us;
 }
 
 std::string describe(const Plan& plan) {

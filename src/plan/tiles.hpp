@@ -16,7 +16,7 @@ SIEVELET_INLINE constexpr int stage_bytes(int tokens, int tile_features) {
 }
 /// A tile's scales, zero points, sums and biases.
 inline constexpr int terms_bytes = 7 * 128 * 4;
-inline constexpr int persistent_stages = 6;
+inline constexpr int persistent_bytes = 192 << 10;  ///< of stages
 inline constexpr int persistent_term_stages = 4;
 SIEVELET_INLINE constexpr int sm80_stages(int tokens) { return tokens > 32 ? 3 : 4; }
 }  // namespace blocks

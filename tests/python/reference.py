@@ -2,9 +2,9 @@
 
 import numpy as np
 import scipy.special
-from support import host
 
 import sievelet as sv
+from support import host
 
 
 def _spread(q, parameter):

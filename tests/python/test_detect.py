@@ -5,13 +5,13 @@ import pickle
 
 import numpy as np
 import pytest
-import reference
 import torch
-from support import crowded_boxes, host, on
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
+import reference
 import sievelet as sv
+from support import crowded_boxes, host, on
 
 
 def yolo_head(rng, boxes, classes):
@@ -145,5 +145,5 @@ def test_a_patched_faster_rcnn_has_the_same_losses(device, rng):
 
 
 def test_other_models_are_refused():
-    with pytest.raises(TypeError, match="model is a Linear; expected .* Faster R-CNN"):
+    with pytest.raises(TypeError, match=r"model is a Linear; expected .* Faster R-CNN"):
         sv.torch.patch_torchvision(torch.nn.Linear(1, 1))

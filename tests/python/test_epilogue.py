@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-import reference
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import reference
+import sievelet as sv
 from support import (
     Guarded,
     assert_rounded,
@@ -17,8 +19,6 @@ from support import (
     random_quantized,
     strip_mask,
 )
-
-import sievelet as sv
 
 
 def applied_to(device, values, epilogue, **kwargs):

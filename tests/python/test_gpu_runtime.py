@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import crowded_boxes, on, random_quantized
 
 import sievelet as sv
+from support import crowded_boxes, on, random_quantized
 
 pytestmark = pytest.mark.gpu
 

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-import reference
 import torch
-from support import Guarded, assert_rounded, every_plan, host, misaligned, on, random_quantized
 
+import reference
 import sievelet as sv
+from support import Guarded, assert_rounded, every_plan, host, misaligned, on, random_quantized
 
 sanitize = pytest.mark.sanitize
 
@@ -143,5 +143,5 @@ def test_the_largest_sums_that_fit(device):
     weight = torch.full((3, depth + 1), -128, dtype=torch.int8, device=device)
     w = sv.pack(sv.Quantized(weight[:, 1:], zero_point=127))
     assert (sv.linear(x, w, out_dtype="int32") == depth * 255 * 255).all()
-    with pytest.raises(ValueError, match="row 0 of weight .* could overflow int32"):
+    with pytest.raises(ValueError, match=r"row 0 of weight .* could overflow int32"):
         sv.pack(sv.Quantized(weight, zero_point=127))

@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 import pytest
-import reference
 import torch
 import torchvision
-from support import crowded_boxes, host, on
 
+import reference
 import sievelet as sv
+from support import crowded_boxes, host, on
 
 sanitize = pytest.mark.sanitize
 
@@ -28,6 +28,9 @@ def unpadded(keep, count):
     "count",
     [
         0,
+        300,
+        384,
+        385,
         1,
         2,
         31,

@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import reference
 import torch
-from support import crowded_boxes, host, on
 
+import reference
 import sievelet as sv
+from support import crowded_boxes, host, on
 
 
 def onnx_runtime_nms(boxes, scores, per_class, iou_threshold, score_threshold, centres):

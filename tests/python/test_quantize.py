@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-import reference
 import torch
-from support import host, misaligned, on, random_quantized
 
+import reference
 import sievelet as sv
+from support import host, misaligned, on, random_quantized
 
 AXES = [None, 0, 1, -1, (0, 1), (0, 2)]
 

@@ -7,9 +7,9 @@ import pytest
 import scipy.sparse
 import torch
 import torchvision
-from support import assert_rounded, host, on, tensor_of
 
 import sievelet as sv
+from support import assert_rounded, host, on, tensor_of
 
 
 def quantized(values, scale=None, zero_point=None, axis=None):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import reference
 import scipy.sparse
 import torch
-from support import Guarded, assert_rounded, every_plan, host, on, random_quantized, strip_mask
 
+import reference
 import sievelet as sv
+from support import Guarded, assert_rounded, every_plan, host, on, random_quantized, strip_mask
 
 sanitize = pytest.mark.sanitize
 VECTORS = [1, 2, 4, 8, 16, 32, 64, 128]

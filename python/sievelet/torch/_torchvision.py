@@ -52,7 +52,7 @@ def _box_head_detections(
     counts = [len(boxes) for boxes in proposals]
     is_ragged = len(set(counts)) > 1
 
-    def by_image(rows: Tensor) -> Tensor:
+    def by_image(rows: Tensor) -> Any:
         if is_ragged:
             return pad_sequence(list(rows.split(counts)), batch_first=True)
         return rows.unflatten(0, (len(counts), counts[0]))

@@ -16,9 +16,10 @@ struct Geometry {
   bool cooperative = false;
 };
 
-/// Lets `Kernel` have all of a block's shared memory, once for each device.
+/// Lets `Kernel` have all of a block's shared memory and the largest clusters, once for each
+/// device.
 template <auto Kernel>
-void allow_all_shared_memory(Device device) {
+void lift_limits(Device device) {
   static std::atomic<uint64_t> allowed = 0;
   const uint64_t bit = device.index < 64 ? uint64_t{1} << device.index : 0;
   if ((allowed.load(std::memory_order_acquire) & bit) != 0) return;
@@ -27,13 +28,17 @@ void allow_all_shared_memory(Device device) {
   const int bytes = facts_of(device).shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   gpu::check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
              "give a kernel its shared memory");
+  if (facts_of(device).architecture == Architecture::sm90) {
+    gpu::check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+               "allow large clusters");
+  }
   allowed.fetch_or(bit, std::memory_order_release);
 }
 
 /// Unless it is cooperative, the kernel must call `wait_for_previous_kernel`.
 template <auto Kernel, class... Arguments>
 void launch(const Context& context, const Geometry& geometry, const Arguments&... arguments) {
-  if (geometry.shared_bytes > 0) allow_all_shared_memory<Kernel>(context.device);
+  if (geometry.shared_bytes > 0 || geometry.cluster > 1) lift_limits<Kernel>(context.device);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (geometry.cooperative) {

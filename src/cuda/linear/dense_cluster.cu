@@ -2,7 +2,7 @@
 //
 // A block makes one tile, with a warpgroup for each 64 tokens and a last warp that loads. The
 // blocks of a cluster split K, and add their sums through each other's shared memory. Blocks are
-// small enough for the next kernel's to move in beside them and start fetching their weights.
+// small enough for the next kernel's to move in beside them and set themselves up.
 #include "cuda/common/hopper.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/tile_map.hpp"
@@ -12,10 +12,6 @@
 
 namespace sievelet::cuda {
 namespace {
-
-/// What all blocks together ask the L2 for while the previous kernel drains. More would evict what
-/// that kernel is still reading.
-constexpr int early_weight_bytes = 18 << 20;
 
 struct Block {
   const Product& product;
@@ -48,13 +44,6 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
   const int64_t start = int64_t{block.share.begin} * blocks::bytes;
   const uint8_t* first = block.tile.weights(block.product, 0) + start;
   const uint8_t* second = block.tile.weights(block.product, 1) + start;
-  if (block.tile.token == 0) {
-    const int each =
-        early_weight_bytes / (plan.feature_tiles * plan.cluster * plan.tile_features * depth_tile);
-    const int bytes = min(block.share.size(), each) * blocks::bytes;
-    prefetch_range(first, bytes);
-    if (two_blocks) prefetch_range(second, bytes);
-  }
   const int token_bytes = plan.tile_tokens * depth_tile;
   const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
   wait_for_previous_kernel();
@@ -69,6 +58,7 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
     first += blocks::bytes;
     second += blocks::bytes;
   }
+  let_next_kernel_start();  // any sooner, and its blocks would take processors from this one's
 }
 
 template <DType X, int Features>
@@ -136,7 +126,6 @@ SIEVELET_DEVICE void consume(const Block& block, int warp) {
   };
   if (warp == 1 && block.rank == 0) prefetch_operands(program, tile.patch(block.product));
   wait_for_previous_kernel();
-  let_next_kernel_start();
   if (Blocks > 0 && threadIdx.x < 128) block.terms().stage(program, tile, threadIdx.x);
 
   with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {

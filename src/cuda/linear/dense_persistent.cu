@@ -1,9 +1,10 @@
 // The dense int8 product on Hopper, for shapes with many tiles.
 //
-// One warp feeds tiles of 128 tokens by 128 features to two warpgroups, which take them in turn:
-// while one runs its epilogue, the other has the tensor cores. Two more warps ready what each
-// epilogue will read. In a cluster of two, the blocks work on neighbouring features, and each loads
-// half of their tokens for both.
+// One warp feeds two warpgroups, each of which makes 128 tokens by 128 features at a time. Tiles of
+// 128 tokens they take in turn: while one runs its epilogue, the other has the tensor cores. Tiles
+// of 256 they share, which asks a third less of the L2. Two more warps ready what each epilogue
+// will read. In a cluster of two, the blocks work on neighbouring features, and each loads half of
+// their tokens for both.
 #include "cuda/common/hopper.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/tile_map.hpp"
@@ -16,25 +17,40 @@ namespace {
 
 constexpr int threads = 3 * 128;
 constexpr int tile_size = 128;
-constexpr int stages = blocks::persistent_stages;
-constexpr int stage_bytes = blocks::stage_bytes(tile_size, tile_size);
-constexpr int half_bytes = 64 * depth_tile;  // a stage is two halves of x, then two of weights
+constexpr int weight_bytes = 2 * blocks::bytes;  // a stage is the weights, then the tokens
 constexpr int run_bytes = 8 * depth_tile;
 constexpr int term_stages = blocks::persistent_term_stages;
-constexpr int terms_start = stages * stage_bytes;
+constexpr int terms_start = blocks::persistent_bytes;
 constexpr int barriers_start = terms_start + term_stages * blocks::terms_bytes;
 
 struct Block {
   const Product& product;
   const Program& program;
   uint32_t memory = shared_base();
-  Pipeline pipeline{memory, stage_bytes, stages, memory + barriers_start};
+  int stage_bytes = blocks::stage_bytes(product.plan.tile_tokens, tile_size);
   /// Its stages are counted from the start of shared memory.
-  Pipeline terms{terms_start, blocks::terms_bytes, term_stages,
-                 memory + barriers_start + 16 * stages};
-  Turns turns{memory + barriers_start + 16 * (stages + term_stages)};
+  Pipeline terms{terms_start, blocks::terms_bytes, term_stages, memory + barriers_start};
+  Turns turns{memory + barriers_start + 16 * term_stages};
+  Pipeline pipeline{memory, stage_bytes, product.plan.stages, turns.address + Turns::bytes};
 
   [[nodiscard]] SIEVELET_DEVICE int tiles() const { return static_cast<int>(product.plan.tiles); }
+  [[nodiscard]] SIEVELET_DEVICE bool takes_turns() const {
+    return product.plan.tile_tokens == tile_size;
+  }
+
+  /// The warpgroups have alternate turns: a tile each, or half of one.
+  [[nodiscard]] SIEVELET_DEVICE int index_of(int turn) const {
+    return blockIdx.x + (takes_turns() ? turn : turn / 2) * gridDim.x;
+  }
+  [[nodiscard]] SIEVELET_DEVICE int first_token(int turn) const {
+    return takes_turns() ? 0 : turn % 2 * tile_size;
+  }
+  [[nodiscard]] SIEVELET_DEVICE DenseTile part_of(int turn) const {
+    DenseTile tile(product, index_of(turn));
+    tile.token += first_token(turn);
+    return tile;
+  }
+
   [[nodiscard]] SIEVELET_DEVICE TileTerms& tile_terms() const {
     return *reinterpret_cast<TileTerms*>(shared_memory() + terms.stage());
   }
@@ -45,9 +61,7 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
   Pipeline& pipeline = block.pipeline;
   const int depth_tiles = product.layout.depth_tiles();
   DenseTile tile(product, blockIdx.x);
-  for (int half = 0; half < 2; ++half) {
-    prefetch_range(tile.weights(product, half), min(depth_tiles, stages) * blocks::bytes);
-  }
+  const int tokens_before = blockIdx.x % product.plan.cluster * product.plan.tile_tokens / 2;
   wait_for_previous_kernel();
   for (int index = blockIdx.x; index < block.tiles();
        tile = {product, uint32_t(index += gridDim.x)}) {
@@ -55,31 +69,31 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
 #pragma unroll 1
     for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
       pipeline.wait_until_empty();
-      expect_bytes(pipeline.full(), stage_bytes);
+      expect_bytes(pipeline.full(), block.stage_bytes);
+      const uint32_t tokens = pipeline.stage() + weight_bytes + tokens_before * depth_tile;
       if (product.plan.cluster == 1) {
-        load_box(pipeline.stage(), x, k * depth_tile, tile.token, 0, pipeline.full());
+        load_box(tokens, x, k * depth_tile, tile.token, 0, pipeline.full());
       } else {
-        const int rank = blockIdx.x % 2;
-        load_box_for_pair(pipeline.stage() + rank * half_bytes, x, k * depth_tile,
-                          tile.token + rank * 64, pipeline.full());
+        load_box_for_pair(tokens, x, k * depth_tile, tile.token + tokens_before, pipeline.full());
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        load_bytes(pipeline.stage() + (2 + half) * half_bytes,
+        load_bytes(pipeline.stage() + half * blocks::bytes,
                    weights[half] + int64_t{k} * blocks::bytes, blocks::bytes, pipeline.full());
       }
     }
   }
   // The other block of a pair signals our barriers until it has read every stage.
-  for (int stage = 0; stage < stages; ++stage, pipeline.advance()) pipeline.wait_until_empty();
+  for (int stage = 0; stage < product.plan.stages; ++stage, pipeline.advance())
+    pipeline.wait_until_empty();
 }
 
 /// Stays a few tiles ahead of the epilogues.
 template <bool Short>
 SIEVELET_DEVICE void prepare_epilogues(Block block) {
   wait_for_previous_kernel();
-  for (int index = blockIdx.x; index < block.tiles(); index += gridDim.x, block.terms.advance()) {
-    const DenseTile tile(block.product, index);
+  for (int turn = 0; block.index_of(turn) < block.tiles(); ++turn, block.terms.advance()) {
+    const DenseTile tile = block.part_of(turn);
     block.terms.wait_until_empty();
     if constexpr (Short) {
 #pragma unroll 1
@@ -99,13 +113,14 @@ SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int tu
   Pipeline& pipeline = block.pipeline;
   const bool releases = lane_index() < block.product.plan.cluster;
   const int depth_tiles = block.product.layout.depth_tiles();
+  const int tokens = weight_bytes + block.first_token(turn) * depth_tile;
   Barrier previous = pipeline.empty();
 #pragma unroll 1
   for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
     pipeline.wait_until_full();
     // The two products take alternate runs of 8 tokens, which leaves a thread's rows 8 apart.
-    const uint64_t x = matrix_descriptor(pipeline.stage(), 16, 2 * run_bytes, true);
-    const uint64_t w = swizzled_rows(pipeline.stage() + 2 * half_bytes);
+    const uint64_t x = matrix_descriptor(pipeline.stage() + tokens, 16, 2 * run_bytes, true);
+    const uint64_t w = swizzled_rows(pipeline.stage());
     begin_products();
 #pragma unroll
     for (int depth = 0; depth < depth_tile; depth += 32) {
@@ -118,7 +133,7 @@ SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int tu
     if (k > 0 && releases) arrive_in_block(lane_index(), previous);
     previous = pipeline.empty();
   }
-  block.turns.pass_on(turn);
+  if (block.takes_turns()) block.turns.pass_on(turn);
   wait_for_products<0>();
   if (releases) arrive_in_block(lane_index(), previous);
   settle(sums[0]);
@@ -151,16 +166,14 @@ SIEVELET_DEVICE void consume(Block block, int warpgroup) {
   const int row = threadIdx.x % 128 / 32 * 32 + lane_index() / 4;
   block.terms.skip(warpgroup);
   wait_for_previous_kernel();
-  for (int turn = warpgroup;; turn += 2, block.terms.skip(2)) {
-    const int index = blockIdx.x + turn * gridDim.x;
-    if (index >= block.tiles()) break;
-    const DenseTile tile(block.product, index);
+  for (int turn = warpgroup; block.index_of(turn) < block.tiles(); turn += 2, block.terms.skip(2)) {
+    const DenseTile tile = block.part_of(turn);
     DenseShortcut<4, 2, 2> shortcut(block.program, tile, row, lane_index() % 4 * piece);
     if constexpr (Short) shortcut.fetch_residual();
     uint32_t sums[2][64] = {};
     settle(sums[0]);
     settle(sums[1]);
-    if (turn > 0) {
+    if (turn > 0 && block.takes_turns()) {
       block.pipeline.skip(block.product.layout.depth_tiles());
       block.turns.wait_for(turn);
     }
@@ -190,7 +203,7 @@ __global__ void __launch_bounds__(threads, 1)
   const Block block{product, program};
   if (threadIdx.x == 0) {
     prefetch_map(x);
-    block.pipeline.initialize(1, 4 * product.plan.cluster);
+    block.pipeline.initialize(1, product.plan.tile_tokens / 32 * product.plan.cluster);
     block.terms.initialize(64, 128);
     block.turns.initialize(4);
     publish_barriers();
@@ -215,7 +228,7 @@ __global__ void __launch_bounds__(threads, 1)
 void dense_persistent(const Context& context, const Product& product, const Program& program) {
   const Plan& plan = product.plan;
   const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
-  const CUtensorMap x = tile_map(product.x, tile_size / plan.cluster);
+  const CUtensorMap x = tile_map(product.x, plan.tile_tokens / plan.cluster);
   if (program.shortcut.applies) {
     return launch<dense_persistent_kernel<true>>(context, geometry, x, product, program);
   }

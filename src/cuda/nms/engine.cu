@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(nms_threads, 1)
     SoftShared soft;
   } shared;
 
+  wait_for_previous_kernel();
   Team team(plan, scratch);
   const NmsImage image(job, starts);
   for (int index = team.index; index < job.images; index += plan.teams) {
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(nms_threads, 1)
     for (int list = team.thread(); list < job.lists(); list += team.threads()) {
       team.counters()[Team::lists + list] = 0;
     }
-    if (first && team.size() > 1) {  // the workspace arrives dirty, the team's barrier included
+    if (first && team.size() > 1 &&
+        !plan.clustered) {  // the workspace arrives dirty, the team's barrier included
       if (team.thread() == 0) team.counters()[Team::arrivals] = 0;
       cooperative_groups::this_grid().sync();
     } else {
@@ -75,8 +77,10 @@ __global__ void __launch_bounds__(256) selections_kernel(const Selections select
 }  // namespace
 
 void suppress(const Context& context, const NmsJob& job, const NmsPlan& plan, std::byte* scratch) {
-  const Geometry geometry{
-      .blocks = plan.teams * plan.team_size, .threads = nms_threads, .cooperative = true};
+  const Geometry geometry{.blocks = plan.teams * plan.team_size,
+                          .threads = nms_threads,
+                          .cluster = plan.clustered ? plan.team_size : 1,
+                          .cooperative = !plan.clustered && plan.team_size > 1};
   if (job.is_double()) return launch<nms_kernel<double>>(context, geometry, job, plan, scratch);
   launch<nms_kernel<float>>(context, geometry, job, plan, scratch);
 }

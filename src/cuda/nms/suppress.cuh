@@ -30,10 +30,12 @@ class Suppressor {
   /// Bit i is member i of a block's group.
   using Members = uint32_t;
 
+  static constexpr int tag_buckets = 256;
+
   struct Shared {
     Core cores[nms_group];
     Candidate<Real> candidates[nms_group];
-    int32_t tags[nms_group];
+    Members by_tag[tag_buckets];  ///< so that other classes cost no pair test
     Key keys[nms_group];
     Members earlier[nms_group];  ///< for each member, the better ones that overlap it
     Members hits[32];            ///< from each warp
@@ -108,9 +110,12 @@ class Suppressor {
       real = image_.decode(shared_.keys[member], candidate);
     }
     const Core core = real ? core_of(candidate.box, job_.iou_threshold) : Core::nowhere();
-    CandidateArrays<Real>{shared_.cores, shared_.tags, shared_.candidates}.put(member, core,
-                                                                               candidate);
+    shared_.cores[member] = core;
+    shared_.candidates[member] = candidate;
     wave().put(team_.rank * nms_group + member, core, candidate);
+    for (int bucket = member; bucket < tag_buckets; bucket += nms_group) shared_.by_tag[bucket] = 0;
+    __syncwarp();
+    atomicOr(&shared_.by_tag[candidate.group & (tag_buckets - 1)], 1U << member);
     const Members absent = __ballot_sync(all_lanes, !real);
     if (member == 0) publish(0, absent);
   }
@@ -120,12 +125,12 @@ class Suppressor {
                                                  Members among) const {
     asm volatile("" ::: "memory");  // the group's cores are read anew: they fit in no registers
     const Core core = others.cores[at];
+    if (job_.by_class || job_.by_level)
+      among &= shared_.by_tag[others.tags[at] & (tag_buckets - 1)];
     Members near = 0;
-    if (job_.by_class || job_.by_level) {
-      const int32_t tag = others.tags[at];
-#pragma unroll
-      for (int i = 0; i < nms_group; ++i) {
-        if ((shared_.tags[i] == tag) & Core(shared_.cores[i]).touches(core)) near |= 1U << i;
+    if (__all_sync(__activemask(), __popc(among) <= 6)) {
+      for (Members left = among; left != 0; left &= left - 1) {
+        if (Core(shared_.cores[__ffs(left) - 1]).touches(core)) near |= left & -left;
       }
     } else {
 #pragma unroll

@@ -1,11 +1,11 @@
-// The blocks that work on one image together, within a cooperative launch.
+// The blocks that work on one image together, as a cluster or within a cooperative launch.
 #pragma once
 
 #include <cuda/atomic>
 
 #include "core/nms_image.hpp"
 #include "core/workspace.hpp"
-#include "cuda/common/ptx.cuh"
+#include "cuda/common/hopper.cuh"
 #include "plan/nms.hpp"
 
 namespace sievelet::cuda {
@@ -40,6 +40,9 @@ class Team {
   }
 
   SIEVELET_DEVICE void synchronize() {
+#if __CUDA_ARCH__ >= 900
+    if (plan.clustered) return synchronize_cluster();
+#endif
     __syncthreads();
     if (size() == 1) return;
     expected_ += size();

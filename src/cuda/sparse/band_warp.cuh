@@ -25,7 +25,7 @@ SIEVELET_DEVICE Pipeline band_pipeline(const Product& product, uint32_t memory) 
 template <class Launch>
 void with_band_variant(const Product& product, const Program& program, Launch launch) {
   const bool narrow = product.plan.tile_tokens == 64;
-  if (has_sparse_shortcut(program)) {
+  if (has_sparse_shortcut(product, program)) {
     return narrow ? launch.template operator()<64, true>()
                   : launch.template operator()<128, true>();
   }
@@ -117,13 +117,17 @@ class BandWarp {
         ring_(memory + own_memory()) {}
 
   SIEVELET_DEVICE void run() {
-    SparseTile next(product_, blockIdx.x);
-    prepare(next);
+    Work next = work_at(blockIdx.x);
+    start(next);
     wait_for_previous_kernel();
     feed_.start();
     for (int index = blockIdx.x; index < product_.plan.tiles;) {
-      const SparseTile tile = next;
-      const int feature = weight_array<int32_t>(product_, product_.layout.order)[slot(tile)];
+      const SparseTile tile = next.tile;
+      const int feature = next.feature;
+      // What the next tile starts from is asked for a whole tile early.
+      index += gridDim.x;
+      const bool more = index < product_.plan.tiles;
+      if (more) next = work_at(index);
       const WarpTerms terms = Short ? WarpTerms(product_, program_, tile, feature) : WarpTerms();
       if (!Short && program_.reads_arrays) {
         prefetch_operands(program_, tile.patch(product_, feature, bands::features, 0, Tokens));
@@ -134,10 +138,7 @@ class BandWarp {
         if constexpr (Tokens * size_of(x) >= 128) multiply_tile<x, decltype(strips)::value>(sums);
       });
 
-      index += gridDim.x;
-      const bool more = index < product_.plan.tiles;
-      if (more) next = SparseTile(product_, index);
-      if (Feed::hopper && more) prepare(next);
+      if (Feed::hopper && more) start(next);
       __syncwarp();
       if (feed_.add_shares(sums, warp_) && feature < product_.layout.features) {
         const BandEpilogue<Tokens> epilogue{product_, program_, tile, feature,
@@ -145,7 +146,7 @@ class BandWarp {
         if constexpr (Short) epilogue.take_shortcut(sums, terms, memory_);
         if constexpr (!Short) epilogue.interpret(sums);
       }
-      if (!Feed::hopper && more) prepare(next);  // only now is the ring free again
+      if (!Feed::hopper && more) start(next);  // only now is the ring free again
     }
   }
 
@@ -155,25 +156,40 @@ class BandWarp {
            warp_ * bands::warp_bytes(Feed::hopper);
   }
 
-  [[nodiscard]] SIEVELET_DEVICE int slot(const SparseTile& tile) const {
-    return tile.across * bands::per_block + warp_;
+  /// A tile, and what the weight's tables say of this warp's band in it.
+  struct Work {
+    SparseTile tile;
+    int feature;
+    const uint32_t* offsets;
+    int depth_tiles;
+    uint32_t begin;
+    uint32_t end;
+    uint32_t tile_end;  ///< of one of the first 32 tiles of K in each lane
+  };
+
+  [[nodiscard]] SIEVELET_DEVICE Work work_at(int index) const {
+    const Layout& layout = product_.layout;
+    const SparseTile tile(product_, index);
+    const int slot = tile.across * bands::per_block + warp_;
+    const Share share = tile.share_of(product_, layout.depth_tiles());
+    const uint32_t* offsets = weight_array<uint32_t>(product_, layout.offsets) +
+                              int64_t{slot} * layout.depth_tiles() + share.begin;
+    return {tile,
+            weight_array<int32_t>(product_, layout.order)[slot],
+            offsets,
+            share.size(),
+            offsets[0],
+            offsets[share.size()],
+            offsets[min(lane_index() + 1, share.size())]};
   }
 
-  SIEVELET_DEVICE void prepare(const SparseTile& tile) {
-    const int depth_tiles = product_.layout.depth_tiles();
-    const Share share = tile.share_of(product_, depth_tiles);
-    offsets_ = weight_array<uint32_t>(product_, product_.layout.offsets) +
-               int64_t{slot(tile)} * depth_tiles + share.begin;
-    depth_tiles_ = share.size();
-    counts_ = counts_from(0);
+  SIEVELET_DEVICE void start(const Work& work) {
+    offsets_ = work.offsets;
+    depth_tiles_ = work.depth_tiles;
+    step_ = work.begin;
+    tile_ends_ = work.tile_end;
     __syncwarp();
-    ring_.start(product_, offsets_[0], offsets_[depth_tiles_]);
-  }
-
-  /// The steps in 32 tiles of K, one in each lane.
-  [[nodiscard]] SIEVELET_DEVICE int counts_from(int first) const {
-    const uint32_t* at = offsets_ + min(first + lane_index(), depth_tiles_ - 1);
-    return at[1] - at[0];
+    ring_.start(product_, work.begin, work.end);
   }
 
   /// Where the rows that this lane names in the ring's current step lie in a tile of x. For 16-bit
@@ -197,13 +213,13 @@ class BandWarp {
     ring_.template wait<0>();
     read_rows<X>(rows, from_lane, chunk);
     for (int first = 0; first < depth_tiles_; first += 32) {
-      if (first > 0) counts_ = counts_from(first);
+      const uint32_t later_ends = offsets_[min(first + 33 + lane, depth_tiles_)];
 #pragma unroll 1
       for (int k = 0; k < min(32, depth_tiles_ - first); ++k) {
-        int steps = __shfl_sync(all_lanes, counts_, k);
+        const uint32_t end = __shfl_sync(all_lanes, tile_ends_, k);
         const uint32_t x = feed_.acquire();
 #pragma unroll 1
-        for (; steps > 0; --steps) {
+        for (; step_ < end; ++step_) {
           uint32_t starts[Strips];
 #pragma unroll
           for (int strip = 0; strip < Strips; ++strip) starts[strip] = x + rows[strip];
@@ -217,6 +233,7 @@ class BandWarp {
         }
         feed_.release();
       }
+      tile_ends_ = later_ends;
     }
   }
 
@@ -249,7 +266,8 @@ class BandWarp {
   StepRing ring_;
   const uint32_t* offsets_ = nullptr;
   int depth_tiles_ = 0;
-  int counts_ = 0;
+  uint32_t step_ = 0;
+  uint32_t tile_ends_ = 0;
 };
 
 }  // namespace sievelet::cuda

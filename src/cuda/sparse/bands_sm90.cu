@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(threads, 1)
 
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<24>();
     if (threadIdx.x == 0) feed.produce(x);
   } else {
-    grow_registers<232>();
+    grow_registers<240>();
     BandWarp<Tokens, Short, EngineCopies>(product, program, feed, feed.memory, warp - 4).run();
   }
 }

@@ -299,7 +299,7 @@ __global__ void __launch_bounds__(threads, 1)
 void gather_sm90(const Context& context, const Product& product, const Program& program) {
   const Plan& plan = product.plan;
   const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
-  if (has_sparse_shortcut(program))
+  if (has_sparse_shortcut(product, program))
     return launch<gather_kernel<true>>(context, geometry, product, program);
   launch<gather_kernel<false>>(context, geometry, product, program);
 }

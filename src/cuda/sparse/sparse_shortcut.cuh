@@ -6,10 +6,12 @@
 
 namespace sievelet::cuda {
 
-inline bool has_sparse_shortcut(const Program& program) {
+inline bool has_sparse_shortcut(const Product& product, const Program& program) {
   const Head& head = program.heads[value_pass];
+  const bool tokens_jump = product.features_are_columns && head.rows.scale.carries > 0;
   return program.shortcut.applies && !program.shortcut.adds_residual &&
-         is_half(program.out.dtype) && !head.corrects_rows && !head.corrects_columns;
+         is_half(program.out.dtype) && !head.corrects_rows && !head.corrects_columns &&
+         !tokens_jump;
 }
 
 /// The head's terms for a warp's features and up to 128 tokens, spread over its lanes. They are
@@ -23,28 +25,27 @@ class WarpTerms {
     const Head& head = program.heads[value_pass];
     const Terms& features = product.features_are_columns ? head.columns : head.rows;
     const Terms& tokens = product.features_are_columns ? head.rows : head.columns;
-    const auto offset_of = [&](const Source& source, int feature, int token) {
-      const Patch at = tile.patch(product, min(feature, product.layout.features - 1), 1,
-                                  min(token, product.x.columns - 1 - tile.token), 1);
-      return program.offset(source, at.row, at.column);
-    };
-    const auto scale_at = [&](const Source& scale, int feature, int token) {
-      if (scale.data == nullptr) return scale.constant;
-      return in_global(static_cast<const float*>(scale.data))[offset_of(scale, feature, token)];
-    };
-    const int feature = first_feature + lane_index();
+    const int feature = min(first_feature + lane_index(), product.layout.features - 1);
     if (head.scales) {
-      feature_scale_ = scale_at(features.scale, feature, 0);
+      feature_scale_ = in_global(static_cast<const float*>(features.scale.data))[feature];
+      const Source& scale = tokens.scale;
+      const auto* first = static_cast<const float*>(scale.data);
+      const Patch corner = tile.patch(product, 0, 1, 0, 1);
+      const int64_t start = program.offset(scale, corner.row, corner.column);
+      const int64_t stride = product.features_are_columns ? scale.row_stride : scale.column_stride;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        token_scales_[i] = scale_at(tokens.scale, 0, 32 * i + lane_index());
+      for (int i = 0; i < 4; ++i) {
+        const int token = min(32 * i + lane_index(), product.x.columns - 1 - tile.token);
+        token_scales_[i] =
+            scale.data == nullptr ? scale.constant : in_global(first)[start + token * stride];
+      }
     }
-    if (features.bias.data == nullptr) return;
-    with_dtype<DType::float32, DType::float16, DType::bfloat16>(
-        features.bias.dtype, [&](auto dtype) {
-          bias_ =
-              load_as(in_global(features.bias.data), dtype, offset_of(features.bias, feature, 0));
-        });
+    const Source& bias = features.bias;
+    if (bias.data == nullptr) return;
+    const Patch at = tile.patch(product, feature, 1, 0, 1);
+    with_dtype<DType::float32, DType::float16, DType::bfloat16>(bias.dtype, [&](auto dtype) {
+      bias_ = load_as(in_global(bias.data), dtype, program.offset(bias, at.row, at.column));
+    });
   }
 
   [[nodiscard]] SIEVELET_DEVICE float bias(int feature) const {

@@ -1,0 +1,53 @@
+# `make demo` and `make test` do all of their own set-up on Debian or Ubuntu.
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+BUILD := build/dev
+SOURCES = $(shell find bench cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+export PYTHONPATH := $(CURDIR)/$(BUILD)/python
+
+.PHONY: demo build test gpu-check lint format package-check packages
+
+demo: build/dev/build.ninja
+	cmake --build $(BUILD) --target box_head
+	$(BUILD)/bin/box_head
+
+packages:
+	scripts/install-packages
+
+$(VENV)/building: | packages
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet 'nanobind>=2.10' uv
+	touch $@
+
+$(VENV)/testing: requirements-dev.txt $(VENV)/building
+	$(VENV)/bin/uv pip install --quiet --system-certs --python $(PYTHON) -r $<
+	touch $@
+
+$(BUILD)/build.ninja: | $(VENV)/building
+	cmake --preset dev -DPython_EXECUTABLE=$(abspath $(PYTHON))
+
+build: $(BUILD)/build.ninja
+	cmake --build $(BUILD) --parallel $$(nproc)
+
+test: build $(VENV)/testing
+	$(BUILD)/bin/sievelet_tests --gtest_brief=1
+	$(PYTHON) -m pytest
+
+gpu-check: build $(VENV)/testing
+	PYTHON=$(PYTHON) scripts/gpu-check $(BUILD)
+
+lint: $(BUILD)/build.ninja $(VENV)/testing
+	scripts/install-packages clang-format clang-tidy libomp-dev
+	clang-format --dry-run --Werror $(SOURCES)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	scripts/check-layers
+	scripts/tidy $(BUILD)
+
+format: $(VENV)/testing
+	clang-format -i $(SOURCES)
+	$(VENV)/bin/ruff format
+
+package-check: build
+	PYTHON=$(PYTHON) scripts/check-packages $(BUILD)

@@ -1,0 +1,79 @@
+"""Matrix files as people save them, and as they should not."""
+
+import numpy as np
+import pytest
+
+import sievelet as sv
+
+MTX = "%%MatrixMarket matrix coordinate real general\n2 3 3\n1 1 1.5\n1 3 -2\n2 2 4\n"
+SMTX = "2, 3, 3\n0 2 3\n0 2 1\n"
+DENSE = np.array([[1.5, 0, -2], [0, 4, 0]], np.float32)
+
+HABITS = {
+    "clean": str.encode,
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "spaces and blank lines": lambda text: f"\n{text}".replace("\n", "  \n\n ").encode(),
+    "comments": lambda text: text.replace("\n", "\n% a note, 1 2\n").encode(),
+    "capitals": lambda text: text.upper().encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_text_reads_like_the_clean_file(tmp_path, habit):
+    for name, text, expected in (("a.MTX", MTX, DENSE), ("a.smtx", SMTX, DENSE != 0)):
+        (tmp_path / name).write_bytes(HABITS[habit](text))
+        assert np.array_equal(sv.read_matrix(tmp_path / name).to_dense(), expected)
+
+
+def test_unsorted_and_repeated_entries(tmp_path):
+    (tmp_path / "a.mtx").write_text(MTX.replace("2 3 3\n", "2 3 5\n2 2 1\n2 2 -1\n"))
+    (tmp_path / "a.smtx").write_text("2, 3, 4\n0 3 4\n2 0 2 1\n")
+    assert np.array_equal(sv.read_matrix(tmp_path / "a.mtx").to_dense(), DENSE)
+    widened = sv.read_matrix(tmp_path / "a.smtx", vector=4)
+    assert (widened.shape, widened.nnz) == ((8, 3), 12)
+    assert np.array_equal(widened.to_dense(), np.repeat(DENSE != 0, 4, axis=0))
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f4", ">f8", "<i2", ">i2", ">i8", "i1"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npy(tmp_path, dtype, order):
+    np.save(tmp_path / "a.npy", (2 * DENSE).astype(dtype, order=order))
+    assert np.array_equal(sv.read_matrix(tmp_path / "a.npy").to_dense(), 2 * DENSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.mtx", MTX.replace("2 2 4", "3 2 4"), r'a.mtx:5: a row index is "3"; .* 1 to 2'),
+        ("a.mtx", MTX.replace("-2", "\x1b[2J"), r'a.mtx:4: a value is "\?\[2J"'),
+        ("a.mtx", MTX.replace("-2", "1e99"), "float32 can hold"),
+        ("a.mtx", MTX.replace("2 3 3", "2 3 99999999999"), "the header promises"),
+        ("a.mtx", MTX + "1 1 1\n", "more entries follow"),
+        ("a.mtx", MTX.replace("real", "complex"), "complex"),
+        ("a.mtx", "", "the banner"),
+        ("a.smtx", SMTX.replace("0 2 3", "0 3 2"), "a.smtx:2: a row offset"),
+        ("a.smtx", SMTX[:-3] + "   ", "the file ends; expected a column index"),
+        ("a.npy", MTX, "not a .npy file"),
+        ("a.txt", MTX, "expected .smtx, .mtx or .npy"),
+    ],
+)
+def test_bad_files_are_refused_with_the_place(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        sv.read_matrix(tmp_path / name)
+
+
+def test_missing_and_truncated_files(tmp_path):
+    with pytest.raises(ValueError, match=r"a\.npy: cannot be read"):
+        sv.read_matrix(tmp_path / "a.npy")
+    np.save(tmp_path / "a.npy", DENSE)
+    whole = (tmp_path / "a.npy").read_bytes()
+    for size in range(len(whole)):
+        (tmp_path / "a.npy").write_bytes(whole[:size])
+        with pytest.raises(ValueError, match=r"a\.npy"):
+            sv.read_matrix(tmp_path / "a.npy")
