@@ -18,17 +18,20 @@ using Count = std::optional<int64_t>;
 class HostCount {
  public:
   explicit HostCount(Device device)
-      : view(device.is_cuda() ? gpu::mapped_word() : &local_, DType::int64, {}, device) {}
-
-  [[nodiscard]] int64_t wait(const Context& context) const {
-    synchronize(context);
-    return *static_cast<const int64_t*>(view.data);
+      : device_(device), word_(device.is_cuda() ? gpu::mapped_word() : &local_) {
+    *word_ = -1;
   }
 
-  const View view;
+  [[nodiscard]] View view() const { return {word_, DType::int64, {}, device_}; }
+
+  [[nodiscard]] int64_t wait(const Context& context) const {
+    return device_.is_cuda() ? gpu::wait_for_count(context) : local_;
+  }
 
  private:
+  Device device_;
   int64_t local_ = 0;
+  int64_t* word_;
 };
 
 void run(Call& call, const NmsCall& engine, Device device) {
@@ -60,8 +63,8 @@ nb::tuple nms_sized(nb::handle framework, nb::handle boxes, nb::handle scores, n
   if (groups) check_shape("idxs", groups->shape, ranks.shape);
   NmsCall engine = NmsCall::for_nms(corners, ranks, {iou_threshold, groups});
   const auto indices = call.allocate(corners.device, DType::int64, ranks.shape);
-  const HostCount count(corners.device);
-  engine.write_to(Kept{indices.view, count.view});
+  HostCount count(corners.device);
+  engine.write_to(Kept{indices.view, count.view()});
   const Context context = call.context(corners.device, engine.workspace_bytes());
   const int64_t kept = [&] {
     const nb::gil_scoped_release release;
@@ -134,11 +137,11 @@ nb::tuple onnx_sized(nb::handle framework, nb::handle boxes, nb::handle scores, 
   const int64_t most =
       engine.images().elements() * std::clamp<int64_t>(per_class, 0, ranks.shape[2]);
   const auto selected = call.allocate(corners.device, DType::int64, {most, 3});
-  const HostCount count(corners.device);
+  HostCount count(corners.device);
   const Context context = call.context(corners.device, onnx_nms_workspace(ranks, options));
   const int64_t kept = [&] {
     const nb::gil_scoped_release release;
-    onnx_nms(context, corners, ranks, {selected.view, count.view}, options);
+    onnx_nms(context, corners, ranks, {selected.view, count.view()}, options);
     return count.wait(context);
   }();
   return nb::make_tuple(selected.array, kept);

@@ -24,7 +24,7 @@ template <class Bits, class Real>
 SIEVELET_INLINE Bits falling_order(Real score) {
   constexpr Bits sign = Bits{1} << (8 * sizeof(Bits) - 1);
   const auto bits = bits_as<Bits>(score + Real{0});
-  return score != score ? 0 : (bits & sign) != 0 ? bits : ~bits ^ sign;
+  return std::isnan(score) ? 0 : (bits & sign) != 0 ? bits : ~bits ^ sign;
 }
 
 /// What the candidates of one box need to know of all its scores.

@@ -38,6 +38,10 @@ void copy(Device device, void* to, const void* from, std::size_t bytes);
 /// This thread's word of host memory that kernels can write to: the quickest way to learn a count.
 std::int64_t* mapped_word();
 
+/// Waits until work on the context's stream has made a negative `mapped_word` a count. That is
+/// sooner than the stream itself finishes.
+std::int64_t wait_for_count(const Context& context);
+
 void synchronize(const Context& context);
 
 /// Captures what `enqueue` puts on the stream it is given, and times replays of that graph, in µs.

@@ -18,6 +18,7 @@ void* allocate(Device, std::size_t) { fail(absence()); }
 void release(void*) noexcept {}
 void copy(Device, void*, const void*, std::size_t) { fail(absence()); }
 std::int64_t* mapped_word() { fail(absence()); }
+std::int64_t wait_for_count(const Context&) { fail(absence()); }
 void synchronize(const Context&) { fail(absence()); }
 
 std::vector<double> time_replays(Device, int, const std::function<void(void*)>&) {

@@ -1,3 +1,4 @@
+#include <chrono>
 #include <cstdlib>
 #include <memory>
 #include <string_view>
@@ -122,6 +123,15 @@ std::int64_t* mapped_word() {
     return Owned<void*>(memory, cudaFreeHost);
   }();
   return static_cast<std::int64_t*>(word.get());
+}
+
+std::int64_t wait_for_count(const Context& context) {
+  const volatile std::int64_t* word = mapped_word();
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+  while (*word < 0 && std::chrono::steady_clock::now() < patience) {
+  }
+  if (*word < 0) gpu::synchronize(context);  // which also reports a failure
+  return *word;
 }
 
 void synchronize(const Context& context) {

@@ -82,10 +82,10 @@ Staging::Route Staging::choose_route() const {
                                                                : Route::quantize_strided;
   }
   if (const auto wanted = as_matrices(x_, needs_.feature_major, needs_.flattens)) {
-    // Sparse kernels read 16 bytes at a time, and count them in 32 bits.
+    // Kernels read 16 bytes or a piece at a time, and sparse ones count those in 32 bits.
     const bool whole_pieces =
-        !needs_.feature_major || (wanted->columns % std::max(piece, 16 / size_of(x_.dtype)) == 0 &&
-                                  wanted->rows * (wanted->row_bytes / 16) < UINT32_MAX);
+        wanted->columns % std::max(piece, 16 / size_of(x_.dtype)) == 0 &&
+        (!needs_.feature_major || wanted->rows * (wanted->row_bytes / 16) < UINT32_MAX);
     if (on_cpu || (is_aligned(*wanted) && whole_pieces)) return Route::in_place;
   }
   const auto other = as_matrices(x_, !needs_.feature_major, needs_.flattens);

@@ -148,7 +148,7 @@ class Planner {
       const double loaded = 128 + tokens / (cluster == 1 ? 1.0 : 2.0);
       const double products = layout_.depth_tiles() * depth_tile *
                               std::max(tokens * 128 / wgmma_int8_rate, loaded / feed);
-      const double finishing = (tokens == 128 ? 7 : 8) * finish_clocks;
+      const double finishing = (tokens == 128 ? 7 : 14) * finish_clocks;
       const double turn =
           tokens == 128 ? std::max(products, (products + finishing) / 2) : products + finishing;
       add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200);
@@ -188,10 +188,12 @@ class Planner {
     const auto sharing = static_cast<double>(ceil_div(plan.blocks, cluster_slots(cluster, 1)));
     const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
                                   stage_bytes / feed_bytes_per_clock, 170 / sharing});
+    // Blocks that follow one another, or that have few stages, leave gaps in the feed.
+    const double gaps = sharing > (plan.stages > 3 ? 2 : 1) ? 1.35 : 1;
     const int chunks = ceil_div(plan.tile_features / 32, cluster);
     const double exchange =
-        cluster == 1 ? 0 : 2000.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 3.0;
-    add(plan, sharing * depth_tiles * step +
+        cluster == 1 ? 0 : 2000.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 4.0;
+    add(plan, gaps * sharing * depth_tiles * step +
                   std::ceil(sharing / 2) * (chunks * finish_clocks + exchange) +
                   (rows * plan.tile_features > 8192 ? 2000 : 0));
   }

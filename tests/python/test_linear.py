@@ -1,7 +1,5 @@
 """The dense int8 layer."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -61,7 +59,8 @@ def test_the_fused_layer_with_every_plan(device, rng, tokens, features, depth):
         assert_rounded(y.result(), expected, "float16", 1e-6 * (abs(product) + 4), plan)
 
 
-@pytest.mark.parametrize(("x_type", "w_type"), itertools.product(["int8", "uint8"], repeat=2))
+@pytest.mark.parametrize("x_type", ["int8", "uint8"])
+@pytest.mark.parametrize("w_type", ["int8", "uint8"])
 @pytest.mark.parametrize("x_axis", [None, 0, 1, (0, 1)])
 @pytest.mark.parametrize("w_axis", [None, 0])
 def test_every_sign_pair_and_granularity(device, rng, x_type, w_type, x_axis, w_axis):

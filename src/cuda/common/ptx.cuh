@@ -143,12 +143,6 @@ SIEVELET_DEVICE void copy_or_clear_async(uint32_t to, const void* from, bool cle
       : "memory");
 }
 
-/// Starts copying `bytes`, at most 16, and fills the rest of the 16 with zeros.
-SIEVELET_DEVICE void copy_part_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
-
 SIEVELET_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>

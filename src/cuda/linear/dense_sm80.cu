@@ -27,12 +27,12 @@ class Loader {
     if (next_ < end_) {
       const int chunk = threadIdx.x % 8;
       const int depth = next_ * depth_tile + chunk * 16;
-      const int bytes = max(0, min(16, x_.columns - depth));
 #pragma unroll
       for (int i = 0; i < Tokens * 8 / threads; ++i) {
         const int row = i * threads / 8 + threadIdx.x / 8;
         const uint8_t* from = x_.data + min(token_ + row, x_.rows - 1) * x_.row_bytes;
-        copy_part_async(stage + swizzled(row, chunk), from + (bytes > 0 ? depth : 0), bytes);
+        // Past K a stage keeps stale bytes, which meet weights of zero.
+        copy_async(stage + swizzled(row, chunk), from + depth, depth < x_.columns);
       }
 #pragma unroll
       for (int at = 0; at < 2 * blocks::bytes; at += threads * 16) {

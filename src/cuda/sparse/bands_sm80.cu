@@ -25,8 +25,7 @@ class SharedCopies {
   }
 
   SIEVELET_DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) reading_.empty().arrive();
+    reading_.empty().arrive();
     reading_.advance();
   }
 
@@ -87,7 +86,7 @@ __global__ void __launch_bounds__(band_threads, 1)
                       const __grid_constant__ Program program) {
   const uint32_t memory = shared_base();
   const Pipeline pipeline = band_pipeline(product, memory);
-  if (threadIdx.x == 0) pipeline.initialize(band_threads, bands::per_block);
+  if (threadIdx.x == 0) pipeline.initialize(band_threads, band_threads);
   clear_zero_rows(product);
   __syncthreads();
   SharedCopies feed(product, pipeline);
