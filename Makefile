@@ -2,13 +2,15 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 BUILD := build/dev
+# CI turns this on. A newer compiler's warnings should not stop anyone else.
+WERROR ?= OFF
 SOURCES = $(shell find bench cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 
 .PHONY: demo build test gpu-check lint format package-check packages
 
-demo: build/dev/build.ninja
-	cmake --build $(BUILD) --target box_head
+demo: $(BUILD)/build.ninja
+	cmake --build $(BUILD) --parallel $$(nproc) --target box_head
 	$(BUILD)/bin/box_head
 
 packages:
@@ -24,7 +26,7 @@ $(VENV)/testing: requirements-dev.txt $(VENV)/building
 	touch $@
 
 $(BUILD)/build.ninja: | $(VENV)/building
-	cmake --preset dev -DPython_EXECUTABLE=$(abspath $(PYTHON))
+	cmake --preset dev -DSIEVELET_WERROR=$(WERROR) -DPython_EXECUTABLE=$(abspath $(PYTHON))
 
 build: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc)

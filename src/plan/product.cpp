@@ -180,7 +180,11 @@ class Planner {
     // for that beside two of this one.
     const int fixed_bytes = blocks::terms_bytes + barrier_bytes;
     const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
-    const int room = device_.shared_bytes / (crowded ? 4 : 2) - 1024 - fixed_bytes;
+    // A block that is bound by its own feed takes it all, so that no other can land beside it.
+    constexpr int long_feed_bytes = 700'000;
+    const bool alone = plan.blocks <= cluster_slots(cluster, 1) &&
+                       int64_t{depth_tiles} * stage_bytes > long_feed_bytes;
+    const int room = device_.shared_bytes / (alone ? 1 : crowded ? 4 : 2) - 1024 - fixed_bytes;
     plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
     plan.shared_bytes =
         std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;

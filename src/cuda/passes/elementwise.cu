@@ -2,6 +2,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/passes/pass.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -16,8 +17,7 @@ __global__ void __launch_bounds__(threads, 4)
   const int row = blockIdx.x / blocks_across * (threads >> shift) + (threadIdx.x >> shift);
   const int column =
       ((blockIdx.x % blocks_across << shift) + (threadIdx.x & ((1 << shift) - 1))) * piece;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
   finish<1, true>(program, {row, 1, program.rows, column}, [&](int pass, Piece& values) {
     fill(values, 0);
     if (partials.splits == 0) return;

@@ -2,6 +2,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/ptx.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/passes/pass.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -22,8 +23,7 @@ __global__ void __launch_bounds__(threads) ranges_kernel(const __grid_constant__
   const int64_t worker = (int64_t{blockIdx.x} * threads + threadIdx.x) / lanes;
   const int64_t group = worker % search.groups.count;
   const int64_t part = worker / search.groups.count;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
   if (part >= parts) return;
 
   const int64_t start = search.groups.offset(group);
@@ -48,8 +48,7 @@ __global__ void __launch_bounds__(threads) ranges_kernel(const __grid_constant__
 __global__ void __launch_bounds__(threads)
     publish_kernel(const __grid_constant__ GridSearch search, int64_t parts, const Range* ranges) {
   const int64_t group = int64_t{blockIdx.x} * (threads / 32) + warp_index();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
   if (group >= search.groups.count) return;
   Range range;
 #pragma unroll 8

@@ -4,6 +4,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/pieces.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/passes/pass.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -85,8 +86,7 @@ __global__ void __launch_bounds__(threads) quantize_kernel(const TokenQuantizati
   const int token = blockIdx.x * (threads / lanes) + (warp >> shift);
   const TokenRow<X> row{job.from.data + token * job.from.row_bytes,
                         token < job.from.rows ? job.from.columns : 0};
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
 
   uint32_t reach = row.reach(lane, lanes);
   if (shift > 0) {
@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(32 * transposed_tokens)
   const int token = first_token + warp;
   const TokenRow<X> row{job.from.data + token * job.from.row_bytes,
                         token < job.from.rows ? job.from.columns : 0};
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
 
   const Quantizer quantizer(row.reach(lane_index(), 32));
   if (lane_index() == 0 && row.depth > 0 && blockIdx.x % parts == 0) {
@@ -147,8 +146,7 @@ __global__ void __launch_bounds__(32 * transposed_tokens)
 
 __global__ void __launch_bounds__(threads) sum_rows_kernel(const Activations x, int32_t* sums) {
   const int token = blockIdx.x * (threads / 32) + warp_index();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
   if (token >= x.rows) return;
   const uint8_t* row = x.data + token * x.row_bytes;
   // Signed bytes are summed with 128 added to each.

@@ -2,6 +2,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/pieces.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/passes/pass.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -31,8 +32,7 @@ __global__ void __launch_bounds__(threads) transpose_kernel(const Transposition 
   const int first_row = blockIdx.x / across % down * side<Size>;
   const int matrix = blockIdx.x / across / down;
   const int chunk = threadIdx.x % 8;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_pass();
 
   Chunk loaded[turns] = {};
 #pragma unroll

@@ -15,7 +15,9 @@ class SharedCopies {
 
   SIEVELET_DEVICE void start() {
     enter_tile();
-    for (int stage = 0; stage < product_.plan.stages - 1; ++stage) copy_next();
+    // With a stage to spare, a warp can refill without waiting for the slowest to finish its tile.
+    const int ahead = product_.plan.stages - (product_.plan.stages > 3 ? 2 : 1);
+    for (int stage = 0; stage < ahead; ++stage) copy_next();
   }
 
   SIEVELET_DEVICE uint32_t acquire() {
