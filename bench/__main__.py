@@ -1,6 +1,7 @@
 """Times sievelet beside its peers, and prints tables and JSON."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import json
@@ -13,7 +14,7 @@ import sievelet as sv
 from .report import Table
 
 GPU_SUITES = ["int8", "sparse", "nms"]
-OTHER_SUITES = ["clasp", "models", "plans"]
+OTHER_SUITES = ["clasp", "models", "plans", "cpu"]
 
 
 def main() -> None:
@@ -29,15 +30,16 @@ def main() -> None:
     suites = options.suites or GPU_SUITES
     if unknown := set(suites) - {*GPU_SUITES, *OTHER_SUITES}:
         parser.error(f"there is no suite {unknown.pop()}")
-    if "cuda:0" not in sv.devices():
-        parser.error("there is no GPU; `sievelet bench` times the CPU")
+    device = "cpu" if suites == ["cpu"] else "cuda:0"
+    if device not in sv.devices():
+        parser.error("there is no GPU; `python -m bench cpu` needs none")
 
     torch.manual_seed(0)
-    machine = f"{sv.devices()['cuda:0']}; torch {torch.__version__}"
+    machine = f"{sv.devices()[device]}; torch {torch.__version__}"
     print(machine)
     tables: list[Table] = []
     for suite in suites:
-        with torch.device("cuda"):
+        with contextlib.nullcontext() if suite == "cpu" else torch.device("cuda"):
             for table in importlib.import_module(f"bench.{suite}").run(options):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append(table)

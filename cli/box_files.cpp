@@ -42,12 +42,11 @@ BoxFile from_numbers(const std::string& path, const std::vector<float>& numbers,
 }
 
 std::vector<std::string> cells_of(std::string_view line) {
-  const size_t mark = line.find_first_of(";\t");
-  const bool has_commas = line.find(',') != std::string_view::npos;
-  const char separator = mark != std::string_view::npos && (line[mark] == ';' || !has_commas)
-                             ? line[mark]
-                         : has_commas ? ','
-                                      : ' ';
+  // A row has at least four cells, so a mark that is rarer than that is part of some text.
+  char separator = ' ';
+  for (const char mark : {',', '\t', ';'}) {
+    if (std::ranges::count(line, mark) >= 3) separator = mark;
+  }
   std::vector<std::string> cells(1);
   bool in_quotes = false;
   for (const char letter : line) {
@@ -120,6 +119,11 @@ BoxFile read_csv(const std::string& path) {
     };
     if (width == 0 && std::ranges::none_of(cells, is_number)) {  // a title or a header
       columns = columns_named(cells);
+      if (columns.places.empty() && cells.size() > 4 && cells[0].empty()) {
+        text.refuse(
+            "the first column has no name, and may be a row number; expected a header that names "
+            "x1, y1, x2, y2 and score");
+      }
       ++titles;
       continue;
     }
@@ -133,7 +137,8 @@ BoxFile read_csv(const std::string& path) {
       }
     }
     if (cells.size() != width || std::ranges::max(columns.places) >= width) {
-      text.refuse("there are ", cells.size(), " cells; expected as many as in the rows above");
+      text.refuse("there are ", cells.size(), " cells; expected ",
+                  std::max(width, std::ranges::max(columns.places) + 1));
     }
     for (size_t field = 0; field < columns.places.size(); ++field) {
       const std::string& cell = cells[columns.places[field]];

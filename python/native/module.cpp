@@ -3,6 +3,7 @@
 
 #include "arrays.hpp"
 #include "core/errors.hpp"
+#include "plan/backend.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -32,6 +33,7 @@ NB_MODULE(_native, module) {
     return described;
   });
   module.def("set_num_threads", set_num_threads);
+  module.def("limit_to_avx2", cpu::limit_to_avx2);
   bind_arrays(module);
   bind_weights(module);
   bind_products(module);

@@ -15,7 +15,9 @@ namespace {
 std::atomic<int> chosen_threads = 0;
 
 void multiply(const Context&, const Product& product, const Program& program) {
-  (product.plan.kernel == Kernel::cpu_dense ? cpu::dense : cpu::sparse)(product, program);
+  if (product.plan.kernel == Kernel::cpu_dense) return cpu::dense(product, program);
+  (product.plan.kernel == Kernel::cpu_sparse_by_token ? cpu::sparse_by_token : cpu::sparse)(
+      product, program);
 }
 
 void list_selections(const Context&, const Selections& selections) {
@@ -48,6 +50,8 @@ void set_num_threads(int threads) {
 int cpu::thread_limit() {
   return chosen_threads > 0 ? chosen_threads.load() : omp_get_max_threads();
 }
+
+void cpu::limit_to_avx2(bool limits) { hwy::DisableTargets(limits ? HWY_AVX2 - 1 : 0); }
 
 std::string cpu::describe() {
   return join(processor_model(), ", ", hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()),

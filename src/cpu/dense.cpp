@@ -16,6 +16,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -268,6 +269,7 @@ void multiply_dense(const Product& product, const Program& program) {
 
 #undef SIEVELET_HAS_VNNI
 
+}  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -13,6 +13,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
+namespace {
 
 constexpr int width = 64;
 using Run = float[width];
@@ -144,6 +145,7 @@ void finish_tile(const Program& program, const SumTile& tile) {
   }
 }
 
+}  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

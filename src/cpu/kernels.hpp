@@ -22,6 +22,7 @@ void finish(const Program& program, const SumTile& tile);
 
 void dense(const Product& product, const Program& program);
 void sparse(const Product& product, const Program& program);
+void sparse_by_token(const Product& product, const Program& program);
 
 void elementwise(const Context& context, const Program& program, const Partials& partials);
 void transpose(const Context& context, const Transposition& job);

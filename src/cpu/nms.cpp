@@ -15,6 +15,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -178,6 +179,7 @@ void suppress_image(const NmsJob& job, int32_t index, const NmsPlan& plan, std::
   Engine<float>(job, image, plan, scratch).run();
 }
 
+}  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

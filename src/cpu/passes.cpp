@@ -13,6 +13,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
+namespace {
 
 constexpr int width = 64;
 
@@ -64,6 +65,7 @@ int32_t sum_row(const uint8_t* row, DType dtype, int32_t count) {
   return static_cast<int32_t>(sum - uint32_t{flip} * count);
 }
 
+}  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -1,12 +1,11 @@
-// Column-vector and CSR products on the CPU, for every type.
+// Column-vector and CSR products on the CPU, for every type: vectors run along the tokens.
 //
 // A task turns a stretch of x into float32, and each kept column is then a plain load from it.
 // Integer products are exact in float32 too: their sums move to int32 before they reach 2^24.
 #include <algorithm>
 
-#include "core/workspace.hpp"
-#include "cpu/floats.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/strip_reader.hpp"
 #include "cpu/threads.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -16,6 +15,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
+namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -127,20 +127,6 @@ class Task {
     }
   }
 
-  const float* read_weights(int row, int64_t first, int count) {
-    const void* values = product_.weights + layout_.values;
-    const int strip = layout_.strip;
-    if (layout_.dtype == DType::float32) return static_cast<const float*>(values) + first * strip;
-    read_floats(values, layout_.dtype, first * strip, 1, int64_t{count} * strip, weights_);
-    if (!layout_.has_zero_points) return weights_;
-    const auto* zero_points =
-        array_at<const int32_t>(product_.weights, layout_.zero_points) + extent_.feature + row;
-    for (int i = 0; i < count * strip; ++i) {
-      weights_[i] -= static_cast<float>(zero_points[i & (strip - 1)]);
-    }
-    return weights_;
-  }
-
   void multiply_strip(int row, int depth) {
     const auto* offsets = array_at<const int64_t>(product_.weights, layout_.offsets) +
                           (extent_.feature + row) / layout_.strip;
@@ -153,7 +139,8 @@ class Task {
       const auto count = static_cast<int>(std::min<int64_t>(batch, end - begin));
       int32_t places[batch];
       for (int i = 0; i < count; ++i) places[i] = (begin[i] - depth) * pitch_;
-      const float* weights = read_weights(row, begin - columns, count);
+      const float* weights =
+          read_vectors(product_, extent_.feature + row, begin - columns, count, weights_);
       for (int64_t within = 0; within < layout_.strip; within += rows_) {
         kernel_({weights + within, layout_.strip, places, count, tokens_,
                  sums_ + (row + within) * pitch_, is_byte(layout_.dtype)});
@@ -197,6 +184,7 @@ void multiply_sparse(const Product& product, const Program& program) {
   });
 }
 
+}  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

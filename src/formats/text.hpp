@@ -52,7 +52,7 @@ class TextReader {
 
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
-    fail(name_, ":", line_number_, ": ", parts...);
+    fail(name_, ":", line_number_ > 0 ? line_number_ : 1, ": ", parts...);
   }
 
  private:

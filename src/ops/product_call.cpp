@@ -126,10 +126,13 @@ void ProductCall::settle_shapes() {
 }
 
 StagingNeeds ProductCall::needs() const {
-  const bool dense = is_dense(layout().format);
+  const bool token_major =
+      is_dense(layout().format) ||
+      (!weight_.device.is_cuda() && layout().strip >= least_token_major_strip &&
+       !feature_major_in_ && features_are_columns_);
   // A feature-major batch is better left in place than joined into one matrix.
-  return {.feature_major = !dense,
-          .flattens = dense || (features_are_columns_ && !feature_major_in_),
+  return {.feature_major = !token_major,
+          .flattens = token_major || (features_are_columns_ && !feature_major_in_),
           .integers = is_integer(),
           .token_sums = weight_.needs_token_sums()};
 }
@@ -138,7 +141,8 @@ ProductSize ProductCall::size() const {
   const int64_t each = needs().flattens ? tokens() : tokens_.shape[-2];
   return {.batch = static_cast<int32_t>(tokens() / each),
           .tokens = static_cast<int32_t>(each),
-          .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0};
+          .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0,
+          .token_major = !needs().feature_major};
 }
 
 void ProductCall::plan() {

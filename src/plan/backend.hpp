@@ -28,6 +28,8 @@ namespace cpu {
 const Backend& backend();
 /// The processor's model, the vector instructions in use, and the number of threads.
 std::string describe();
+/// Leaves out the instructions beyond AVX2, for benchmarks.
+void limit_to_avx2(bool limits);
 }  // namespace cpu
 
 namespace cuda {

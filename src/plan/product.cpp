@@ -127,8 +127,11 @@ class Planner {
     const bool dense = layout_.format == Format::panels;
     const double entries = dense ? static_cast<double>(layout_.features) * layout_.depth
                                  : static_cast<double>(layout_.steps) * std::max(layout_.strip, 3);
-    const double rows = dense ? tokens() + 2 : 1.0 * size_.batch * round_up(size_.tokens, 16);
-    plans_.add({.kernel = dense ? Kernel::cpu_dense : Kernel::cpu_sparse,
+    const double rows =
+        dense || size_.token_major ? tokens() + 2 : 1.0 * size_.batch * round_up(size_.tokens, 16);
+    plans_.add({.kernel = dense               ? Kernel::cpu_dense
+                          : size_.token_major ? Kernel::cpu_sparse_by_token
+                                              : Kernel::cpu_sparse,
                 .microseconds = entries * rows / products_per_us});
   }
 
@@ -353,9 +356,17 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
 }
 
 std::string describe(const Plan& plan) {
-  constexpr std::array names = {"cpu_dense",     "cpu_sparse", "dense_sm80", "dense_persistent",
-                                "dense_cluster", "bands_sm80", "bands_sm90", "bands_direct",
-                                "gather",        "csr"};
+  constexpr std::array names = {"cpu_dense",
+                                "cpu_sparse",
+                                "cpu_sparse_by_token",
+                                "dense_sm80",
+                                "dense_persistent",
+                                "dense_cluster",
+                                "bands_sm80",
+                                "bands_sm90",
+                                "bands_direct",
+                                "gather",
+                                "csr"};
   std::string text = names.at(static_cast<size_t>(plan.kernel));
   if (plan.tile_tokens == 0) return text;
   text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");

@@ -11,6 +11,7 @@ namespace sievelet {
 enum class Kernel : uint8_t {
   cpu_dense,
   cpu_sparse,
+  cpu_sparse_by_token,
   dense_sm80,
   dense_persistent,
   dense_cluster,
@@ -27,11 +28,15 @@ inline constexpr int max_splits = 8;
 /// Shared memory that every pipelined kernel keeps for its barriers, behind all else.
 inline constexpr int barrier_bytes = 512;
 
+/// Strips from this height up fill a CPU's vectors, and so can take x token-major.
+inline constexpr int least_token_major_strip = 16;
+
 struct ProductSize {
   int32_t batch = 1;
   int32_t tokens = 0;
   /// Where the gate's rows start, if the kernel is to finish both projections itself.
   int32_t fused_gate = 0;
+  bool token_major = false;  ///< a sparse product's x, on the CPU
 };
 
 struct Plan {

@@ -53,6 +53,7 @@ def test_nms_on_npy_files(tmp_path, device, rng):
     [
         "0,0,4,4,0.5\n0,0,4,5,0.9\n9,9,12,12,0.7\n",
         "\ufeffMy boxes\r\nX1;Y1;X2;Y2;Score\r\n0;0;4;4;0,5\r\n\r\n0;0;4;5;0,9\r\n9;9;12;12;0,7",
+        "x1,y1,x2,y2,score,label\n0,0,4,4,0.5,R&amp;D\n0,0,4,5,0.9,R&amp;D\n0,0,4,5,0.7,c\n",
         "# boxes\n0\t0\t4\t4\t0.5 \n0\t0\t4\t5\t0.9\n9\t9\t12\t12\t0.7\n",
         'label,"conf",x,y,w,h\n"a, b",0.5,0,0,4,4\n"a, b",0.9,0,0,4,5\nc,0.7,0,0,4,5\n',
     ],
@@ -76,6 +77,7 @@ def test_nms_on_coco_results(tmp_path):
     ("name", "text", "message"),
     [
         ("a.csv", "0,0,1,1,0.5\n0,0,x,1,0.5\n", 'a.csv:2: cell 3 is "x"'),
+        ("a.csv", ",a,b,c,d,e\n0,0,0,1,1,0.5\n", "may be a row number"),
         ("a.csv", "0,0,1,1\n", "has no scores"),
         ("a.json", '[{"bbox": [1]}]', "result 0 lacks"),
         ("a.json", "[" * 99, "nests deeper than 32"),
