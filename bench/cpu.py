@@ -24,6 +24,9 @@ from .nms import real_sets
 from .report import Table
 from .timing import check
 
+#: An ONNX operator, its inputs, its outputs and its attributes.
+Node = tuple[str, str, str, dict[str, Any]]
+
 THREADS = 2
 #: N and K of BERT-base's three layers and of the box head's first.
 LAYERS = [(768, 768), (3072, 768), (768, 3072), (1024, 12544)]
@@ -49,10 +52,8 @@ def with_avx2(call: Callable[[], object]) -> float:
         _native.limit_to_avx2(False)
 
 
-def onnx_call(
-    nodes: list[tuple[Any, ...]], constants: dict[str, Any], **inputs: Any
-) -> Callable[[], Any]:
-    """`nodes` are (operator, inputs, outputs, attributes); the last output is the result."""
+def onnx_call(nodes: list[Node], constants: dict[str, Any], **inputs: Any) -> Callable[[], Any]:
+    """The last node's output is the result."""
     helper = onnx.helper
     graph = helper.make_graph(
         [
@@ -76,8 +77,8 @@ def onnx_call(
     return lambda: session.run(None, inputs)[0]
 
 
-TAIL = [("Add", "p bias", "b", {}), ("Relu", "b", "a", {}), ("Add", "a skip", "y", {})]
-QUANTIZED = [
+TAIL: list[Node] = [("Add", "p bias", "b", {}), ("Relu", "b", "a", {}), ("Add", "a skip", "y", {})]
+QUANTIZED: list[Node] = [
     ("DynamicQuantizeLinear", "x", "q x_scale zero", {}),
     ("MatMulInteger", "q w zero w_zero", "sums", {}),
     ("Cast", "sums", "f", {"to": onnx.TensorProto.FLOAT}),
@@ -163,7 +164,7 @@ def csr_table(options: argparse.Namespace) -> Table:
 def nms_table(options: argparse.Namespace) -> Table:
     table = Table("CPU: NMS on real detectors' outputs at IoU 0.7", has_mean=True)
     for name, boxes, scores in real_sets(options.shared):
-        node = ("NonMaxSuppression", "boxes scores most iou", "kept", {})
+        node: Node = ("NonMaxSuppression", "boxes scores most iou", "kept", {})
         constants = {"most": [len(boxes)], "iou": np.array([0.7], np.float32)}
         in_onnx = onnx_call(
             [node], constants, boxes=boxes.numpy()[None], scores=scores.numpy()[None, None]

@@ -14,6 +14,12 @@ struct KeyList {
   int count;
 };
 
+/// Whether every box is a candidate, so that none need be counted.
+SIEVELET_DEVICE bool takes_all(const NmsJob& job) {
+  return job.class_count == 1 && !job.summarizes() && !job.filters_scores && !job.has_background &&
+         !job.has(NmsJob::counts) && !job.cuts();
+}
+
 SIEVELET_DEVICE void collect_lists(Team& team, const NmsJob& job, const NmsImage& image) {
   const int boxes = image.box_count();
   Summary* summaries = team.array<Summary>(team.plan.summaries);
@@ -43,8 +49,10 @@ SIEVELET_DEVICE void collect_lists(Team& team, const NmsJob& job, const NmsImage
     const unsigned lanes = __ballot_sync(all_lanes, takes_part);
     if (!takes_part) continue;
     const int list = job.list_of(box, key.label);
-    const int place = claim_place(team.counters() + Team::lists + list,
-                                  job.lists() == 1 ? lanes : __match_any_sync(lanes, list));
+    const int place = takes_all(job)
+                          ? at
+                          : claim_place(team.counters() + Team::lists + list,
+                                        job.lists() == 1 ? lanes : __match_any_sync(lanes, list));
     team.array<Key>(team.plan.keys[0])[job.list_start(list) + place] = key;
   }
   team.synchronize();
@@ -145,6 +153,7 @@ SIEVELET_DEVICE KeyList collect(Team& team, const NmsJob& job, const NmsImage& i
   collect_lists(team, job, image);
   Key* collected = team.array<Key>(team.plan.keys[0]);
   Key* spare = team.array<Key>(team.plan.keys[1]);
+  if (takes_all(job)) return {collected, spare, job.box_count};
   const int32_t* counts = team.counters() + Team::lists;
   if (job.lists() == 1 && counts[0] <= job.top_k) return {collected, spare, counts[0]};
 

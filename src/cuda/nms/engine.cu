@@ -38,6 +38,8 @@ __global__ void __launch_bounds__(nms_threads, 1)
         !plan.clustered) {  // the workspace arrives dirty, the team's barrier included
       if (team.thread() == 0) team.counters()[Team::arrivals] = 0;
       cooperative_groups::this_grid().sync();
+    } else if (first && takes_all(job)) {
+      __syncthreads();
     } else {
       team.synchronize();
     }
@@ -49,7 +51,6 @@ __global__ void __launch_bounds__(nms_threads, 1)
     for (int slot = kept + team.thread(); slot < job.max_out; slot += team.threads()) {
       image.write_padding(slot);
     }
-    if (team.thread() == 0) image.write_count(kept);
   }
 }
 

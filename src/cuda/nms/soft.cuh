@@ -13,7 +13,7 @@ struct SoftShared {
   Key best;
 };
 
-/// Writes the chosen boxes, and returns their number.
+/// Writes the chosen boxes and their number, and returns that.
 template <class Real>
 SIEVELET_DEVICE int suppress_softly(Team& team, const NmsJob& job, const NmsImage& image,
                                     const KeyList& list, SoftShared& shared) {
@@ -49,7 +49,7 @@ SIEVELET_DEVICE int suppress_softly(Team& team, const NmsJob& job, const NmsImag
         list.keys[last].label = -1;
       }
     }
-    if (threadIdx.x == 0) chosen = slot;
+    if (threadIdx.x == 0) image.write_count(chosen = slot);
   }
   team.synchronize();
   return chosen;

@@ -47,10 +47,11 @@ class Suppressor {
   SIEVELET_DEVICE Suppressor(Team& team, const NmsJob& job, const NmsImage& image, Shared& shared)
       : team_(team), job_(job), image_(image), shared_(shared) {}
 
-  /// Writes the survivors, and returns their number.
+  /// Writes the survivors and their number, and returns that.
   SIEVELET_DEVICE int run(const Key* keys, int count) {
     const int wave_size = team_.size() * nms_group;
     int first = team_.rank * nms_group;
+    if (min(count, job_.max_out) == 0 && team_.thread() == 0) image_.write_count(0);
     load_group(keys, first, count);
     team_.synchronize();
     for (int start = 0; start < count && kept_ < job_.max_out; start += wave_size) {
@@ -60,7 +61,11 @@ class Suppressor {
         settle();
         const int total = write_group();
         const bool last = team_.rank == team_.size() - 1 || first + nms_group >= count;
-        if (last && threadIdx.x == 0) kept_after = total;
+        if (last && threadIdx.x == 0) {
+          kept_after = total;
+          const bool ends = start + wave_size >= count || total >= job_.max_out;
+          if (ends) image_.write_count(min(total, job_.max_out));  // a host may be waiting for it
+        }
       }
       parity_ ^= 1;
       first += wave_size;
