@@ -58,6 +58,7 @@ nb::tuple tuple_of(const Shape& shape);
 
 void bind_arrays(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_layouts(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_nms(nb::module_& module);
 

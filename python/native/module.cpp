@@ -36,6 +36,7 @@ NB_MODULE(_native, module) {
   module.def("limit_to_avx2", cpu::limit_to_avx2);
   bind_arrays(module);
   bind_weights(module);
+  bind_layouts(module);
   bind_products(module);
   bind_nms(module);
 }

@@ -29,6 +29,7 @@ def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     if operator not in (linear, spmm):
         boxes = given.get("boxes")
         return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"))
-    x, w, bias, epilogue = (given.get(name) for name in ("x", "w", "bias", "epilogue"))
-    arguments = native_arguments(operator is spmm, x, w, bias, epilogue)
+    values, x, steps = native_arguments(given.get("x"), given.get("w"), given.get("epilogue"))
+    weight = given["w"]._packed
+    arguments = (framework_of(values), operator is spmm, x, weight, given.get("bias"), steps)
     return _native.explain_product(*arguments, bool(given.get("transpose_out")))

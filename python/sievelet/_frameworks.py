@@ -145,6 +145,12 @@ def _recognise(array: Any) -> Framework:
     return Immutable(np if array.__dlpack_device__()[0] == 1 else None)
 
 
+def is_traced(array: Any) -> bool:
+    """Whether PyTorch is tracing the call, which must then go through `torch.ops.sievelet`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)
+
+
 def framework_of(array: Any) -> Framework:
     try:
         return _known[type(array)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from . import _native
 from ._arguments import Array, choice, integer, optional_integer, optional_real, real
-from ._frameworks import framework_of
+from ._frameworks import framework_of, is_traced
 from ._native import BoxFormat, Decay
 
 BOX_FORMATS = dict(BoxFormat.__members__)
@@ -33,11 +33,15 @@ def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) 
     return _sized(boxes, scores, idxs, iou_threshold)
 
 
+def run_padded(boxes: Array, *arguments: Any) -> list[Array]:
+    framework = framework_of(boxes)
+    results = _native.nms_padded(framework, boxes, *arguments)
+    return [framework.finish(result) for result in results if result is not None]
+
+
 def _padded(boxes: Array, scores: Array, iou_threshold: float, *options: Any) -> list[Array]:
     classes, counts, box_format, score_threshold, top_k, max_out, decay, sigma = options
-    framework = framework_of(boxes)
-    results = _native.nms_padded(
-        framework,
+    arguments = (
         boxes,
         scores,
         real("iou_threshold", iou_threshold),
@@ -45,12 +49,13 @@ def _padded(boxes: Array, scores: Array, iou_threshold: float, *options: Any) ->
         counts,
         choice("box_format", box_format, BOX_FORMATS),
         optional_real("score_threshold", score_threshold),
-        optional_integer("top_k", top_k),
-        optional_integer("max_out", max_out),
-        decay,
-        sigma,
     )
-    return [framework.finish(result) for result in results if result is not None]
+    if is_traced(boxes):
+        from .torch import _traced
+
+        return _traced.nms_padded(*arguments, top_k, max_out, decay, sigma)
+    limits = optional_integer("top_k", top_k), optional_integer("max_out", max_out)
+    return run_padded(*arguments, *limits, decay, sigma)
 
 
 def nms_padded(

@@ -5,23 +5,21 @@ from typing import Any
 from . import _native
 from ._arguments import Array, DTypeLike, dtype_name
 from ._epilogue import Epilogue
-from ._frameworks import framework_of
+from ._frameworks import framework_of, is_traced
 from ._quantize import Quantized, unwrap
 from ._weights import Weight
 
 _QUANTIZE = _native.Step.quantize
 
 
-def native_arguments(
-    feature_major: bool, x: Any, w: object, bias: Array | None, epilogue: object
-) -> tuple[Any, bool, Any, _native.Weight, Any, tuple[Any, ...]]:
+def native_arguments(x: Any, w: object, epilogue: object) -> tuple[Array, Any, tuple[Any, ...]]:
+    """The array in `x`, then `x` and the epilogue as native code takes them."""
     if not isinstance(w, Weight):
         raise TypeError(f"w is a {type(w).__name__}; expected a Weight, from sievelet.pack")
     if epilogue is not None and not isinstance(epilogue, Epilogue):
         raise TypeError(f"epilogue is a {type(epilogue).__name__}; expected an Epilogue")
     values, native = unwrap("x", x)
-    steps = () if epilogue is None else epilogue._steps
-    return framework_of(values), feature_major, native, w._packed, bias, steps
+    return values, native, () if epilogue is None else epilogue._steps
 
 
 def _as_quantized(values: Array, scale: Any, zero_point: Any) -> Quantized:
@@ -33,13 +31,30 @@ def _as_quantized(values: Array, scale: Any, zero_point: Any) -> Quantized:
     return Quantized._trusting((values, scale, zero_point, axes), axis)
 
 
-def _multiply(arguments: Any, out: Any, out_dtype: DTypeLike | None, transpose_out: bool) -> Any:
+def _multiply(
+    feature_major: bool,
+    x: Any,
+    w: Weight,
+    bias: Array | None,
+    epilogue: Epilogue | None,
+    out: Any,
+    out_dtype: DTypeLike | None,
+    transposes: bool,
+) -> Any:
+    values, x, steps = native_arguments(x, w, epilogue)
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    if out is None:
-        result = arguments[0].finish(_native.multiply(*arguments, bool(transpose_out), None, dtype))
+    out = None if out is None else unwrap("out", out)[0]
+    if is_traced(values):
+        from .torch import _traced
+
+        result = _traced.multiply(feature_major, x, w, bias, steps, transposes, out, dtype)
     else:
-        result = _native.multiply(*arguments, bool(transpose_out), unwrap("out", out)[0], dtype)
-    steps = arguments[-1]
+        framework = framework_of(values)
+        result = _native.multiply(
+            framework, feature_major, x, w._packed, bias, steps, transposes, out, dtype
+        )
+        if out is None:
+            result = framework.finish(result)
     if steps and steps[-1][0] is _QUANTIZE:
         return _as_quantized(result, steps[-1][1], steps[-1][2])
     return result
@@ -61,7 +76,7 @@ def linear(
     float32 for a `Quantized` x, and is a `Quantized` after a last `quantize` step.
     `out_dtype="int32"` gives the exact sums. `out` may be an operand of the epilogue.
     """
-    return _multiply(native_arguments(False, x, w, bias, epilogue), out, out_dtype, transpose_out)
+    return _multiply(False, x, w, bias, epilogue, out, out_dtype, bool(transpose_out))
 
 
 def spmm(
@@ -78,4 +93,4 @@ def spmm(
 
     `bias` is `[N]`; the epilogue's operands broadcast against the result as it is returned.
     """
-    return _multiply(native_arguments(True, x, w, bias, epilogue), out, out_dtype, transpose_out)
+    return _multiply(True, x, w, bias, epilogue, out, out_dtype, bool(transpose_out))

@@ -7,9 +7,11 @@ import numpy as np
 
 from . import _native
 from ._arguments import Array, DTypeLike, dtype_name, integer, number_or_array
-from ._frameworks import Framework, framework_of
+from ._frameworks import Framework, framework_of, is_traced
 
 Axis = int | Sequence[int] | None
+#: A `Quantized` as native code takes it: values, scale, zero point and axes.
+Parts = tuple[Array, Any, Any, tuple[int, ...]]
 
 
 def _axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -67,10 +69,17 @@ class Quantized:
     def __init__(
         self, values: Array, scale: Any = 1.0, zero_point: Any = 0, axis: Axis = None
     ) -> None:
+        self._axis = axis
+        if is_traced(values):
+            from .torch import _traced
+
+            _check_byte_type("values", dtype_name(values.dtype))
+            grid = _traced.grid_on(values.device, scale, zero_point)
+            self._parts: Parts = (values, *grid, _axes(axis, values.shape))
+            return
         framework = framework_of(values)
         device, shape, dtype = _native.inspect(framework, "values", values)
         _check_byte_type("values", dtype)
-        self._axis = axis
         self._parts = (
             values,
             _scale_on(device, framework, scale),
@@ -80,7 +89,7 @@ class Quantized:
         _native.check_quantized(framework, self._parts)
 
     @classmethod
-    def _trusting(cls, parts: tuple[Array, Any, Any, tuple[int, ...]], axis: Axis) -> "Quantized":
+    def _trusting(cls, parts: Parts, axis: Axis) -> "Quantized":
         quantized = cls.__new__(cls)
         quantized._axis = axis
         quantized._parts = parts
@@ -119,6 +128,30 @@ def unwrap(name: str, operand: Any) -> tuple[Array, Any]:
     return operand, operand
 
 
+def quantized_parts(
+    x: Array, scale: Any, zero_point: Any, axis: Axis, dtype: str, symmetric: bool
+) -> Parts:
+    framework = framework_of(x)
+    device, shape, _ = _native.inspect(framework, "x", x)
+    axes = _axes(axis, shape)
+    dynamic = scale is None
+    if dynamic:
+        groups = tuple(shape[one] for one in axes)
+        scale = framework.empty(device, groups, "float32")
+        middle = 0 if dtype == "int8" else 128
+        zero_point = middle if symmetric else framework.empty(device, groups, dtype)
+    else:
+        scale = _scale_on(device, framework, scale)
+        zero_point = _zero_point_on(device, framework, zero_point, dtype)
+
+    values = framework.empty(device, shape, dtype)
+    _native.quantize(framework, x, (values, scale, zero_point, axes), dynamic)
+    if dynamic:
+        scale = framework.finish(scale)
+        zero_point = zero_point if symmetric else framework.finish(zero_point)
+    return framework.finish(values), scale, zero_point, axes
+
+
 def quantize(
     x: Array,
     scale: Any = None,
@@ -133,36 +166,27 @@ def quantize(
     Without `scale`, it is computed from `x` on its device, for the whole or along `axis`.
     `dtype="uint8", symmetric=False` is then ONNX's DynamicQuantizeLinear.
     """
-    framework = framework_of(x)
-    device, shape, _ = _native.inspect(framework, "x", x)
     dtype = dtype_name(dtype)
     _check_byte_type("dtype", dtype)
-    axes = _axes(axis, shape)
-    dynamic = scale is None
-    if not dynamic:
-        scale = _scale_on(device, framework, scale)
-        zero_point = _zero_point_on(
-            device, framework, 0 if zero_point is None else zero_point, dtype
-        )
-    elif zero_point is not None:
+    if scale is None and zero_point is not None:
         raise ValueError("zero_point is given without a scale; expected both, or neither")
-    else:
-        groups = tuple(shape[one] for one in axes)
-        scale = framework.empty(device, groups, "float32")
-        middle = 0 if dtype == "int8" else 128
-        zero_point = middle if symmetric else framework.empty(device, groups, dtype)
+    zero_point = 0 if zero_point is None else zero_point
+    if is_traced(x):
+        from .torch import _traced
 
-    values = framework.empty(device, shape, dtype)
-    _native.quantize(framework, x, (values, scale, zero_point, axes), dynamic)
-    if dynamic:
-        scale = framework.finish(scale)
-        zero_point = zero_point if symmetric else framework.finish(zero_point)
-    return Quantized._trusting((framework.finish(values), scale, zero_point, axes), axis)
+        parts = _traced.quantize(x, scale, zero_point, _axes(axis, x.shape), dtype, bool(symmetric))
+    else:
+        parts = quantized_parts(x, scale, zero_point, axis, dtype, symmetric)
+    return Quantized._trusting(parts, axis)
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:
     """`(q.values - q.zero_point) * q.scale`."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
+    if is_traced(q.values):
+        from .torch import _traced
+
+        return _traced.dequantize(q._parts, dtype_name(dtype))
     framework = framework_of(q.values)
     return framework.finish(_native.dequantize(framework, q._parts, dtype_name(dtype)))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import warnings
 from typing import Any, Literal
 
@@ -40,15 +41,31 @@ class Matrix:
         return f"Matrix(shape={self.shape}, nnz={self.nnz})"
 
 
+def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
+    """A weight's own bytes, where PyTorch is in use and can reach them.
+
+    The compiler takes a parameter's size as fixed, and CUDA graphs read it where it lies.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or (packed.device != "cpu" and not torch.cuda.is_available()):
+        return None
+    if buffer is None:
+        buffer = torch.from_dlpack(_native.bytes_of(packed))
+    return torch.nn.Parameter(buffer, False) if isinstance(buffer, torch.Tensor) else None
+
+
 class Weight:
     """An immutable `[N, K]` matrix laid out for one device, from `pack`."""
 
-    __slots__ = ("_buffer", "_framework", "_packed")
+    __slots__ = ("_buffer", "_framework", "_layout", "_packed", "_tensor")
 
     def __init__(self, packed: _native.Weight, buffer: Array | None, framework: Framework) -> None:
         self._packed = packed
         self._buffer = buffer
         self._framework = framework
+        # What a traced graph takes. The tracer cannot call native code, so both are made ahead.
+        self._layout = _native.layout_of(packed)
+        self._tensor = _as_parameter(packed, buffer)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -1,0 +1,92 @@
+// A weight taken apart into its bytes and a line of text, which is how a traced graph holds it.
+#include <nanobind/stl/string.h>
+
+#include <limits>
+#include <sstream>
+#include <type_traits>
+
+#include "arrays.hpp"
+#include "core/checks.hpp"
+#include "core/workspace.hpp"
+#include "ops/weight.hpp"
+
+namespace sievelet::python {
+namespace {
+
+/// Calls `visit` with all that a weight is beside its bytes. The bindings stop compiling when a
+/// struct gains a field, which would otherwise let two different weights pass for one.
+template <class Visit>
+void visit_fields(Weight::Packed& packed, Visit visit) {
+  auto& [layout, device, data, owned, dtype, rows, vector, density, has_gate] = packed;
+  auto& [format, stored, features, depth, strip, has_zero_points, steps, longest, values, indices,
+         offsets, order, step_tiles, scales, zero_points, sums, bytes] = layout;
+  [&](auto&... fields) { (visit(fields), ...); }(
+      rows, depth, dtype, vector, density, has_gate, device.kind, device.index, format, stored,
+      features, strip, has_zero_points, steps, longest, values, indices, offsets, order, step_tiles,
+      scales, zero_points, sums, bytes);
+}
+
+/// How a field is written down.
+template <class Field>
+using Number = std::conditional_t<std::is_floating_point_v<Field>, double, int64_t>;
+
+std::string layout_of(const Weight& weight) {
+  std::ostringstream text;
+  text.precision(std::numeric_limits<double>::max_digits10);
+  text << version();
+  Weight::Packed packed = weight.packed();
+  visit_fields(packed, [&]<class T>(T& field) { text << ' ' << static_cast<Number<T>>(field); });
+  return text.str();
+}
+
+/// A weight with no bytes, to read facts from and to put `over` a buffer.
+Weight read_layout(const std::string& layout) {
+  std::istringstream text(layout);
+  std::string writer;
+  text >> writer;
+  Weight::Packed packed;
+  visit_fields(packed, [&]<class T>(T& field) {
+    Number<T> number = 0;
+    text >> number;
+    field = static_cast<T>(number);
+  });
+  if (writer != version() || text.fail() || !text.eof()) {
+    fail("layout is '", layout, "'; expected one that sievelet ", version(), " wrote");
+  }
+  return Weight(std::make_shared<const Weight::Packed>(packed));
+}
+
+Weight over(const Weight& weight, nb::handle framework, nb::handle buffer) {
+  const View bytes = Call(framework).view("weight", buffer);
+  Weight::Packed packed = weight.packed();
+  check_array("weight", bytes, {DType::uint8}, packed.device);
+  check_shape("weight", bytes.shape, {static_cast<int64_t>(packed.layout.bytes)});
+  // PyTorch aligns what it copies on the CPU to one vector, which is all that those kernels need.
+  const size_t alignment = packed.device.is_cuda() ? Regions::alignment : 64;
+  if (bytes.strides[0] != 1 || reinterpret_cast<std::uintptr_t>(bytes.data) % alignment != 0) {
+    fail("weight is at ", bytes.data, " with stride ", bytes.strides[0],
+         "; expected contiguous bytes at a multiple of ", alignment);
+  }
+  packed.data = static_cast<const uint8_t*>(bytes.data);
+  packed.owned = {};
+  return Weight(std::make_shared<const Weight::Packed>(packed));
+}
+
+auto bytes_of(nb::pointer_and_handle<Weight> weight) {
+  const auto bytes = weight.p->buffer();
+  const Device device = weight.p->device();
+  return nb::ndarray<nb::array_api, uint8_t>(
+      const_cast<std::byte*>(bytes.data()), {bytes.size()}, weight.h, {}, nb::dtype<uint8_t>(),
+      device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, device.index);
+}
+
+}  // namespace
+
+void bind_layouts(nb::module_& module) {
+  module.def("layout_of", layout_of);
+  module.def("read_layout", read_layout);
+  module.def("weight_over", over);
+  module.def("bytes_of", bytes_of);
+}
+
+}  // namespace sievelet::python
