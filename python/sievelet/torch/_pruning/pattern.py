@@ -1,0 +1,44 @@
+"""Which of `sv.prune`'s patterns a layer gets."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from ..._weights import Vector, prune
+
+#: Of the patterns that outrun a dense layer, this one costs the least accuracy (docs/accuracy.md).
+_AUTO_VECTOR = 32
+#: From here up, 16-bit weights go to a kernel that gathers any columns at the same speed.
+_FREE_VECTOR = 64
+
+
+class Pattern(NamedTuple):
+    vector: int
+    aligned: bool = True
+
+    def mask(self, scores: torch.Tensor, sparsity: float) -> torch.Tensor:
+        """Which of the `[N, K]` entries to keep."""
+        mask: torch.Tensor = prune(
+            scores, sparsity, vector=self.vector, scores=scores, aligned=self.aligned
+        )
+        return mask
+
+    def trial_mask(self, scores: torch.Tensor, sparsity: float) -> torch.Tensor:
+        """As `mask`, for a sparsity that the user did not ask for, and so may be missed."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "prune reached")
+            return self.mask(scores, sparsity)
+
+
+def pattern_for(vector: Vector, dtype: str) -> Pattern:
+    """The loosest pattern of this height that weights of `dtype` run at full speed."""
+    prune(torch.empty(0, 0), 0.0, vector=vector)  # checks the height
+    height = _AUTO_VECTOR if vector == "auto" else int(vector)
+    return Pattern(height, aligned=dtype == "int8" or height < _FREE_VECTOR)
+
+
+def scores_of(weight: torch.Tensor, power: torch.Tensor | None) -> torch.Tensor:
+    """The squared error that removing each entry adds, if its input's mean square is `power`."""
+    squares = weight.detach().float().square()
+    return squares if power is None else squares * power
