@@ -1,5 +1,4 @@
 sievelet_dependency(CLI11 libcli11-dev CLIUtils/CLI11 v2.4.2)
-sievelet_dependency(nlohmann_json nlohmann-json3-dev nlohmann/json v3.11.3)
 
 add_library(sievelet_workbench STATIC workbench/cublas.cpp workbench/inputs.cpp workbench/timing.cpp)
 target_include_directories(sievelet_workbench PUBLIC .)

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "formats/text.hpp"
 #include "workbench/inputs.hpp"

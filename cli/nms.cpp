@@ -5,6 +5,7 @@
 #include "box_files.hpp"
 #include "commands.hpp"
 #include "core/checks.hpp"
+#include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "formats/text.hpp"
 #include "workbench/inputs.hpp"

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
-     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp)
+     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp store/*.cpp)
 add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp)
 add_library(sievelet::sievelet ALIAS sievelet)
 
@@ -8,7 +8,7 @@ target_include_directories(sievelet
   PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
          "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
   PRIVATE .)
-target_link_libraries(sievelet PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+target_link_libraries(sievelet PRIVATE hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 set_source_files_properties(core/names.cpp PROPERTIES
   COMPILE_DEFINITIONS SIEVELET_VERSION="${PROJECT_VERSION}")
 

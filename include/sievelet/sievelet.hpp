@@ -8,3 +8,4 @@
 #include "sievelet/nms.hpp"
 #include "sievelet/prune.hpp"
 #include "sievelet/quantize.hpp"
+#include "sievelet/store.hpp"

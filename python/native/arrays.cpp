@@ -9,6 +9,7 @@
 #include "core/errors.hpp"
 #include "core/views.hpp"
 #include "device/gpu.hpp"
+#include "sievelet/quantize.hpp"
 
 namespace sievelet::python {
 
@@ -197,6 +198,11 @@ Call::Result Call::allocate(Device device, DType dtype, const Shape& shape) {
 }
 
 nb::object Call::hand_over(const Array& array, Device device) {
+  if (array.dtype == DType::bfloat16 && !nb::cast<bool>(framework_.attr("has_bfloat16"))) {
+    const Array wide(DType::float32, array.shape);
+    convert({}, array, wide);
+    return hand_over(wide, device);
+  }
   const auto [copy, written] = allocate(device, array.dtype, array.shape);
   if (array.bytes().empty()) return copy;
   if (device.is_cuda()) {
@@ -205,6 +211,21 @@ nb::object Call::hand_over(const Array& array, Device device) {
     std::memcpy(written.data, array.data, array.bytes().size());
   }
   return copy;
+}
+
+Device Call::nearest(Device device) const {
+  return nb::cast<bool>(framework_.attr("has_gpu_memory")) ? device : Device::cpu();
+}
+
+void Call::provide_buffer(PackOptions& options, nb::object& buffer) {
+  const Device device = nearest(options.device.value_or(Device::cpu()));
+  if (!device.is_cuda()) return;
+  options.allocate = [this, device, &buffer](size_t bytes) {
+    const nb::gil_scoped_acquire acquire;
+    const auto [array, view] = allocate(device, DType::uint8, {int64_t(bytes)});
+    buffer = array;
+    return view.data;
+  };
 }
 
 Context Call::context(Device device, size_t workspace_bytes) {

@@ -10,6 +10,7 @@
 #include "sievelet/array.hpp"
 #include "sievelet/context.hpp"
 #include "sievelet/operand.hpp"
+#include "sievelet/weight.hpp"
 
 namespace sievelet::python {
 
@@ -36,8 +37,12 @@ class Call {
     View view;
   };
   Result allocate(Device device, DType dtype, const Shape& shape);
-  /// A copy of a host array.
+  /// A copy of a host array. bfloat16 becomes float32 for a framework that lacks it.
   nb::object hand_over(const Array& array, Device device);
+  /// `device` if the framework has memory there, and otherwise the CPU.
+  [[nodiscard]] Device nearest(Device device) const;
+  /// Has a weight on a GPU take its buffer from the framework, if that can be; `buffer` gets it.
+  void provide_buffer(PackOptions& options, nb::object& buffer);
 
   Context context(Device device, std::size_t workspace_bytes);
 
@@ -59,6 +64,7 @@ nb::tuple tuple_of(const Shape& shape);
 void bind_arrays(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layouts(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_nms(nb::module_& module);
 

@@ -37,6 +37,7 @@ NB_MODULE(_native, module) {
   bind_arrays(module);
   bind_weights(module);
   bind_layouts(module);
+  bind_files(module);
   bind_products(module);
   bind_nms(module);
 }

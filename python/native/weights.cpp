@@ -9,7 +9,6 @@
 #include "core/workspace.hpp"
 #include "matrix/strips.hpp"
 #include "sievelet/prune.hpp"
-#include "sievelet/quantize.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -46,14 +45,7 @@ nb::tuple pack_weight(nb::handle framework, nb::handle weight, int vector, nb::h
   const Device home = matrix != nullptr ? Device::cpu() : array_of("weight", values).device;
   options.device = device ? device_named(*device) : home;
   nb::object buffer = nb::none();
-  if (options.device->is_cuda() && nb::cast<bool>(framework.attr("has_gpu_memory"))) {
-    options.allocate = [&](size_t bytes) {
-      const nb::gil_scoped_acquire acquire;
-      const auto [array, view] = call.allocate(*options.device, DType::uint8, {int64_t(bytes)});
-      buffer = array;
-      return view.data;
-    };
-  }
+  call.provide_buffer(options, buffer);
   const Weight packed = [&] {
     const nb::gil_scoped_release release;
     return matrix != nullptr ? pack(*matrix, options) : pack(values, options);
@@ -63,14 +55,8 @@ nb::tuple pack_weight(nb::handle framework, nb::handle weight, int vector, nb::h
 
 nb::tuple unpack_weight(const Weight& weight, nb::handle framework, bool gate) {
   Call call(framework);
-  Weight::Values host = weight.to_dense(gate);
-  if (weight.dtype() == DType::bfloat16 && !nb::cast<bool>(framework.attr("has_bfloat16"))) {
-    const Array wide(DType::float32, weight.shape());
-    convert({}, host.values, wide);
-    host.values = wide;
-  }
-  const Device device =
-      nb::cast<bool>(framework.attr("has_gpu_memory")) ? weight.device() : Device::cpu();
+  const Weight::Values host = weight.to_dense(gate);
+  const Device device = call.nearest(weight.device());
   if (!is_byte(weight.dtype())) return nb::make_tuple(call.hand_over(host.values, device));
   return nb::make_tuple(call.hand_over(host.values, device), call.hand_over(host.scale, device),
                         call.hand_over(host.zero_point, device));

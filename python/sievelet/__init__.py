@@ -7,6 +7,7 @@ from . import _native
 from ._detect import Detections, detect
 from ._epilogue import Epilogue
 from ._explain import explain
+from ._files import load, save
 from ._nms import batched_nms, box_nms, nms, nms_padded, onnx_nms, soft_nms
 from ._products import linear, spmm
 from ._quantize import Quantized, dequantize, quantize
@@ -28,6 +29,7 @@ __all__ = [
     "devices",
     "explain",
     "linear",
+    "load",
     "nms",
     "nms_padded",
     "onnx_nms",
@@ -35,6 +37,7 @@ __all__ = [
     "prune",
     "quantize",
     "read_matrix",
+    "save",
     "set_num_threads",
     "soft_nms",
     "spmm",

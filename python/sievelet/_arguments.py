@@ -1,6 +1,7 @@
 """Reading plain arguments, with errors that name them."""
 
 import operator
+import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ T = TypeVar("T")
 Array = Any
 #: A name such as "float16", or a numpy or PyTorch type.
 DTypeLike = Any
+PathLike = str | os.PathLike[str]
 
 
 def _scalar(value: Any) -> Any:
@@ -53,6 +55,11 @@ def choice(name: str, value: Any, choices: Mapping[Any, T]) -> T:
     except (KeyError, TypeError):
         expected = " or ".join(map(repr, choices))
         raise ValueError(f"{name} is {value!r}; expected {expected}") from None
+
+
+def check_path(path: Any) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}; expected a str or a Path")
 
 
 def dtype_name(dtype: DTypeLike) -> str:

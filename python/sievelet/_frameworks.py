@@ -156,3 +156,8 @@ def framework_of(array: Any) -> Framework:
         return _known[type(array)]
     except KeyError:
         return _known.setdefault(type(array), _recognise(array))
+
+
+def device_name(framework: Framework, device: Any) -> str:
+    """A name or a `torch.device` as native code takes it. Plain "cuda" is the current GPU."""
+    return f"cuda:{framework.current_gpu()}" if str(device) == "cuda" else str(device)

@@ -1,7 +1,6 @@
 """Reading, pruning and packing weights."""
 
 import copy
-import os
 import sys
 import warnings
 from typing import Any, Literal
@@ -9,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from . import _native
-from ._arguments import Array, DTypeLike, dtype_name, integer, real
-from ._frameworks import NUMPY, Framework, framework_of
+from ._arguments import Array, DTypeLike, PathLike, check_path, dtype_name, integer, real
+from ._frameworks import NUMPY, Framework, device_name, framework_of
 from ._quantize import Quantized, unwrap
 
 Vector = int | Literal["auto"]
@@ -119,13 +118,12 @@ def _vector(vector: Vector) -> int:
     return int(vector)
 
 
-def read_matrix(path: str | os.PathLike[str], *, vector: int = 1) -> Matrix:
+def read_matrix(path: PathLike, *, vector: int = 1) -> Matrix:
     """Reads a `.smtx`, `.mtx` or `.npy` file.
 
     A pattern reads as ones. `vector=V` repeats each entry down V rows.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}; expected a str or a Path")
+    check_path(path)
     return Matrix(_native.read_matrix(path, integer("vector", vector, bits=32)))
 
 
@@ -199,14 +197,12 @@ def pack(
             dtype = weight.dtype
         if device is None and getattr(weight, "is_cuda", False):
             device = weight.device
-    if device is not None and str(device) == "cuda":
-        device = f"cuda:{framework.current_gpu()}"
     packed, buffer = _native.pack(
         framework,
         native,
         _DENSE if vector is None else _vector(vector),
         gate.to_dense() if isinstance(gate, Matrix) else unwrap("gate", gate)[1],
         None if dtype is None else dtype_name(dtype),
-        None if device is None else str(device),
+        None if device is None else device_name(framework, device),
     )
     return Weight(packed, buffer, framework)

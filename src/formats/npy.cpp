@@ -1,4 +1,5 @@
 #include "formats/npy.hpp"
+#include "formats/file.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,17 +1,7 @@
 #include "formats/text.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <atomic>
-#include <cctype>
-#include <cerrno>
 #include <charconv>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <memory>
 
 namespace sievelet::formats {
 namespace {
@@ -19,54 +9,11 @@ namespace {
 constexpr std::string_view spaces = " \t\v\f\r\n";
 constexpr std::string_view separators = " \t\v\f,";
 
-using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-
 std::string_view without_plus(std::string_view word) {
   return word.starts_with('+') && !word.starts_with("+-") ? word.substr(1) : word;
 }
 
-bool write_whole(const std::filesystem::path& path, std::string_view bytes, bool durable) {
-  const File file(std::fopen(path.c_str(), "wb"), std::fclose);
-  return file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
-         std::fflush(file.get()) == 0 && (!durable || fsync(fileno(file.get())) == 0);
-}
-
 }  // namespace
-
-std::string read_file(const std::filesystem::path& path) {
-  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
-  std::string bytes;
-  std::array<char, 1 << 16> chunk{};
-  while (file) {
-    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
-    bytes.append(chunk.data(), count);
-    if (count < chunk.size()) break;
-  }
-  if (!file || std::ferror(file.get()) != 0) {
-    fail(path.string(), ": cannot be read: ", std::strerror(errno));
-  }
-  return bytes;
-}
-
-void write_file(const std::filesystem::path& path, std::string_view bytes) {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  const fs::file_status old = fs::status(path, ignored);
-  if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device cannot be replaced
-    if (write_whole(path, bytes, false)) return;
-    fail(path.string(), ": cannot be written: ", std::strerror(errno));
-  }
-  static std::atomic<int> drafts = 0;
-  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
-  const fs::path draft = join(target.string(), ".", getpid(), ".", drafts++, ".part");
-  if (write_whole(draft, bytes, true)) {
-    if (fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
-    if (std::rename(draft.c_str(), target.c_str()) == 0) return;
-  }
-  const int cause = errno;
-  fs::remove(draft, ignored);
-  fail(path.string(), ": cannot be written: ", std::strerror(cause));
-}
 
 std::string as_utf8(std::string_view bytes) {
   if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));

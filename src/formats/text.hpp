@@ -1,7 +1,6 @@
 // Reading text files as people save them: any line ending, a byte-order mark, loose spacing.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,11 +9,6 @@
 #include "core/numbers.hpp"
 
 namespace sievelet::formats {
-
-std::string read_file(const std::filesystem::path& path);
-
-/// Replaces the file in one step, so that a failure leaves the old one whole.
-void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// UTF-8 without a byte-order mark, from that or from UTF-16 with one.
 std::string as_utf8(std::string_view bytes);

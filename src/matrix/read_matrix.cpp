@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/checks.hpp"
+#include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "formats/text.hpp"
 #include "matrix/strips.hpp"

@@ -69,15 +69,21 @@ Array Matrix::to_dense() const {
   Array dense(DType::float32, {rows, columns});
   const auto cells = dense.as<float>();
   std::fill(cells.begin(), cells.end(), 0.0F);
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t kept = offsets[row / vector]; kept < offsets[row / vector + 1]; ++kept) {
-      cells[row * columns + indices[kept]] = values[kept * vector + row % vector];
-    }
-  }
+  write_entries(*this, cells.data());
   return dense;
 }
 
-void check_matrix(const Matrix& matrix) {
+void write_entries(const Matrix& matrix, float* dense) {
+  const auto& [rows, columns, vector, offsets, indices, values] = matrix;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t kept = offsets[row / vector]; kept < offsets[row / vector + 1]; ++kept) {
+      dense[row * columns + indices[kept]] = values[kept * vector + row % vector];
+    }
+  }
+}
+
+void check_matrix(const Matrix& matrix, std::string_view offsets_name,
+                  std::string_view indices_name) {
   check_vector(matrix.vector);
   if (std::min(matrix.rows, matrix.columns) < 0 ||
       std::max(matrix.rows, matrix.columns) > max_extent) {
@@ -87,7 +93,7 @@ void check_matrix(const Matrix& matrix) {
   if (strip_count(matrix) != ceil_div(matrix.rows, matrix.vector) || offsets.front() != 0 ||
       offsets.back() != std::ssize(matrix.indices) ||
       !std::is_sorted(offsets.begin(), offsets.end())) {
-    fail("matrix.offsets has ", offsets.size(), " entries; expected ",
+    fail(offsets_name, " has ", offsets.size(), " entries; expected ",
          ceil_div(matrix.rows, matrix.vector) + 1, ", rising from 0 to ", matrix.indices.size());
   }
   if (matrix.values.size() != matrix.indices.size() * matrix.vector) {
@@ -98,7 +104,7 @@ void check_matrix(const Matrix& matrix) {
     const auto kept = kept_columns(matrix, strip);
     if (!kept.empty() && (kept.front() < 0 || kept.back() >= matrix.columns ||
                           std::ranges::adjacent_find(kept, std::greater_equal()) != kept.end())) {
-      fail("matrix.indices of strip ", strip, " do not rise within 0 to ", matrix.columns - 1);
+      fail(indices_name, " of strip ", strip, " do not rise within 0 to ", matrix.columns - 1);
     }
   }
 }

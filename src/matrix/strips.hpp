@@ -19,7 +19,11 @@ inline std::span<const int32_t> kept_columns(const Matrix& matrix, int64_t strip
 }
 
 /// That a matrix from outside the library is consistent.
-void check_matrix(const Matrix& matrix);
+void check_matrix(const Matrix& matrix, std::string_view offsets_name = "matrix.offsets",
+                  std::string_view indices_name = "matrix.indices");
+
+/// Writes the stored entries into a row-major array, and leaves its other cells.
+void write_entries(const Matrix& matrix, float* dense);
 
 /// `name` is the source's, for messages.
 Matrix matrix_of(const std::string& name, formats::Entries entries);

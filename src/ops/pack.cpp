@@ -6,18 +6,11 @@
 #include "core/views.hpp"
 #include "device/gpu.hpp"
 #include "ops/packing/packing.hpp"
+#include "ops/projection.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet {
 namespace {
-
-/// The weight or its gate, on the host.
-struct Projection {
-  int64_t first_row = 0;
-  Array values;  ///< empty for a `Matrix`
-  std::vector<float> scales = {};
-  std::vector<int32_t> zero_points = {};
-};
 
 template <class T>
 std::vector<T> per_row(const char* name, const Parameter& parameter, int64_t rows) {
@@ -72,15 +65,20 @@ class Packer {
     if (options.vector != auto_vector && options.vector != dense_vector)
       check_vector(options.vector);
     packed_.rows = static_cast<int32_t>(shape[0]);
-    packed_.has_gate = options.gate.has_value();
     layout().dtype = is_byte(dtype) ? DType::int8 : packed_.dtype;
-    layout().features = packed_.rows + (packed_.has_gate ? packed_.gate_row() : 0);
+    layout().features = packed_.rows;
     layout().depth = static_cast<int32_t>(shape[1]);
     if (!options.gate) return;
-    gate_ = fetch("gate", *options.gate);
-    gate_->first_row = packed_.gate_row();
+    add_gate(fetch("gate", *options.gate));
     check_shape("gate", gate_->values.shape, shape);
     check_dtype("gate", gate_->values.dtype, {dtype});
+  }
+
+  void add_gate(Projection gate) {
+    gate_ = std::move(gate);
+    gate_->first_row = packed_.gate_row();
+    packed_.has_gate = true;
+    layout().features += packed_.gate_row();
   }
 
   Weight pack(Projection weight) {
@@ -117,6 +115,7 @@ class Packer {
   }
 
   [[nodiscard]] Matrix strips_from(const Projection& projection) const {
+    if (projection.strips) return *projection.strips;
     const int vector = options_.vector == dense_vector ? 128 : std::max(options_.vector, 1);
     return strips_of(as_floats(projection.values, projection.zero_points), vector);
   }
@@ -157,10 +156,19 @@ class Packer {
     const int zero_point = projection.zero_points[row] - shift();
     int64_t sum = 0;
     int64_t magnitudes = 0;
-    for (const uint8_t byte : projection.values.as<uint8_t>().subspan(row * depth, depth)) {
-      const int value = static_cast<int8_t>(byte ^ shift()) - zero_point;
+    const auto count = [&](int value) {
       sum += value;
       magnitudes += std::abs(value);
+    };
+    if (const std::optional<Matrix>& matrix = projection.strips) {
+      const int64_t strip = row / matrix->vector;
+      for (int64_t kept = matrix->offsets[strip]; kept < matrix->offsets[strip + 1]; ++kept) {
+        count(static_cast<int>(matrix->values[kept * matrix->vector + row % matrix->vector]));
+      }
+    } else {
+      for (const uint8_t byte : projection.values.as<uint8_t>().subspan(row * depth, depth)) {
+        count(static_cast<int8_t>(byte ^ shift()) - zero_point);
+      }
     }
     // An activation less its zero point is at most 255 either way.
     if (magnitudes > INT32_MAX / 255) {
@@ -256,6 +264,16 @@ Weight pack(const Operand& weight, const PackOptions& options) {
 Weight pack(const Matrix& weight, const PackOptions& options) {
   check_matrix(weight);
   return Packer({weight.rows, weight.columns}, DType::float32, Device::cpu(), options).pack(weight);
+}
+
+Weight pack_sparse(DType dtype, Projection weight, std::optional<Projection> gate,
+                   const PackOptions& placement) {
+  const Matrix& matrix = weight.strips.value();
+  const PackOptions options{
+      .vector = matrix.vector, .device = placement.device, .allocate = placement.allocate};
+  Packer packer({matrix.rows, matrix.columns}, dtype, Device::cpu(), options);
+  if (gate) packer.add_gate(*std::move(gate));
+  return packer.pack(std::move(weight));
 }
 
 }  // namespace sievelet

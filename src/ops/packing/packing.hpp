@@ -48,6 +48,9 @@ void pack_strips(const Matrix& matrix, std::span<const int32_t> zero_points, Lay
 void pack_bands(const Matrix& matrix, Layout& layout, Image& image);
 void pack_gather(const Matrix& matrix, Layout& layout, Image& image);
 
+/// Some rows of a weight in the `strips` format, from the start of a strip, less any zero points.
+Matrix read_strips(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows);
+
 void unpack_dense(const Layout& layout, const uint8_t* bytes, float* dense);
 void unpack_strips(const Layout& layout, const uint8_t* bytes, float* dense);
 void unpack_bands(const Layout& layout, const uint8_t* bytes, float* dense);

@@ -46,21 +46,29 @@ void pack_strips(const Matrix& matrix, std::span<const int32_t> zero_points, Lay
   layout.order = image.append(longest_first(lengths));
 }
 
-void unpack_strips(const Layout& layout, const uint8_t* bytes, float* dense) {
+Matrix read_strips(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows) {
   const auto* offsets = array_at<const int64_t>(bytes, layout.offsets);
-  for (int64_t row = 0; row < layout.features; ++row) {
-    const int32_t zero =
-        layout.has_zero_points ? array_at<const int32_t>(bytes, layout.zero_points)[row] : 0;
-    for (int64_t kept = offsets[row / layout.strip]; kept < offsets[row / layout.strip + 1];
+  const auto* zero_points = array_at<const int32_t>(bytes, layout.zero_points);
+  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.strip};
+  for (int64_t top = first_row; top < first_row + rows; top += layout.strip) {
+    for (int64_t kept = offsets[top / layout.strip]; kept < offsets[top / layout.strip + 1];
          ++kept) {
-      const int64_t column = layout.short_indices()
-                                 ? array_at<const uint16_t>(bytes, layout.indices)[kept]
-                                 : array_at<const int32_t>(bytes, layout.indices)[kept];
-      dense[row * layout.depth + column] =
-          load_as(bytes + layout.values, layout.dtype, kept * layout.strip + row % layout.strip) -
-          static_cast<float>(zero);
+      matrix.indices.push_back(layout.short_indices()
+                                   ? array_at<const uint16_t>(bytes, layout.indices)[kept]
+                                   : array_at<const int32_t>(bytes, layout.indices)[kept]);
+      for (int row = 0; row < layout.strip; ++row) {
+        matrix.values.push_back(
+            load_as(bytes + layout.values, layout.dtype, kept * layout.strip + row) -
+            static_cast<float>(layout.has_zero_points ? zero_points[top + row] : 0));
+      }
     }
+    matrix.offsets.push_back(std::ssize(matrix.indices));
   }
+  return matrix;
+}
+
+void unpack_strips(const Layout& layout, const uint8_t* bytes, float* dense) {
+  write_entries(read_strips(layout, bytes, 0, layout.features), dense);
 }
 
 }  // namespace sievelet::packing

@@ -1,0 +1,77 @@
+"""Saving and loading."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _native
+from ._arguments import Array, PathLike, check_path
+from ._frameworks import NUMPY, Framework, Torch, device_name, framework_of
+from ._weights import Weight
+
+
+def tensors_of(weight: Weight, like: Array) -> dict[str, Array]:
+    """The parts that files hold of `weight`, as host arrays of `like`'s framework."""
+    framework = framework_of(like)
+    parts = _native.weight_parts(framework, weight._packed)
+    return {part: framework.finish(array) for part, array in parts.items()}
+
+
+def weight_from(tensors: Mapping[str, Array], device: Any = None) -> Weight:
+    """The inverse of `tensors_of`, which checks the parts as `load` does."""
+    framework = framework_of(tensors.get("values"))
+    name = device_name(framework, "cpu" if device is None else device)
+    return Weight(*_native.weight_from_parts(framework, dict(tensors), name), framework)
+
+
+def save(path: PathLike, obj: Weight | Mapping[str, Any]) -> None:
+    """Writes a `Weight`, or a dict of weights and arrays, as one safetensors file.
+
+    Any device and every later release can load it. The old file stays until the new one is whole,
+    and what is used twice is stored once.
+    """
+    check_path(path)
+    if isinstance(obj, Weight):
+        _native.save_weight(path, obj._packed)
+    elif isinstance(obj, Mapping):
+        _native.save_checkpoint(NUMPY, path, dict(_native_item(*item) for item in obj.items()))
+    else:
+        raise TypeError(f"obj is a {type(obj).__name__}; expected a Weight or a dict")
+
+
+def _native_item(name: Any, value: Any) -> tuple[str, Any]:
+    if not isinstance(name, str):
+        raise TypeError(f"obj has the key {name!r}; expected a str")
+    name.encode()  # raises a ValueError for half a surrogate pair, which no file can hold
+    if isinstance(value, Weight):
+        return name, value._packed
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"obj[{name!r}] is a {type(value).__name__}; expected a Weight or an array")
+    return name, value
+
+
+def load(path: PathLike, device: Any = None) -> Any:
+    """Reads what `save` wrote, and packs it for `device`, by default the CPU.
+
+    A dict's arrays are PyTorch's, on `device`, if that is a `torch.device`, and otherwise numpy's.
+    A file that is damaged or of a newer format raises a `ValueError` that gives the reason.
+    """
+    check_path(path)
+    framework = Torch() if type(device).__module__ == "torch" else NUMPY
+    name = device_name(framework, "cpu" if device is None else device)
+    archive = _native.Archive(path)
+    entries = _read_entries(archive, framework, name)
+    return entries.popitem()[1] if archive.kind == "weight" else entries
+
+
+def _read_entries(archive: _native.Archive, framework: Framework, device: str) -> dict[str, Any]:
+    entries = {}
+    objects: dict[tuple[bool, str], Any] = {}
+    for index, (name, is_weight, stored) in enumerate(archive.entries):
+        if (is_weight, stored) not in objects:
+            objects[is_weight, stored] = (
+                Weight(*archive.read_weight(framework, index, device), framework)
+                if is_weight
+                else archive.read_array(framework, index, device)
+            )
+        entries[name] = objects[is_weight, stored]
+    return entries

@@ -1,0 +1,105 @@
+#include "formats/file.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+
+#include "core/errors.hpp"
+
+namespace sievelet::formats {
+namespace {
+
+namespace fs = std::filesystem;
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+[[noreturn]] void refuse(const fs::path& path, const char* verb, int cause = errno) {
+  fail(path.string(), ": cannot be ", verb, ": ", std::strerror(cause));
+}
+
+File open(const fs::path& path, const char* mode) {
+  if (path.native().find('\0') != std::string::npos) {
+    fail("path holds a null character; expected a file's name");
+  }
+  return {std::fopen(path.c_str(), mode), std::fclose};
+}
+
+/// `path` is the name for messages.
+void fill(const File& file, const fs::path& path, const std::function<void(const Sink&)>& produce) {
+  if (!file) refuse(path, "written");
+  produce([&](std::span<const std::byte> bytes) {
+    if (!bytes.empty() && std::fwrite(bytes.data(), bytes.size(), 1, file.get()) != 1) {
+      refuse(path, "written");
+    }
+  });
+  if (std::fflush(file.get()) != 0) refuse(path, "written");
+}
+
+}  // namespace
+
+std::string read_file(const fs::path& path) {
+  const File file = open(path, "rbe");
+  std::string bytes;
+  std::array<char, 1 << 16> chunk{};
+  while (file) {
+    const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get());
+    bytes.append(chunk.data(), count);
+    if (count < chunk.size()) break;
+  }
+  if (!file || std::ferror(file.get()) != 0) refuse(path, "read");
+  return bytes;
+}
+
+InputFile::InputFile(const fs::path& path) : name_(path.string()), file_(nullptr, std::fclose) {
+  std::error_code ignored;
+  if (fs::is_other(path, ignored)) fail(name_, ": is a pipe or a device; expected a regular file");
+  file_ = open(path, "rbe");
+  struct stat status {};
+  if (!file_ || fstat(fileno(file_.get()), &status) != 0) refuse(path, "read");
+  if (S_ISDIR(status.st_mode)) refuse(path, "read", EISDIR);
+  size_ = status.st_size;
+}
+
+void InputFile::read(std::int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pread(fileno(file_.get()), bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) refuse(name_, "read");
+    if (count == 0) fail(name_, ": was truncated while it was being read");
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+void write_file(const fs::path& path, const std::function<void(const Sink&)>& produce) {
+  std::error_code ignored;
+  const fs::file_status old = fs::status(path, ignored);
+  if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device cannot be replaced
+    return fill(open(path, "wbe"), path, produce);
+  }
+  static std::atomic<int> drafts = 0;
+  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  // Cut short, so that the longest name that a folder takes still leaves room for the ending.
+  const std::string stem = target.filename().string().substr(0, 200);
+  const fs::path draft = target.parent_path() / join(stem, ".", getpid(), ".", drafts++, ".part");
+  const File file = open(draft, "wbe");
+  try {
+    if (file && fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
+    fill(file, path, produce);
+    if (fsync(fileno(file.get())) != 0 || std::rename(draft.c_str(), target.c_str()) != 0) {
+      refuse(path, "written");
+    }
+  } catch (...) {
+    fs::remove(draft, ignored);
+    throw;
+  }
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  write_file(path, [bytes](const Sink& sink) { sink(std::as_bytes(std::span(bytes))); });
+}
+
+}  // namespace sievelet::formats

@@ -1,0 +1,116 @@
+// A sievelet file: safetensors, whose metadata says which tensors make up which weights and arrays.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/errors.hpp"
+#include "formats/safetensors.hpp"
+#include "store/weight_parts.hpp"
+
+namespace sievelet::store {
+
+/// What was saved.
+enum class Kind : uint8_t { weight, checkpoint, graph };
+
+std::string_view name_of(Kind kind);
+
+struct Entry {
+  std::string name;
+  bool is_weight = false;
+  /// The name of the array's tensor, or what stands before the dot in those of the weight's.
+  /// Entries that share it are one object.
+  std::string stored;
+};
+
+/// Whether sievelet wrote the file.
+bool is_archive(const formats::Safetensors& file);
+
+/// Runs `work`, and puts `place` in front of any complaint about its input.
+template <class Work>
+auto blaming(const std::string& place, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::value && error.kind() != Error::Kind::type) throw;
+    fail(place, ": ", error.what());
+  }
+}
+
+class ArchiveWriter {
+ public:
+  // Each returns the index of the new entry. What has been added before is not stored again.
+  // A view is read by `write`.
+  size_t add(const std::string& name, const Weight& weight);
+  size_t add(const std::string& name, const View& array);
+
+  // These are stored whatever came before.
+  size_t add(const std::string& name, const formats::Tensor& tensor);
+  size_t add(const std::string& name, const std::map<std::string, Array>& weight_parts);
+
+  void set_metadata(const std::string& key, std::string value);
+  void write(const std::filesystem::path& path, Kind kind, const std::string& graph = {});
+
+ private:
+  size_t add_entry(Entry entry);
+
+  formats::Safetensors file_;
+  std::vector<Entry> entries_;
+  std::map<const Weight::Packed*, std::string> weights_;
+  std::map<std::string, std::string> arrays_;  ///< by their address, type, shape and strides
+};
+
+/// Opening checks all that can be checked without reading any values.
+class ArchiveReader {
+ public:
+  explicit ArchiveReader(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] int64_t version() const { return version_; }
+  [[nodiscard]] Kind kind() const { return kind_; }
+  void expect(Kind kind) const;
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+  /// The metadata that is not sievelet's own.
+  [[nodiscard]] std::map<std::string, std::string> metadata() const;
+  /// The JSON that describes a graph.
+  [[nodiscard]] const std::string& graph() const;
+
+  [[nodiscard]] const WeightParts& parts(const Entry& entry) const;
+  [[nodiscard]] const formats::Tensor& tensor(const Entry& entry) const;
+
+  /// Each call reads the entry anew. `placement` gives the device and the buffer.
+  [[nodiscard]] Weight read_weight(const Entry& entry, const PackOptions& placement) const;
+  [[nodiscard]] Array read_array(const Entry& entry) const;
+
+ private:
+  [[nodiscard]] const std::string& required(const std::string& key) const;
+  [[nodiscard]] std::string place_of(const Entry& entry) const;
+  void read_entries();
+  void check_tensors();
+
+  std::string name_;
+  formats::Safetensors file_;
+  int64_t version_ = 0;
+  Kind kind_ = Kind::weight;
+  std::vector<Entry> entries_;
+  std::map<std::string, WeightParts> weights_;
+};
+
+/// Brings entries to a device, each stored object once.
+class Loader {
+ public:
+  Loader(const ArchiveReader& archive, PackOptions placement)
+      : archive_(archive), placement_(std::move(placement)) {}
+
+  const Weight& weight(const Entry& entry);
+  const Array& array(const Entry& entry);
+
+ private:
+  const ArchiveReader& archive_;
+  PackOptions placement_;
+  std::map<std::string, Weight> weights_;
+  std::map<std::string, Array> arrays_;
+};
+
+}  // namespace sievelet::store

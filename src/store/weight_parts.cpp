@@ -1,0 +1,212 @@
+#include "store/weight_parts.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/checks.hpp"
+#include "core/views.hpp"
+#include "matrix/strips.hpp"
+#include "ops/projection.hpp"
+
+namespace sievelet::store {
+namespace {
+
+using formats::Tensor;
+using Arrays = std::map<std::string, Array>;
+using Tensors = std::map<std::string, Tensor>;
+
+/// The entries of the part "header".
+enum Field : uint8_t { version_field, rows_field, depth_field, vector_field, gate_field, fields };
+
+/// What the names of the weight's parts start with, then those of its gate.
+std::vector<std::string> prefixes(bool has_gate) {
+  return has_gate ? std::vector<std::string>{"", "gate_"} : std::vector<std::string>{""};
+}
+
+template <class Range>
+Array as_array(DType dtype, const Range& numbers) {
+  Array array(dtype, {std::ssize(numbers)});
+  int64_t index = 0;
+  for (const auto number : numbers) store_as(array.data, dtype, index++, number);
+  return array;
+}
+
+template <class T>
+std::vector<T> as_vector(const Array& array) {
+  std::vector<T> numbers(array.shape.elements());
+  for (int64_t index = 0; index < std::ssize(numbers); ++index) {
+    numbers[index] = load_as<T>(array.data, array.dtype, index);
+  }
+  return numbers;
+}
+
+/// Calls `visit(index, zero point)` for each of a sparse matrix's values that lies in a real row.
+template <class Visit>
+void for_each_value(const Matrix& matrix, std::span<const int32_t> zero_points, Visit visit) {
+  for (int64_t strip = 0; strip < strip_count(matrix); ++strip) {
+    const int64_t first = strip * matrix.vector;
+    const int64_t height = std::min<int64_t>(matrix.vector, matrix.rows - first);
+    for (int64_t kept = matrix.offsets[strip]; kept < matrix.offsets[strip + 1]; ++kept) {
+      for (int64_t row = 0; row < height; ++row) {
+        visit(kept * matrix.vector + row, zero_points.empty() ? 0 : zero_points[first + row]);
+      }
+    }
+  }
+}
+
+Arrays dense_parts(const Weight& weight, bool gate) {
+  const auto [values, scale, zero_point] = weight.to_dense(gate);
+  if (!is_byte(weight.dtype())) return {{"values", values}};
+  return {{"values", values}, {"scale", scale}, {"zero_point", zero_point}};
+}
+
+Arrays sparse_parts(const Weight& weight, bool gate) {
+  const Projection projection = sparse_projection(weight, gate);
+  const Matrix& matrix = projection.strips.value();
+  const Array values(weight.dtype(), {std::ssize(matrix.indices), matrix.vector});
+  std::ranges::fill(values.bytes(), std::byte{});
+  for_each_value(matrix, projection.zero_points, [&](int64_t index, int32_t zero_point) {
+    const float value = matrix.values[index];
+    store_as(values.data, values.dtype, index, zero_point == 0 ? value : value + float(zero_point));
+  });
+  Arrays parts = {{"values", values},
+                  {"offsets", as_array(DType::int64, matrix.offsets)},
+                  {"columns", as_array(DType::int32, matrix.indices)}};
+  if (is_byte(weight.dtype())) {
+    parts["scale"] = as_array(DType::float32, projection.scales);
+    parts["zero_point"] = as_array(weight.dtype(), projection.zero_points);
+  }
+  return parts;
+}
+
+/// An operand for `pack`; `held` keeps its arrays alive.
+Operand read_dense(const Tensors& tensors, const std::string& prefix, std::vector<Array>& held) {
+  const auto read = [&](const char* part) -> View {
+    return held.emplace_back(tensors.at(prefix + part).read());
+  };
+  const View values = read("values");
+  if (!is_byte(values.dtype)) return values;
+  return Quantized{values, with_new_axis(read("scale"), 1), with_new_axis(read("zero_point"), 1)};
+}
+
+Projection read_sparse(const WeightParts& parts, const std::string& prefix) {
+  const auto read = [&](const char* part) { return parts.tensors().at(prefix + part).read(); };
+  Projection projection;
+  if (is_byte(parts.dtype())) {
+    projection.scales = as_vector<float>(read("scale"));
+    projection.zero_points = as_vector<int32_t>(read("zero_point"));
+  }
+  for (const float scale : projection.scales) {
+    if (!std::isfinite(scale)) fail(prefix, "scale holds ", scale, "; expected finite numbers");
+  }
+  const Array values = read("values");
+  Matrix& matrix = projection.strips.emplace(Matrix{
+      .rows = parts.shape()[0],
+      .columns = parts.shape()[1],
+      .vector = parts.vector(),
+      .offsets = as_vector<int64_t>(read("offsets")),
+      .indices = as_vector<int32_t>(read("columns")),
+      .values = std::vector<float>(values.shape.elements()),
+  });
+  check_matrix(matrix, prefix + "offsets", prefix + "columns");
+  for_each_value(matrix, projection.zero_points, [&](int64_t index, int32_t zero_point) {
+    matrix.values[index] = load_as(values.data, values.dtype, index) - float(zero_point);
+  });
+  return projection;
+}
+
+}  // namespace
+
+void check_version(int64_t version) {
+  if (version > format_version) {
+    fail("has format version ", version, ", which is newer than version ", format_version,
+         " that sievelet ", sievelet::version(), " reads; upgrade sievelet");
+  }
+  if (version < 1) fail("has format version ", version, "; expected 1 or later");
+}
+
+Arrays parts_of(const Weight& weight) {
+  const std::array<int64_t, fields> header = {format_version, weight.shape()[0], weight.shape()[1],
+                                              weight.vector(), weight.has_gate() ? 1 : 0};
+  Arrays parts = {{"header", as_array(DType::int64, header)}};
+  const auto take_apart = weight.vector() == dense_vector ? dense_parts : sparse_parts;
+  for (const std::string& prefix : prefixes(weight.has_gate())) {
+    for (const auto& [part, array] : take_apart(weight, !prefix.empty())) {
+      parts[prefix + part] = array;
+    }
+  }
+  return parts;
+}
+
+WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>& find) {
+  const auto take = [&](const std::string& part, DTypes allowed) {
+    const Tensor* tensor = find(part);
+    if (tensor == nullptr) fail("the tensor \"", part, "\" is missing");
+    const std::optional<DType> dtype = tensor->dtype();
+    if (!dtype) fail(part, " is ", tensor->type, ", which no weight has");
+    check_dtype(part, *dtype, allowed);
+    tensors_[part] = *tensor;
+    return View(nullptr, *dtype, tensor->shape());
+  };
+  const auto expect = [&](const std::string& part, DType dtype, const Shape& shape) {
+    check_shape(part, take(part, {dtype}).shape, shape);
+  };
+
+  // A newer header may be longer, so its version counts before its shape.
+  const Shape header_shape = take("header", {DType::int64}).shape;
+  const std::vector header = as_vector<int64_t>(tensors_["header"].read());
+  if (!header.empty()) check_version(header[version_field]);
+  check_shape("header", header_shape, {fields});
+  const auto field = [&](Field index, const char* name, int64_t highest) {
+    if (header[index] < 0 || header[index] > highest) {
+      fail("the header's ", name, " is ", header[index], "; expected 0 to ", highest);
+    }
+    return header[index];
+  };
+  shape_ = {field(rows_field, "N", max_extent / 2), field(depth_field, "K", max_extent / 2)};
+  vector_ = static_cast<int>(field(vector_field, "vector", 128));
+  has_gate_ = field(gate_field, "gate flag", 1) == 1;
+  if (vector_ != dense_vector) check_vector(vector_);
+
+  dtype_ = take("values", operand_types).dtype;
+  for (const std::string& prefix : prefixes(has_gate_)) {
+    if (is_byte(dtype_)) {
+      expect(prefix + "scale", DType::float32, {shape_[0]});
+      expect(prefix + "zero_point", dtype_, {shape_[0]});
+    }
+    if (vector_ == dense_vector) {
+      expect(prefix + "values", dtype_, shape_);
+      continue;
+    }
+    const int64_t kept = take(prefix + "columns", {DType::int32}).shape.elements();
+    expect(prefix + "columns", DType::int32, {kept});
+    expect(prefix + "offsets", DType::int64, {ceil_div(shape_[0], vector_) + 1});
+    expect(prefix + "values", dtype_, {kept, vector_});
+  }
+}
+
+double WeightParts::density() const {
+  double kept = 0;
+  double all = 0;
+  for (const std::string& prefix : prefixes(has_gate_)) {
+    kept += static_cast<double>(tensors_.at(prefix + "values").shape().elements());
+    all += double(round_up(shape_[0], std::max(vector_, 1))) * double(shape_[1]);
+  }
+  return all == 0 ? 1 : kept / all;
+}
+
+Weight WeightParts::pack(const PackOptions& placement) const {
+  if (vector_ != dense_vector) {
+    return pack_sparse(dtype_, read_sparse(*this, ""),
+                       has_gate_ ? std::optional(read_sparse(*this, "gate_")) : std::nullopt,
+                       placement);
+  }
+  std::vector<Array> held;
+  PackOptions options = placement;
+  options.vector = dense_vector;
+  if (has_gate_) options.gate = read_dense(tensors_, "gate_", held);
+  return sievelet::pack(read_dense(tensors_, "", held), options);
+}
+
+}  // namespace sievelet::store
