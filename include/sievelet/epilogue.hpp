@@ -61,6 +61,7 @@ class Epilogue {
       clamp,
       gate,
       quantize,
+      lookup,  ///< `table[clamp(round(value) - low, 0, 255)]`
     };
     Kind kind = Kind::add;
     Operand operand = {};
@@ -69,6 +70,7 @@ class Epilogue {
     DType dtype = DType::int8;
     float low = 0;
     float high = 0;
+    const float* table = nullptr;  ///< on the device
   };
   [[nodiscard]] std::span<const Step> steps() const { return steps_; }
 

@@ -132,6 +132,12 @@ SIEVELET_INLINE float gelu_tanh(float x) {
   return x * logistic(x * fused(x * x, 0.071354816F, 1.5957691F));
 }
 
+/// The entry nearest to `x` of a table whose entries stand at `first`, `first + 1` and so on.
+SIEVELET_INLINE float look_up(const void* table, float first, float x) {
+  const float position = clamped(round_to_grid(x) - first, 0, table_size - 1);
+  return static_cast<const float*>(table)[static_cast<int>(position)];
+}
+
 #define SIEVELET_STEP(name, expression)               \
   case Op::name:                                      \
     SIEVELET_UNROLL for (int i = 0; i < Count; ++i) { \
@@ -167,8 +173,8 @@ SIEVELET_INLINE void activate(Op op, float (&values)[Count]) {
 
 /// Applies an instruction's `Op` to a tile of values.
 template <int Count>
-SIEVELET_INLINE void execute(const Instruction& instruction, float (&values)[Count],
-                             const float (&operands)[Count]) {
+SIEVELET_INLINE void execute(const Program& program, const Instruction& instruction,
+                             float (&values)[Count], const float (&operands)[Count]) {
   const float a = instruction.a;
   const float b = instruction.b;
   switch (instruction.op) {
@@ -185,6 +191,7 @@ SIEVELET_INLINE void execute(const Instruction& instruction, float (&values)[Cou
     SIEVELET_STEP(clamp, clamped(x, a, b));
     SIEVELET_STEP(leaky_relu, x * (x < 0 ? a : 1));
     SIEVELET_STEP(divide_and_round, divide_and_round(x, a, b));
+    SIEVELET_STEP(lookup, look_up(program.sources[instruction.source].data, a, x));
     SIEVELET_STEP(round, round_to_grid(x));
     default: activate(instruction.op, values);
   }

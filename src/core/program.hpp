@@ -68,6 +68,8 @@ enum class Op : uint8_t {
   clamp,
   leaky_relu,
   divide_and_round,
+  // With `a`, which is the first entry's position, and the source, which is the table.
+  lookup,
   // Alone.
   round,
   relu,
@@ -77,6 +79,9 @@ enum class Op : uint8_t {
   gelu,
   gelu_tanh,
 };
+
+/// Floats in the table of `Op::lookup`: one for each byte.
+inline constexpr int table_size = 256;
 
 /// What an instruction does to the operand register before its `Op`.
 enum class Load : uint8_t {

@@ -111,11 +111,15 @@ void ProgramBuilder::emit(const Instruction& instruction) {
 }
 
 void ProgramBuilder::load(Instruction instruction, const Parameter& parameter) {
+  emit(instruction, source(parameter));
+}
+
+void ProgramBuilder::emit(Instruction instruction, const Source& read) {
   if (program_.source_count == Program::max_sources) {
     fail("the epilogue reads more than ", Program::max_sources, " arrays, which is the limit");
   }
   instruction.source = program_.source_count++;
-  program_.sources[instruction.source] = source(parameter);
+  program_.sources[instruction.source] = read;
   emit(instruction);
 }
 
@@ -187,6 +191,8 @@ void ProgramBuilder::append(const Epilogue::Step& step, bool last) {
     case Kind::clamp: return emit({.op = Op::clamp, .a = step.low, .b = step.high});
     case Kind::quantize:
       return quantize(step.operand.scale, step.operand.zero_point, step.dtype, last);
+    case Kind::lookup:
+      return emit({.op = Op::lookup, .a = step.low}, {.data = const_cast<float*>(step.table)});
     case Kind::gate:
       program_.gated = true;
       program_.gate_activation = op_of(step.activation);

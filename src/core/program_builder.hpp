@@ -24,6 +24,7 @@ class ProgramBuilder {
 
  private:
   void emit(const Instruction& instruction);
+  void emit(Instruction instruction, const Source& read);
   void append(const Epilogue::Step& step, bool last);
   void with_operand(Op op, const Operand& operand);
   void with_parameter(Op op, const Parameter& parameter);

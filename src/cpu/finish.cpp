@@ -39,7 +39,7 @@ class Finisher {
     for (int at = 0; at < program_.instruction_count; ++at) {
       const Instruction instruction = program_.instructions[at];
       if (instruction.load != Load::none) load_operands(instruction, row);
-      execute(instruction, values_, operands_);
+      execute(program_, instruction, values_, operands_);
     }
     const Source& out = program_.out;
     write_floats(out.data, out.dtype, program_.offset(out, row, column_), out.column_stride, count_,

@@ -115,7 +115,7 @@ class Finisher {
       const Instruction instruction = next;
       next = program_.instructions[at];
       if (instruction.load != Load::none) load_operands(instruction);
-      execute(instruction, values_, operands_);
+      execute(program_, instruction, values_, operands_);
     }
     store();
   }
