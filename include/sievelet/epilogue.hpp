@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "sievelet/operand.hpp"
@@ -73,10 +74,13 @@ class Epilogue {
     const float* table = nullptr;  ///< on the device
   };
   [[nodiscard]] std::span<const Step> steps() const { return steps_; }
+  [[nodiscard]] std::span<Step> steps() { return steps_; }
+  [[nodiscard]] Epilogue then(const Step& step) const;
+  /// Why `step` cannot join the chain of a result with `rank` axes; nothing if it can, whatever the
+  /// extents and strides turn out to be. Of each array only the type and the rank are read.
+  [[nodiscard]] std::optional<std::string> refusal(const Step& step, int rank) const;
 
  private:
-  [[nodiscard]] Epilogue then(const Step& step) const;
-
   std::vector<Step> steps_;
 };
 

@@ -74,6 +74,32 @@ std::string explain_product(nb::handle framework, bool feature_major, nb::handle
   return ProductCall(activations, w, options, feature_major).explain();
 }
 
+/// A number, or an array's type and rank.
+Parameter outlined(nb::handle outline) {
+  if (!nb::isinstance<nb::tuple>(outline)) return nb::cast<double>(outline);
+  Shape shape;
+  for (int axis = nb::cast<int>(outline[1]); axis > 0; --axis) shape.push_back(1);
+  return View(nullptr, dtype_named(nb::cast<std::string_view>(outline[0])), shape);
+}
+
+/// Why the last of `steps` cannot join the others. Each is a kind, the outlines of its operand's
+/// three parts, a type and two bounds.
+std::optional<std::string> join_refusal(const nb::list& steps, int rank) {
+  Epilogue chain;
+  for (const nb::handle given : steps) {
+    Epilogue::Step step{.kind = nb::cast<Kind>(given[0]),
+                        .dtype = dtype_named(nb::cast<std::string_view>(given[4])),
+                        .low = nb::cast<float>(given[5]),
+                        .high = nb::cast<float>(given[6])};
+    step.operand.values = outlined(given[1]);
+    step.operand.scale = outlined(given[2]);
+    step.operand.zero_point = outlined(given[3]);
+    if (chain.steps().size() + 1 == steps.size()) return chain.refusal(step, rank);
+    chain = chain.then(step);
+  }
+  return std::nullopt;
+}
+
 /// `q` is the parts of a `Quantized` to fill in.
 void quantize_into(nb::handle framework, nb::handle x, nb::handle q, bool dynamic) {
   Call call(framework);
@@ -133,6 +159,7 @@ void bind_products(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("multiply", multiply, any, any, any, any, any, any, any, any, any);
   module.def("explain_product", explain_product, any, any, any, any, any, any, any);
+  module.def("join_refusal", join_refusal);
   module.def("force_candidate", force_candidate);
   module.def("quantize", quantize_into);
   module.def("dequantize", dequantized);

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ._arguments import Array, DTypeLike, choice, dtype_name, number_or_array, real
-from ._native import MAX_STEPS, Activation, Step
+from ._native import MAX_STEPS, Activation, Step, join_refusal
 from ._quantize import Quantized, unwrap
 
 Operand = float | Array | Quantized
@@ -18,6 +18,21 @@ def _operand(operand: Operand) -> Any:
         kind = type(operand).__name__
         raise TypeError(f"operand is a {kind}; expected a number, an array or a Quantized")
     return unwrap("operand", number_or_array(operand))[1]
+
+
+def _outline(step: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A step as the join rule sees it, with only the type and rank of each array."""
+    kind, *arguments = step
+    parts: tuple[Any, ...] = (0, 1, 0)
+    dtype, low, high = "int8", 0.0, 0.0
+    if kind is Step.quantize:
+        parts, dtype = (0, *arguments[:2]), arguments[2]
+    elif kind is Step.clamp:
+        low, high = arguments
+    elif kind not in (Step.activate, Step.leaky_relu, Step.gate):
+        parts = arguments[0][:3] if type(arguments[0]) is tuple else (arguments[0], 1, 0)
+    outlines = (p if isinstance(p, int | float) else (dtype_name(p.dtype), p.ndim) for p in parts)
+    return (kind, *outlines, dtype, low, high)
 
 
 class Epilogue:
@@ -38,6 +53,14 @@ class Epilogue:
         longer = Epilogue()
         longer._steps = (*self._steps, step)
         return longer
+
+    def _refusal(self, rank: int, method: str, *args: Any, **kwargs: Any) -> str | None:
+        """Why that method's step cannot join the chain of a result with `rank` axes, or None."""
+        try:
+            steps = self._steps + getattr(Epilogue(), method)(*args, **kwargs)._steps
+            return join_refusal([_outline(step) for step in steps], rank)
+        except (TypeError, ValueError) as error:
+            return str(error)
 
     def add(self, operand: Operand, reverse: bool = False) -> "Epilogue":
         return self._then(Step.add, _operand(operand))

@@ -12,6 +12,13 @@ Epilogue Epilogue::then(const Step& step) const {
   if (steps_.size() == max_steps) {
     fail("epilogue has more than ", max_steps, " steps, which is the limit");
   }
+  if (step.kind == Kind::gate && !steps_.empty()) {
+    fail("gate is step ", steps_.size() + 1, " of the epilogue; expected it to be the first");
+  }
+  if (step.kind == Kind::clamp && !(step.low <= step.high)) {
+    fail("clamp has min ", step.low, " and max ", step.high, "; expected min <= max");
+  }
+  if (step.kind == Kind::quantize) check_dtype("the dtype of quantize", step.dtype, byte_types);
   Epilogue longer;
   longer.steps_.reserve(steps_.size() + 1);
   longer.steps_.assign(steps_.begin(), steps_.end());
@@ -52,21 +59,16 @@ Epilogue Epilogue::leaky_relu(float negative_slope) const {
 }
 
 Epilogue Epilogue::clamp(float min, float max) const {
-  if (!(min <= max)) fail("clamp has min ", min, " and max ", max, "; expected min <= max");
   return then({.kind = Kind::clamp, .low = min, .high = max});
 }
 
 Epilogue Epilogue::gate(Activation activation, const std::optional<View>& bias) const {
-  if (!steps_.empty()) {
-    fail("gate is step ", steps_.size() + 1, " of the epilogue; expected it to be the first");
-  }
   return then(
       {.kind = Kind::gate, .operand = bias ? Operand(*bias) : Operand(), .activation = activation});
 }
 
 Epilogue Epilogue::quantize(const Parameter& scale, const Parameter& zero_point,
                             DType dtype) const {
-  check_dtype("the dtype of quantize", dtype, byte_types);
   Step step{.kind = Kind::quantize, .dtype = dtype};
   step.operand.scale = scale;
   step.operand.zero_point = zero_point;
