@@ -67,5 +67,6 @@ void bind_layouts(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_nms(nb::module_& module);
+void bind_costs(nb::module_& module);
 
 }  // namespace sievelet::python

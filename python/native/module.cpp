@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
   bind_files(module);
   bind_products(module);
   bind_nms(module);
+  bind_costs(module);
 }
 
 }  // namespace sievelet::python

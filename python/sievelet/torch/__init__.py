@@ -1,5 +1,7 @@
 """Whole PyTorch models."""
 
+from ._checkpoint import load, save
+from ._convert import convert
 from ._torchvision import patch_torchvision
 
-__all__ = ["patch_torchvision"]
+__all__ = ["convert", "load", "patch_torchvision", "save"]

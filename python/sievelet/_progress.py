@@ -1,0 +1,45 @@
+"""Progress of long steps, on the standard error stream."""
+
+import sys
+import time
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+#: A step that is over sooner prints nothing.
+QUIET_SECONDS = 2.0
+_TERMINAL_SECONDS = 0.2
+_LOG_SECONDS = 15.0
+
+
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
+def progress(items: Collection[T], label: str, enabled: bool = True) -> Iterator[T]:
+    """Yields `items`. A terminal gets one line that is redrawn, and a log a line now and then."""
+    stream = sys.stderr
+    if not enabled or stream is None:
+        yield from items
+        return
+    redraws = stream.isatty()
+    start = time.monotonic()
+    due = start + QUIET_SECONDS
+    shown = False
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            now = time.monotonic()
+            if now < due and not (shown and done == len(items)):
+                continue
+            line = f"{label}: {done}/{len(items)} in {_clock(now - start)}"
+            if done < len(items):
+                line += f", {_clock((now - start) * (len(items) - done) / done)} left"
+            stream.write(f"\r{line}\033[K" if redraws else f"{line}\n")
+            stream.flush()
+            due = now + (_TERMINAL_SECONDS if redraws else _LOG_SECONDS)
+            shown = True
+    finally:
+        if shown and redraws:
+            stream.write("\n")

@@ -1,0 +1,213 @@
+"""Reading W8A8 checkpoints in the layout of the compressed-tensors library."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._progress import progress
+from .._quantize import Quantized
+from .._weights import Weight, pack
+
+_FORMATS = ("int-quantized", "naive-quantized")
+_EXPECTED = "expected W8A8: int8 weights by channel or tensor, and int8 activations"
+#: The presets that a group may name in place of describing itself.
+_PRESETS = ("W8A8", "INT8")
+_INT8 = {"num_bits": 8, "type": "int"}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}; expected an object")
+    return content
+
+
+def _is_int8(arguments: Mapping[str, Any] | None) -> bool:
+    return arguments is not None and all(arguments.get(k, v) == v for k, v in _INT8.items())
+
+
+def _strategy(arguments: Mapping[str, Any]) -> str:
+    implied = {None: "tensor", -1: "channel"}.get(arguments.get("group_size"), "group")
+    return str(arguments.get("strategy") or implied)
+
+
+def _scheme_name(group: Mapping[str, Any]) -> str:
+    """Such as "W4A16 (int4 weights by group, float activations)"."""
+    bits, words = [], []
+    for key, noun in (("weights", "weights"), ("input_activations", "activations")):
+        arguments = group.get(key)
+        if arguments is None:
+            bits.append(16)
+            words.append(f"unquantized {noun}")
+            continue
+        bits.append(arguments.get("num_bits", 8))
+        manner = "dynamic " * bool(arguments.get("dynamic"))
+        manner += "asymmetric " * (not arguments.get("symmetric", True))
+        kind = f"{arguments.get('type', 'int')}{bits[-1]}"
+        words.append(f"{manner}{kind} {noun} by {_strategy(arguments)}")
+    if group.get("output_activations"):
+        words.append("quantized outputs")
+    return f"W{bits[0]}A{bits[1]} ({', '.join(words)})"
+
+
+def _is_static(group: Mapping[str, Any]) -> bool:
+    """Whether the group's activations are static. A scheme that the layers lack is refused."""
+    weights, inputs = group.get("weights"), group.get("input_activations")
+    if weights and inputs and _is_int8(weights) and _is_int8(inputs):
+        form = (bool(inputs.get("dynamic")), _strategy(inputs))
+        is_known = form == (False, "tensor") or (
+            form == (True, "token") and inputs.get("symmetric", True)
+        )
+        is_plain = _strategy(weights) in ("channel", "tensor") and not weights.get("dynamic")
+        if is_known and is_plain and not group.get("output_activations"):
+            return not form[0]
+    raise ValueError(
+        f"the scheme is {_scheme_name(group)}; {_EXPECTED}, static by tensor or symmetric and "
+        "dynamic by token"
+    )
+
+
+class _Schemes:
+    """Which modules a `quantization_config` quantizes, and how."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if (method := config.get("quant_method")) != "compressed-tensors":
+            raise ValueError(f"quant_method is {method!r}; expected 'compressed-tensors'")
+        for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+            if config.get(key):
+                raise ValueError(f"it has a {key}; expected none")
+        if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise ValueError(f"sparsity_config has the format {sparse!r}; expected 'dense'")
+        self._ignored: list[str] = list(config.get("ignore") or [])
+        self._static: dict[str, bool] = {}
+        for name, group in config["config_groups"].items():
+            if isinstance(group, list):
+                if name.upper() not in _PRESETS:
+                    raise ValueError(f"the scheme is {name}; {_EXPECTED}")
+                targets, static, stored = group, False, config.get("format")
+            else:
+                targets, static = group["targets"], _is_static(group)
+                stored = group.get("format") or config.get("format")
+            if stored not in _FORMATS:
+                raise ValueError(f"the format is {stored!r}; expected 'int-quantized'")
+            self._static |= dict.fromkeys(targets, static)
+        for target in (*self._ignored, *self._static):
+            if target.startswith("re:"):
+                re.compile(target[3:])
+
+    @staticmethod
+    def _closeness(target: str, name: str, module: nn.Module) -> int:
+        """A name counts before a pattern, and that before a class. 0 is no match."""
+        if target.startswith("re:"):
+            return 2 if re.match(target[3:], name) else 0
+        return 3 if target == name else int(any(target == c.__name__ for c in type(module).__mro__))
+
+    def is_static(self, name: str, module: nn.Module) -> bool | None:
+        """None for a module that is not quantized."""
+        closeness = {target: self._closeness(target, name, module) for target in self._static}
+        is_ignored = any(self._closeness(target, name, module) for target in self._ignored)
+        if is_ignored or not any(closeness.values()):
+            return None
+        return self._static[max(sorted(closeness), key=closeness.__getitem__)]
+
+
+def _schemes_of(folder: Path) -> _Schemes:
+    path = folder / "config.json"
+    config = _read_json(path)
+    described = config.get("quantization_config") or config.get("compression_config")
+    if not described:
+        raise ValueError(
+            f"{path} has no quantization_config; expected a compressed-tensors checkpoint. "
+            "Load a float model as usual, and convert it"
+        )
+    try:
+        return _Schemes(described)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise ValueError(f"{path}: quantization_config is malformed: {error!r}") from None
+
+
+def _shards_of(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names: Any = {"": "model.safetensors"}
+    if index.exists():
+        names = _read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ValueError(f"{index} has no weight_map from tensors to files")
+    for name in set(names.values()):
+        if Path(name).name != name:
+            raise ValueError(f"{index} names the shard {name!r}; expected a file beside it")
+        if not (folder / name).is_file():
+            raise ValueError(f"{folder / name} is missing")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+class _Shards:
+    """The tensors of all shards, each read when it is taken."""
+
+    def __init__(self, folder: Path) -> None:
+        import safetensors
+
+        self.unread: dict[str, Any] = {}
+        for path in _shards_of(folder):
+            try:
+                shard = safetensors.safe_open(path, framework="pt")
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{path} is damaged: {error}") from None
+            self.unread |= dict.fromkeys(shard.keys(), shard)
+
+    def take(self, key: str) -> Tensor:
+        if key not in self.unread:
+            raise ValueError(f"the checkpoint lacks {key}")
+        tensor: Tensor = self.unread.pop(key).get_tensor(key)
+        return tensor
+
+
+def _weight(shards: _Shards, key: str, device: torch.device) -> Weight:
+    values, scale = shards.take(key), shards.take(f"{key}_scale")
+    if values.dtype != torch.int8 or values.dim() != 2:
+        raise ValueError(f"{key} is {values.dtype} {list(values.shape)}; expected int8 [N, K]")
+    zero_point: Any = 0
+    if f"{key}_zero_point" in shards.unread:
+        zero_point = shards.take(f"{key}_zero_point")
+    try:
+        return pack(Quantized(values, scale.float(), zero_point, axis=0), device=device)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
+def read_checkpoint(
+    folder: Path, model: nn.Module, device: torch.device, shows_progress: bool
+) -> dict[str, Any]:
+    """The checkpoint's weights and tensors on `device`, named as `save` names them."""
+    schemes = _schemes_of(folder)
+    shards = _Shards(folder)
+    entries: dict[str, Any] = {}
+    modules = dict(model.named_modules())
+    quantized = [
+        key.removesuffix("_scale") for key in shards.unread if key.endswith("weight_scale")
+    ]
+    for key in progress(quantized, "loading", shows_progress):
+        prefix = key.removesuffix("weight")
+        if prefix[:-1] not in modules:
+            raise ValueError(f"the checkpoint holds {key}, which the model lacks")
+        static = schemes.is_static(prefix[:-1], modules[prefix[:-1]])
+        if static is None:
+            raise ValueError(f"{key} has a scale, but quantization_config ignores that layer")
+        entries[key] = _weight(shards, key, device)
+        if static:
+            entries[f"{prefix}input_scale"] = shards.take(f"{prefix}input_scale")
+        else:
+            shards.unread.pop(f"{prefix}input_scale", None)
+            shards.unread.pop(f"{prefix}input_zero_point", None)
+    # A copy, since the tensor may be a mapping of the file.
+    return entries | {key: shards.take(key).to(device, copy=True) for key in list(shards.unread)}

@@ -1,0 +1,61 @@
+"""Predicted times of a layer on the device, without the host's time to launch it."""
+
+import torch
+
+from .. import _native
+from .._arguments import dtype_name
+
+#: What one more kernel adds to a stream or a CUDA graph.
+_LAUNCH_MICROSECONDS = 2.0
+_CPU_BYTES_PER_MICROSECOND = 15_000.0  # of one core, as the planner's times are
+
+# The planner times every CPU product at its int8 rate. These are the times of the others against
+# that, on an AVX2 machine, where int8 gains least.
+_TORCH_ON_CPU = 1.5
+_FLOAT_STRIPS_ON_CPU = 2.2
+
+
+def _index(device: torch.device) -> int:
+    return device.index if device.type == "cuda" else -1
+
+
+def _pass_microseconds(device: torch.device, moved_bytes: int) -> float:
+    if device.type != "cuda":
+        return moved_bytes / _CPU_BYTES_PER_MICROSECOND
+    return _LAUNCH_MICROSECONDS + moved_bytes / _native.gpu_bytes_per_microsecond(device.index)
+
+
+def torch_microseconds(
+    device: torch.device, features: int, depth: int, tokens: int, dtype: torch.dtype
+) -> float:
+    """The float layer, as PyTorch runs it."""
+    time = _native.float_microseconds(_index(device), dtype_name(dtype), features, depth, tokens)
+    return time if device.type == "cuda" else time * _TORCH_ON_CPU
+
+
+def microseconds(
+    device: torch.device,
+    features: int,
+    depth: int,
+    tokens: int,
+    dtype: str,
+    vector: int | None = None,
+    sparsity: float = 0.0,
+    *,
+    feature_major: bool = False,
+    readers: int = 1,
+) -> float:
+    """The converted layer, with its share of the passes over an input that has `readers`."""
+    vector = vector if vector and sparsity > 0 else 0
+    density = 1 - sparsity if vector else 1.0
+    time = _native.product_microseconds(
+        _index(device), dtype, features, depth, tokens, vector, density
+    )
+    if device.type != "cuda" and dtype != "int8":
+        time *= _FLOAT_STRIPS_ON_CPU
+    if dtype == "int8":
+        # Tokens that are not contiguous take one pass to find their scales, and one to apply them.
+        passes = 2 if feature_major else 1
+        return time + passes * _pass_microseconds(device, 3 * tokens * depth) / readers
+    transposes = device.type == "cuda" and not feature_major
+    return time + transposes * _pass_microseconds(device, 4 * tokens * depth) / readers

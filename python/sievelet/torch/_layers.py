@@ -1,0 +1,315 @@
+"""The modules that stand in for float layers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._files import tensors_of, weight_from
+from .._products import linear, spmm
+from .._quantize import quantize
+from .._weights import Weight
+from ._walk import CONVOLUTIONS, is_transposed
+from ._weight_view import WeightView
+
+_ON_HOST = torch.empty(0, device="cpu")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The int8 grid of static activations."""
+
+    scale: float
+    zero_point: int = 0
+
+    @classmethod
+    def from_tensors(cls, prefix: str, tensors: Mapping[str, Any]) -> "Grid | None":
+        scale = tensors.get(f"{prefix}input_scale")
+        if scale is None:
+            return None
+        zero_point = tensors.get(f"{prefix}input_zero_point", torch.zeros((), device="cpu"))
+        if scale.numel() != 1 or not 0 < scale.item() < torch.inf:
+            raise ValueError(f"{prefix}input_scale is {scale}; expected one positive number")
+        if zero_point.numel() != 1 or zero_point.item() not in range(-128, 128):
+            raise ValueError(f"{prefix}input_zero_point is {zero_point}; expected one int8")
+        return cls(float(scale.item()), int(zero_point.item()))
+
+
+class Stored:
+    """Holds a packed weight. Tied layers share one, so that they stay tied when they move."""
+
+    def __init__(self, packed: Weight) -> None:
+        self.packed = packed
+
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_of(self.packed, _ON_HOST)
+
+    def move(self, device: torch.device) -> None:
+        if torch.device(self.packed.device) != device:
+            self.packed = weight_from(self.tensors(), device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
+        return Stored(self.packed.__deepcopy__(memo))
+
+    def __getstate__(self) -> tuple[dict[str, Tensor], Tensor]:
+        # The device goes as a tensor, so that `torch.load` can map it to another.
+        return self.tensors(), torch.empty(0, device=self.packed.device)
+
+    def __setstate__(self, state: tuple[dict[str, Tensor], Tensor]) -> None:
+        self.packed = weight_from(state[0], state[1].device)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes a backward pass fail, where it would leave the layer out without a word."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, y: list[Tensor]) -> Tensor:
+        return y[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("a converted layer has no gradient; train the model before converting")
+
+
+class PackedLayer(nn.Module):
+    """What the linear layer and the convolution have in common."""
+
+    bias: nn.Parameter | None
+    #: Rescales the input's channels, where no normalisation before the layer could take that on.
+    input_multiplier: Tensor | None
+    is_plain_linear = False
+
+    def __init__(
+        self,
+        original: Any,
+        stored: Stored,
+        bias: Tensor | None,
+        grid: Grid | None,
+        multiplier: Tensor | None,
+    ) -> None:
+        super().__init__()
+        self.stored = stored
+        self.weight_shape = tuple(original.weight.shape)
+        self.out_features, self.in_features = stored.packed.shape
+        #: The float type that the model takes the weight to have.
+        self.dtype: torch.dtype = original.weight.dtype
+        is_plain = bias is not None and not isinstance(bias, nn.Parameter)
+        self.register_parameter("bias", nn.Parameter(bias) if is_plain else bias)  # type: ignore
+        self.register_buffer("input_multiplier", multiplier)
+        self._set_grid(grid)
+        self._describe_weight()
+
+    def _set_grid(self, grid: Grid | None) -> None:
+        self.input_scale = None if grid is None else grid.scale
+        self.input_zero_point = 0 if grid is None else grid.zero_point
+
+    def _describe_weight(self) -> None:
+        """Copies what `forward` asks of the weight to plain attributes, which can be traced."""
+        packed = self.stored.packed
+        self.device = torch.device(packed.device)
+        self._float_dtype = None if "int8" in packed.dtype else getattr(torch, packed.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        # In a compiled model, a matrix of which only the type or shape is read is never computed.
+        return self.float_weight() if torch.compiler.is_compiling() else WeightView(self)
+
+    def float_weight(self) -> Tensor:
+        """The matrix that the layer multiplies by, laid out as the float layer had it."""
+        dtype = self._float_dtype or torch.float32
+        identity = torch.eye(self.in_features, dtype=dtype, device=self.device)
+        columns: Tensor = linear(identity, self.stored.packed)
+        if self.input_multiplier is not None:
+            columns = columns * self.input_multiplier[:, None]
+        return self._as_original(columns.T).to(self.dtype).contiguous()
+
+    def _as_original(self, matrix: Tensor) -> Tensor:
+        return matrix.reshape(self.weight_shape)
+
+    def multiply(self, x: Tensor, bias: Tensor | None, feature_major: bool = False) -> Tensor:
+        """`[..., K]` to `[..., N]`, or `[..., K, T]` to `[..., N, T]`."""
+        given, dtype = x, x.dtype
+        if torch.is_autocast_enabled(self.device.type):
+            dtype = torch.get_autocast_dtype(self.device.type)
+        if (multiplier := self.input_multiplier) is not None:
+            x = x * (multiplier[:, None] if feature_major else multiplier)
+        operand: Any = x
+        if self._float_dtype is not None:
+            operand = x.to(self._float_dtype)
+        elif self.input_scale is not None:
+            operand = quantize(x, self.input_scale, self.input_zero_point)
+        if feature_major:
+            y: Tensor = spmm(self.stored.packed, operand, bias, out_dtype=dtype)
+        else:
+            y = linear(operand, self.stored.packed, bias, out_dtype=dtype)
+        if given.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            y = _NoGradient.apply(given, [y])
+        return y
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, {describe(self)}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLayer":
+        like = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if like.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device is {like.device}; a converted layer needs a CPU or CUDA one")
+        self.stored.move(like.device)
+        self.dtype = like.dtype
+        self._describe_weight()
+        super()._apply(fn, recurse)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._describe_weight()
+
+    def grid_tensors(self, prefix: str) -> dict[str, Tensor]:
+        if self.input_scale is None:
+            return {}
+        return {
+            f"{prefix}input_scale": _ON_HOST.new_tensor(self.input_scale, dtype=torch.float32),
+            f"{prefix}input_zero_point": _ON_HOST.new_tensor(
+                self.input_zero_point, dtype=torch.int8
+            ),
+        }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for key, tensor in self.stored.tensors().items():
+            destination[f"{prefix}weight.{key}"] = tensor
+        destination.update(self.grid_tensors(prefix))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        start = f"{prefix}weight."
+        tensors = {key[len(start) :]: t for key, t in state_dict.items() if key.startswith(start)}
+        if not tensors:
+            missing_keys.append(f"{start}header")
+        else:
+            try:
+                self._adopt(weight_from(tensors, self.device), prefix, state_dict)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+                return
+        own = (start, f"{prefix}input_scale", f"{prefix}input_zero_point")
+        rest = {key: tensor for key, tensor in state_dict.items() if not key.startswith(own)}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _adopt(self, packed: Weight, prefix: str, state_dict: Mapping[str, Any]) -> None:
+        """Takes a loaded weight, and makes room for what it was converted with."""
+        check_weight("it", packed, (self.out_features, self.in_features))
+        self._set_grid(Grid.from_tensors(prefix, state_dict))
+        self.stored.packed = packed
+        self._describe_weight()
+        # A new tensor, since the layers that shared the old one may now differ.
+        self.input_multiplier = None
+        if f"{prefix}input_multiplier" in state_dict:
+            self.input_multiplier = torch.ones(
+                self.in_features, dtype=self.dtype, device=self.device
+            )
+
+
+class PackedLinear(PackedLayer):
+    """Stands for an `nn.Linear`."""
+
+    is_plain_linear = True
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.multiply(input, self.bias)
+
+
+class PackedConv1D(PackedLayer):
+    """Stands for GPT-2's `Conv1D`, a linear layer whose weight is `[K, N]`."""
+
+    @property
+    def nf(self) -> int:
+        return self.out_features
+
+    @property
+    def nx(self) -> int:
+        return self.in_features
+
+    def _as_original(self, matrix: Tensor) -> Tensor:
+        return matrix.T
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.bias)
+
+
+class PackedConv(PackedLayer):
+    """Stands for a 1×1 convolution. The result is channels-last if the input is."""
+
+    def __init__(self, original: Any, *arguments: Any) -> None:
+        super().__init__(original, *arguments)
+        self.in_channels, self.out_channels = self.in_features, self.out_features
+        self.kernel_size, self.stride = original.kernel_size, original.stride
+        self.padding, self.dilation, self.groups = original.padding, original.dilation, 1
+
+    def forward(self, input: Tensor) -> Tensor:
+        channels = -len(self.stride) - 1
+        if input.dim() + channels not in (0, 1) or input.shape[channels] != self.in_channels:
+            raise ValueError(
+                f"input has shape {list(input.shape)}; expected an optional batch axis, "
+                f"{self.in_channels} channels and {len(self.stride)} more axes"
+            )
+        x = strided(input, self.stride)
+        if x.stride(channels) == 1:
+            return self.multiply(x.movedim(channels, -1), self.bias).movedim(-1, channels)
+        y = self.multiply(x.flatten(channels + 1), self.bias, feature_major=True)
+        return y.unflatten(-1, x.shape[channels + 1 :])
+
+
+def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """The positions that a 1×1 convolution reads."""
+    return x if max(stride) == 1 else x[(..., *(slice(None, None, step) for step in stride))]
+
+
+def check_weight(name: str, packed: Weight, shape: tuple[int, ...]) -> None:
+    if tuple(packed.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {list(packed.shape)}; expected {list(shape)}")
+    if packed._packed.has_gate:
+        raise ValueError(f"{name} is packed with a gate; expected a single matrix")
+
+
+def packed_layer(
+    original: nn.Module,
+    stored: Stored,
+    bias: Tensor | None,
+    grid: Grid | None = None,
+    multiplier: Tensor | None = None,
+) -> PackedLayer:
+    """The module that stands for `original`, whose weight gives only its shape and type."""
+    kind: type[PackedLayer] = PackedConv1D if is_transposed(original) else PackedLinear
+    if isinstance(original, CONVOLUTIONS):
+        kind = PackedConv
+    elif isinstance(original, PackedLayer):
+        kind = type(original)
+    return kind(original, stored, bias, grid, multiplier)
+
+
+def describe(layer: PackedLayer) -> str:
+    """Such as "int8, dynamic, 75% sparse, V=32"."""
+    packed = layer.stored.packed
+    parts = [packed.dtype]
+    if "int8" in packed.dtype:
+        parts.append("dynamic" if layer.input_scale is None else "static")
+    if packed.vector:
+        parts.append(f"{100 * (1 - packed.density):.3g}% sparse, V={packed.vector}")
+    return ", ".join(parts)
+
+
+def resident_bytes(layer: PackedLayer) -> int:
+    tensors = (tensor for tensor in (layer.bias, layer.input_multiplier) if tensor is not None)
+    return layer.stored.packed.nbytes + sum(tensor.nbytes for tensor in tensors)

@@ -1,0 +1,114 @@
+"""The arguments of `convert`, checked."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._arguments import choice, dtype_name, integer, real
+from ._pruning import METHODS, Pattern, pattern_for
+from ._walk import globs_of, matches
+
+
+def _one_of(name: str, value: Any, *choices: str) -> str:
+    return choice(name, value, {one: one for one in choices})
+
+
+def _sparsity(name: str, value: Any) -> float:
+    sparsity = real(name, value)
+    if not 0 <= sparsity < 1:
+        raise ValueError(f"{name} is {value}; expected at least 0 and less than 1")
+    return sparsity
+
+
+def sparsities_of(sparsity: Any) -> dict[str, float]:
+    """A `sparsity` argument, by name glob."""
+    if not isinstance(sparsity, Mapping):
+        return {"*": _sparsity("sparsity", sparsity)}
+    globs = globs_of("sparsity", sparsity.keys())
+    return {glob: _sparsity(f"sparsity[{glob!r}]", sparsity[glob]) for glob in globs}
+
+
+def sparsity_of(sparsities: Mapping[str, float], names: Sequence[str]) -> float:
+    """That of the first glob which matches one of a layer's names."""
+    globs = (glob for glob in sparsities if any(matches(name, glob) for name in names))
+    return next((sparsities[glob] for glob in globs), 0.0)
+
+
+@dataclass(frozen=True)
+class Options:
+    weights: str
+    static: bool
+    sparsities: dict[str, float]
+    pattern: Pattern
+    skip: list[str]
+    method: str
+    permute: bool
+    allocates: bool
+    smooths: bool
+    #: Of the smoothing, or None to search for it.
+    strength: float | None
+    min_speedup: float
+    tokens: int | None
+    progress: bool
+
+
+def checked_options(
+    *,
+    calibrated: bool,
+    weights: Any,
+    activations: Any,
+    sparsity: Any,
+    vector: Any,
+    skip: Any,
+    method: Any,
+    permute: Any,
+    allocation: Any,
+    smoothing: Any,
+    min_speedup: Any,
+    tokens: Any,
+    progress: Any,
+) -> Options:
+    if type(weights).__module__ == "torch":
+        weights = dtype_name(weights)
+    weights = _one_of("weights", weights, "int8", "float16", "bfloat16")
+    static = _one_of("activations", activations, "dynamic", "static") == "static"
+    method = _one_of("method", method, "auto", *METHODS)
+    allocates = _one_of("allocation", allocation, "uniform", "sensitivity") == "sensitivity"
+
+    strength = None
+    if smoothing is not None and smoothing is not False and smoothing != "auto":
+        strength = math.nan if isinstance(smoothing, str | bool) else real("smoothing", smoothing)
+        if not 0 <= strength <= 1:
+            raise ValueError(f"smoothing is {smoothing!r}; expected 'auto', None, or from 0 to 1")
+    if not real("min_speedup", min_speedup) >= 0:
+        raise ValueError(f"min_speedup is {min_speedup}; expected 0 or more")
+    if tokens is not None and integer("tokens", tokens, bits=32) < 1:
+        raise ValueError(f"tokens is {tokens}; expected 1 or more")
+
+    of_activations = {"activations='static'": static, f"smoothing={strength}": strength is not None}
+    for request, is_made in of_activations.items():
+        if is_made and weights != "int8":
+            raise ValueError(f"weights is {weights!r}; expected 'int8', which {request} needs")
+    of_pruning = {f"method={method!r}": method not in ("auto", "magnitude")}
+    for request, is_made in (of_activations | of_pruning).items():
+        if is_made and not calibrated:
+            raise ValueError(f"calibration is None; expected model inputs, which {request} needs")
+    if method == "auto":
+        method = "second-order" if calibrated else "magnitude"
+
+    return Options(
+        weights=weights,
+        static=static,
+        sparsities=sparsities_of(sparsity),
+        pattern=pattern_for(vector, weights),
+        skip=globs_of("skip", () if skip is None else skip),
+        method=method,
+        permute=bool(permute),
+        allocates=allocates,
+        smooths=weights == "int8" and (strength is not None or smoothing == "auto"),
+        strength=strength,
+        min_speedup=float(min_speedup),
+        tokens=None if tokens is None else int(tokens),
+        progress=bool(progress),
+    )

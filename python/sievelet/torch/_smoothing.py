@@ -1,0 +1,123 @@
+"""Moving the range of outlier channels from activations into weights, as SmoothQuant does."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from .._quantize import dequantize, quantize
+from ._calibration import Statistics
+from ._dataflow import Source
+from ._layers import Grid
+
+_STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+#: Each strength is tried on about this many rows of each weight.
+_TRIAL_ROWS = 256
+#: A multiplier that no norm absorbs takes time at every call, so it must cut the error to this
+#: share, and the error must be worth cutting.
+_WORTHWHILE_SHARE = 0.7
+_NEGLIGIBLE_ERROR = 0.01
+#: Keeps multipliers, and the norms' weights after them, well within float16.
+_MOST_FACTOR = 256.0
+
+
+class Smoothing(NamedTuple):
+    strength: float
+    #: `[K]`, for the input. The weights' columns are divided by it.
+    multiplier: Tensor
+    #: New values for the parameters of the norm, if it can apply the multiplier.
+    norm_parameters: dict[str, Tensor] | None
+
+
+def static_grid(statistics: Statistics, multiplier: Tensor | float = 1.0) -> Grid:
+    """The finest grid that holds every calibration token."""
+    ends = torch.cat([statistics.low * multiplier, statistics.high * multiplier])
+    fitted = quantize(ends, symmetric=False)
+    return Grid(float(fitted.scale), int(fitted.zero_point))
+
+
+def _multiplier(input_range: Tensor, weight_range: Tensor, strength: float) -> Tensor:
+    # A channel that calibration saw idle may not stay so, and is not amplified without bound.
+    input_range = input_range.clamp(min=max(float(input_range.mean()) / 8, 1e-20))
+    weight_range = weight_range.clamp(min=max(float(weight_range.mean()) / 8, 1e-20))
+    logarithm = (1 - strength) * weight_range.log() - strength * input_range.log()
+    multiplier = (logarithm - logarithm.median()).exp().clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
+    # Values that every float type holds, so that `model.half()` and the like leave them exact.
+    return multiplier.bfloat16().float()
+
+
+def _error(
+    weights: Sequence[Tensor], statistics: Statistics, multiplier: Tensor | float, static: bool
+) -> float:
+    """The relative error that quantizing both sides gives, as a root mean square over layers."""
+    x = statistics.sample * multiplier
+    if static:
+        grid = static_grid(statistics, multiplier)
+        rounded = dequantize(quantize(x, grid.scale, grid.zero_point))
+    else:
+        rounded = dequantize(quantize(x, axis=0))
+    total = 0.0
+    for weight in weights:
+        rows = weight[:: max(1, len(weight) // _TRIAL_ROWS)] / multiplier
+        exact = x @ rows.T
+        error = rounded @ dequantize(quantize(rows, axis=0)).T - exact
+        total += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
+    return float((total / len(weights)) ** 0.5)
+
+
+def _absorbed(source: Source, multiplier: Tensor) -> dict[str, Tensor] | None:
+    """Parameters with which the source's norm gives its output times `multiplier`.
+
+    Norms come in many classes, so each way is tried and not assumed: the weight as it is, or as an
+    offset from one.
+    """
+    norm: Any = source.norm
+    if norm is None or source.norm_input is None or norm.weight.shape != multiplier.shape:
+        return None
+    if norm.weight.device != multiplier.device or source.layers[0].is_convolution:
+        return None
+    # No two factors are alike, and none is near 1, so a norm that ignores them cannot pass.
+    probe = torch.linspace(2, 4, len(multiplier), device=multiplier.device)
+    x = source.norm_input
+    expected = norm(x).float() * probe
+
+    def scaled(factor: Tensor, offset: int) -> dict[str, Tensor]:
+        values = {"weight": (norm.weight.float() + offset) * factor - offset}
+        if norm._parameters.get("bias") is not None:
+            values["bias"] = norm.bias.float() * factor
+        return {name: value.to(getattr(norm, name).dtype) for name, value in values.items()}
+
+    for offset in (0, 1):
+        found = functional_call(norm, scaled(probe, offset), (x,)).float()
+        if (found - expected).norm() < 0.02 * expected.norm():
+            # An offset in 16 bits is too coarse for the small factors of outliers.
+            is_coarse = offset == 1 and norm.weight.dtype != torch.float32
+            return None if is_coarse else scaled(multiplier, offset)
+    return None
+
+
+def choose_smoothing(
+    source: Source,
+    weights: Sequence[Tensor],
+    statistics: Statistics,
+    strength: float | None,
+    static: bool,
+) -> Smoothing | None:
+    """Smoothing of the given strength, or without one the best, if any is worth its cost."""
+    input_range = torch.maximum(statistics.high, -statistics.low)
+    weight_range = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0)
+    if strength is not None:
+        multiplier = _multiplier(input_range, weight_range, strength)
+        return Smoothing(strength, multiplier, _absorbed(source, multiplier))
+
+    plain = _error(weights, statistics, 1.0, static)
+    multipliers = {one: _multiplier(input_range, weight_range, one) for one in _STRENGTHS}
+    error, best = min((_error(weights, statistics, m, static), s) for s, m in multipliers.items())
+    if not error < plain:
+        return None
+    parameters = _absorbed(source, multipliers[best])
+    if parameters is None and (error > _WORTHWHILE_SHARE * plain or plain < _NEGLIGIBLE_ERROR):
+        return None
+    return Smoothing(best, multipliers[best], parameters)

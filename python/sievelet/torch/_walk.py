@@ -1,0 +1,180 @@
+"""Finding a model's layers, and which of them can be converted."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+#: Hooks that compute a module's `weight` from other parameters before each call.
+WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(eq=False)
+class Layer:
+    """One weight, and the modules that multiply by it."""
+
+    names: list[str]
+    modules: list[Any]
+    #: Why it stays as it is, if it does.
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def matrix(self) -> Tensor:
+        return matrix_of(self.modules[0]).detach()
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.modules[0], CONVOLUTIONS)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
+def _kind(module: nn.Module) -> type[nn.Module] | None:
+    for base in type(module).__mro__:
+        # GPT-2's Conv1D is known by name, so that transformers need not be installed.
+        is_conv1d = base.__name__ == "Conv1D" and base.__module__.startswith("transformers")
+        if is_conv1d or base is nn.Linear or base in CONVOLUTIONS:
+            return base
+    return None
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether the module is a Conv1D, whose weight is `[K, N]`."""
+    return _kind(module) not in (None, nn.Linear, *CONVOLUTIONS)
+
+
+def matrix_of(module: Any) -> Tensor:
+    """The weight of a linear layer or a 1×1 convolution, as an `[N, K]` view."""
+    weight: Tensor = module.weight
+    return weight.T if is_transposed(module) else weight.flatten(1)
+
+
+def refresh_weights(module: nn.Module) -> None:
+    """Brings up to date the weights that hooks compute."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WEIGHT_HOOKS):
+            hook(module, ())
+
+
+def has_own_forward(module: nn.Module, base: type[nn.Module]) -> bool:
+    return any(
+        name in vars(module) or getattr(type(module), name, None) is not getattr(base, name, None)
+        for name in ("forward", "_conv_forward")
+    )
+
+
+def matches(name: str, glob: str) -> bool:
+    """Whether `glob` names the module `name`, or one that holds it."""
+    return name == glob or fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
+def globs_of(argument: str, globs: Any) -> list[str]:
+    listed = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
+    if not all(isinstance(glob, str) for glob in listed):
+        raise TypeError(f"{argument} is {globs!r}; expected name globs, such as ['*.lm_head']")
+    return listed
+
+
+def warn_of_unmatched(argument: str, globs: Iterable[str], model: nn.Module) -> None:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for glob in globs:
+        if not any(matches(name, glob) for name in names):
+            warnings.warn(f"{argument} has {glob!r}, which matches no module", stacklevel=4)
+
+
+def form_obstacle(module: Any) -> str | None:
+    """Why no packed layer can stand for this module, whatever its weight holds."""
+    kind = _kind(module)
+    if kind is None:
+        return f"it is a {type(module).__name__}"
+    if has_own_forward(module, kind):
+        return f"{type(module).__name__} has its own forward"
+    if kind in CONVOLUTIONS:
+        if any(extent != 1 for extent in module.kernel_size):
+            return f"its kernel is {'×'.join(map(str, module.kernel_size))}"
+        if module.groups != 1:
+            return f"it has {module.groups} groups"
+        if not isinstance(module.padding, str) and any(module.padding):
+            return "it pads its input"
+    return None
+
+
+def _weight_obstacle(weight: Tensor) -> str | None:
+    if isinstance(weight, nn.UninitializedParameter):
+        return "its weight is not initialized yet"
+    if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
+        return "its weight is not a plain tensor"
+    if weight.dtype not in _FLOATS:
+        return f"its weight is {weight.dtype}"
+    if weight.device.type not in ("cpu", "cuda"):
+        return f"its weight is on {weight.device}"
+    return "its weight is empty" if weight.numel() == 0 else None
+
+
+def _address(tensor: Tensor) -> Any:
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.device, tensor.data_ptr()) if has_memory and tensor.data_ptr() else id(tensor)
+
+
+def has_plain_weight(module: nn.Module) -> bool:
+    return "weight" in module._parameters and not parametrize.is_parametrized(module)
+
+
+def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
+    """Every linear layer and convolution, with the reason for those that must stay as they are."""
+    skip = list(skip)
+    names: dict[Any, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    owners: dict[Any, list[nn.Module]] = defaultdict(list)
+    for module in names:
+        for parameter in module.parameters(recurse=False):
+            owners[_address(parameter)].append(module)
+    inside_attention = {m.out_proj for m in names if isinstance(m, nn.MultiheadAttention)}
+
+    layers: dict[Any, Layer] = {}
+    for module in filter(_kind, names):
+        refresh_weights(module)
+        if any(matches(name, glob) for name in names[module] for glob in skip):
+            reason: str | None = "skipped"
+        elif module in inside_attention:
+            reason = "its attention module reads the weight"
+        else:
+            reason = form_obstacle(module) or _weight_obstacle(module.weight)
+        key = module
+        if reason is None and has_plain_weight(module):
+            key = (_address(module.weight), module.weight.shape, module.weight.stride())
+            key += (_kind(module),)
+        layer = layers.setdefault(key, Layer([], [], reason))
+        layer.names.append(names[module][0])
+        layer.modules.append(module)
+
+    for layer in layers.values():
+        if layer.reason is None and has_plain_weight(layer.modules[0]):
+            sharers = owners[_address(layer.modules[0].weight)]
+            if others := [module for module in sharers if module not in layer.modules]:
+                layer.reason = f"tied to {names[others[0]][0]}, which stays as it is"
+    return list(layers.values())
+
+
+def find_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.Module]:
+    """The modules that can be converted, and of those that share a weight the first."""
+    return {layer.name: layer.modules[0] for layer in survey(model, skip) if layer.reason is None}

@@ -1,0 +1,302 @@
+"""What `convert` chooses, reports and refuses."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+import sievelet as sv
+from sievelet import _native, _progress
+from sievelet.torch import _convert
+from tiny_models import convert, error, language_model, mlp, token_batches, with_outliers
+
+
+def test_a_layer_is_exactly_the_library_call(device):
+    model = mlp().to(device)
+    x = torch.randn(3, 5, 128, device=device)
+    expected = sv.linear(x, sv.pack(sv.quantize(model[0].weight, axis=0)), model[0].bias)
+    before = model(x)
+    result, report = convert(model)
+    assert result is model
+    assert torch.equal(model[0](x), expected)
+    assert error(model(x), before) < 0.02
+
+    first = report["0"]
+    assert [row.name for row in report] == ["0", "2"]
+    assert (first.shape, first.format, first.converted) == ((256, 128), "int8, dynamic", True)
+    assert first.original_bytes == 4 * 256 * 129
+    assert 256 * 128 < first.bytes < 0.3 * first.original_bytes
+    assert 0.003 < first.error < 0.015
+    assert first.speedup > 0
+    assert "2 of 2 layers converted" in str(report)
+
+
+def test_a_lone_layer_comes_back_converted():
+    layer, report = convert(nn.Linear(8, 4))
+    assert report[0].converted
+    assert layer(torch.zeros(8)).shape == (4,)
+
+
+def test_reasons_for_leaving():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.ModuleDict(
+        {
+            "fine": nn.Linear(8, 8),
+            "head": nn.Sequential(nn.Linear(8, 8)),
+            "custom": Scaled(8, 8),
+            "wide": nn.Conv2d(8, 8, 3),
+            "grouped": nn.Conv2d(8, 8, 1, groups=2),
+            "padded": nn.Conv2d(8, 8, 1, padding=1),
+            "precise": nn.Linear(8, 8).double(),
+            "lazy": nn.LazyLinear(8),
+            "meta": nn.Linear(8, 8, device="meta"),
+            "broken": nn.Linear(8, 8),
+            "words": nn.Embedding(8, 8),
+            "tied": nn.Linear(8, 8),
+        }
+    )
+    model.tied.weight = model.words.weight
+    model.broken.weight.data[0, 0] = torch.nan
+    before = dict(model.items())
+    _, report = convert(model, skip="head")
+    assert {row.name: row.reason for row in report} == {
+        "fine": None,
+        "head.0": "skipped",
+        "custom": "Scaled has its own forward",
+        "wide": "its kernel is 3×3",
+        "grouped": "it has 2 groups",
+        "padded": "it pads its input",
+        "precise": "its weight is torch.float64",
+        "lazy": "its weight is not initialized yet",
+        "meta": "its weight is on meta",
+        "broken": "its weight holds a NaN or an infinity",
+        "tied": "tied to words, which stays as it is",
+    }
+    assert [name for name in model if model[name] is not before[name]] == ["fine"]
+
+
+def test_dense_float_layers_are_left():
+    with pytest.warns(UserWarning, match="changed no layer"):
+        model, report = convert(mlp(), weights="float16")
+    assert type(model[0]) is nn.Linear
+    assert "dense float" in report[0].reason
+
+
+def test_layers_predicted_slower_are_left(device):
+    model = nn.Sequential(nn.Linear(4096, 4096), nn.Linear(4096, 2)).to(device, torch.float16)
+    _, report = sv.torch.convert(model, tokens=1024)
+    assert report[0].converted
+    assert report[1].speedup < 1 < report[0].speedup
+    assert report[1].reason == "predicted slower at 1024 tokens"
+
+
+@pytest.mark.parametrize(("dtype", "vector"), [("int8", 0), ("int8", 32), ("float16", 64)])
+def test_predictions_are_the_planners_for_the_packed_weight(device, dtype, vector):
+    weight = torch.randn(512, 1024, device=device).half()
+    weight = weight * sv.prune(weight, 0.75, vector=vector) if vector else weight
+    w = sv.pack(sv.quantize(weight, axis=0) if dtype == "int8" else weight)
+    text = sv.explain(sv.linear, torch.zeros(2048, 1024, device=device).half(), w)
+    index = 0 if device == "cuda" else -1
+    predicted = _native.product_microseconds(index, dtype, 512, 1024, 2048, vector, w.density)
+    assert predicted == pytest.approx(float(re.search(r"predicted ([\d.]+)", text)[1]), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma"])
+def test_smoothing_goes_into_the_norms_and_cuts_the_error(device, kind):
+    model = with_outliers(language_model(kind)).to(device)
+    *calibration, batch = token_batches(model, 3)
+    plain, plain_report = convert(copy.deepcopy(model), calibration=calibration, smoothing=None)
+    smooth, report = convert(copy.deepcopy(model), calibration=iter(calibration))
+    readers = [row for row in report if re.search("c_attn|c_fc|[qkv]_proj|gate_|up_", row.name)]
+    for row in readers:
+        assert row.notes[0].startswith("smoothed in the norm")
+        assert row.error < 0.6 * plain_report[row.name].error
+    expected = model(**batch).logits
+    assert error(smooth(**batch).logits, expected) < error(plain(**batch).logits, expected)
+
+
+class Block(nn.Module):
+    """A norm whose output goes to the layer and, if `is_residual`, around it as well."""
+
+    def __init__(self, is_residual):
+        super().__init__()
+        self.norm, self.layer, self.is_residual = nn.LayerNorm(64), nn.Linear(64, 64), is_residual
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.layer(x) + x if self.is_residual else self.layer(x)
+
+
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+@pytest.mark.parametrize(("is_residual", "place"), [(True, "at run time"), (False, "in the norm")])
+def test_a_norm_with_other_readers_is_not_rescaled(device, activations, is_residual, place):
+    torch.manual_seed(0)
+    model, x = with_outliers(Block(is_residual)).to(device), torch.randn(200, 64, device=device)
+    expected, norm = model(x), model.norm.weight.clone()
+    _, report = convert(model, activations=activations, calibration=[x.cpu()], smoothing=0.5)
+    assert report[0].notes == (f"smoothed {place}, strength 0.5",)
+    assert torch.equal(model.norm.weight, norm) == is_residual
+    assert error(model(x), expected) < 0.02
+
+
+def test_static_grids_hold_every_batch_but_not_padding(device):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.unused = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x, attention_mask):
+            return self.a(x) + self.b(x)
+
+    mask = torch.tensor([[1, 0]])
+    batches = [
+        {"x": torch.tensor([[[end] * 4, [1e3] * 4]]), "attention_mask": mask} for end in (-1.0, 4.1)
+    ]
+    model = Masked().to(device)
+    _, report = convert(model, activations="static", calibration=batches, smoothing=None)
+    for layer in (model.a, model.b):
+        assert (layer.input_scale, layer.input_zero_point) == (pytest.approx(0.02), -78)
+    assert report["unused"].format == "int8, dynamic"
+    assert report["unused"].notes == ("calibration did not call it",)
+
+
+def correlated(tokens, device):
+    mixing = torch.randn(24, 128, generator=torch.Generator().manual_seed(3))
+    return (torch.randn(tokens, 24) @ mixing / 5 + torch.randn(tokens, 128) / 10).to(device)
+
+
+@pytest.mark.parametrize("weights", ["int8", "float16", "bfloat16"])
+def test_calibrated_pruning_beats_magnitude(device, weights):
+    model, x = mlp().to(device), correlated(256, device)
+    options = {"weights": weights, "sparsity": 0.5, "vector": 32}
+    plain, _ = convert(copy.deepcopy(model), **options)
+    tuned, report = convert(copy.deepcopy(model), calibration=[correlated(1024, device)], **options)
+    assert all(row.format.endswith("50% sparse, V=32") for row in report)
+    assert "rows reordered" in report[0].notes
+    assert tuned(x).dtype == torch.float32
+    assert error(tuned(x), model(x)) < 0.6 * error(plain(x), model(x))
+
+
+def test_sparsity_by_glob_and_by_sensitivity():
+    _, report = convert(mlp(), sparsity={"2": 0.75})
+    assert [row.format for row in report] == ["int8, dynamic", "int8, dynamic, 75% sparse, V=32"]
+    model = nn.ModuleList([nn.Linear(128, 128), nn.Linear(128, 128)])
+    model.forward = lambda x: model[0](x) + model[1](x) / 100
+    convert(model, sparsity=0.5, allocation="sensitivity", calibration=[torch.randn(64, 128)])
+    frail, sturdy = (layer.stored.packed.density for layer in model)
+    assert sturdy < 0.5 < frail
+    assert sturdy + frail <= 1
+
+
+@pytest.mark.parametrize("holder", ["zeros", "hook", "parametrization"])
+@pytest.mark.parametrize("weights", ["int8", "float16"])
+def test_masked_layers_keep_their_pattern(holder, weights):
+    model, x = mlp(), torch.randn(9, 128)
+    for layer in model[::2]:
+        mask = sv.prune(layer.weight, 0.75, vector=16)
+        if holder == "zeros":
+            layer.weight.data *= mask
+        elif holder == "hook":
+            prune.custom_from_mask(layer, "weight", mask)
+            layer.weight_orig.data *= 2
+        else:
+            masking = nn.Identity()
+            masking.forward = mask.mul
+            parametrize.register_parametrization(layer, "weight", masking)
+    _, report = convert(result := nn.Sequential(*model), weights)
+    assert all(row.format.endswith("75% sparse, V=16") for row in report)
+    assert error(result(x), model(x)) < 0.02
+
+
+def test_later_groups_are_calibrated_on_the_converted_layers(monkeypatch):
+    monkeypatch.setattr(_convert, "_STATISTICS_BYTES", 0)
+    model, x = nn.Sequential(*mlp(), nn.Linear(128, 8)), torch.randn(32, 128)
+    convert(model, activations="static", calibration=[x], smoothing=None, sparsity={"0": 0.5})
+    assert model[3].input_scale == float(sv.quantize(model[:3](x), symmetric=False).scale)
+
+
+@pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
+def test_a_failure_midway_undoes_everything(device, monkeypatch, failure):
+    model = with_outliers(language_model("llama")).to(device).train()
+    state, modules = copy.deepcopy(model.state_dict()), list(model.modules())
+    packed = []
+
+    def pack(*args, **kwargs):
+        if len(packed) == 12:
+            raise failure
+        packed.append(sv.pack(*args, **kwargs))
+        return packed[-1]
+
+    monkeypatch.setattr(_convert, "pack", pack)
+    with pytest.raises(failure):
+        convert(model, sparsity=0.5, calibration=token_batches(model), smoothing=0.5)
+    assert list(model.modules()) == modules
+    assert all(m.training and not m._forward_hooks and not m._forward_pre_hooks for m in modules)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": "int4"}, "weights is 'int4'; expected 'int8' or"),
+        ({"activations": "fixed"}, "activations is 'fixed'"),
+        ({"activations": "static"}, "calibration is None"),
+        ({"activations": "static", "weights": "float16"}, "expected 'int8'"),
+        ({"sparsity": 75}, "sparsity is 75"),
+        ({"sparsity": {"0": -1}}, r"sparsity\['0'\] is -1"),
+        ({"sparsity": 0.5, "vector": 3}, "vector is 3"),
+        ({"method": "second-order"}, "calibration is None"),
+        ({"smoothing": "yes"}, "smoothing is 'yes'"),
+        ({"smoothing": 0.5}, "calibration is None"),
+        ({"calibration": []}, "calibration is empty"),
+        ({"calibration": "text"}, "calibration is a str"),
+        ({"calibration": [torch.full((2, 128), torch.nan)]}, "gives 0 a NaN"),
+        ({"skip": [1]}, "skip is"),
+        ({"tokens": 0}, "tokens is 0"),
+        ({"min_speedup": float("nan")}, "min_speedup is nan"),
+    ],
+)
+def test_bad_arguments(options, message):
+    model = mlp()
+    with pytest.raises((ValueError, TypeError), match=message):
+        convert(model, **options)
+    assert type(model[0]) is nn.Linear
+
+
+def test_a_glob_that_matches_nothing_is_pointed_out():
+    with pytest.warns(UserWarning, match="skip has 'lm_haed', which matches no module") as caught:
+        convert(mlp(), skip=["lm_haed", "0"])
+    assert [warning.filename.endswith("tiny_models.py") for warning in caught] == [True]
+
+
+def test_only_long_steps_show_progress(monkeypatch, capsys):
+    convert(mlp(), progress=False)
+    monkeypatch.setattr(_progress, "QUIET_SECONDS", 1e9)
+    convert(mlp())
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
+    convert(mlp(), progress=False)
+    assert capsys.readouterr().err == ""
+    convert(mlp())
+    assert "converting: 2/2" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_gpu_memory_is_about_half_and_never_both():
+    start = torch.cuda.memory_allocated()
+    shapes = [(768, 768)] * 4 + [(768, 3072), (3072, 768)]
+    layers = (nn.Linear(*shape, device="cuda", dtype=torch.float16) for shape in shapes * 12)
+    model = nn.Sequential(*layers)
+    before = torch.cuda.memory_allocated() - start
+    convert(nn.Linear(8, 8, device="cuda"))  # so that cuBLAS has its workspace
+    start = torch.cuda.memory_allocated() - before
+    torch.cuda.reset_peak_memory_stats()
+    convert(model)
+    assert torch.cuda.memory_allocated() - start <= 0.52 * before
+    assert torch.cuda.max_memory_allocated() - start <= 1.25 * before
