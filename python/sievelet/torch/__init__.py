@@ -2,6 +2,7 @@
 
 from ._checkpoint import load, save
 from ._convert import convert
+from ._gradual import prune
 from ._torchvision import patch_torchvision
 
-__all__ = ["convert", "load", "patch_torchvision", "save"]
+__all__ = ["convert", "load", "patch_torchvision", "prune", "save"]

@@ -21,6 +21,11 @@ def _sparsity(name: str, value: Any) -> float:
     return sparsity
 
 
+def weights_of(weights: Any) -> str:
+    name = dtype_name(weights) if type(weights).__module__ == "torch" else weights
+    return _one_of("weights", name, "int8", "float16", "bfloat16")
+
+
 def sparsities_of(sparsity: Any) -> dict[str, float]:
     """A `sparsity` argument, by name glob."""
     if not isinstance(sparsity, Mapping):
@@ -69,9 +74,7 @@ def checked_options(
     tokens: Any,
     progress: Any,
 ) -> Options:
-    if type(weights).__module__ == "torch":
-        weights = dtype_name(weights)
-    weights = _one_of("weights", weights, "int8", "float16", "bfloat16")
+    weights = weights_of(weights)
     static = _one_of("activations", activations, "dynamic", "static") == "static"
     method = _one_of("method", method, "auto", *METHODS)
     allocates = _one_of("allocation", allocation, "uniform", "sensitivity") == "sensitivity"

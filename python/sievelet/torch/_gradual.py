@@ -1,0 +1,225 @@
+"""Pruning a model while it trains. Its modules and parameters stay what they are."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._arguments import choice, integer
+from .._weights import Vector
+from ._calibration import Statistics, batches_of, collect
+from ._dataflow import reorder, trace
+from ._options import sparsities_of, sparsity_of, weights_of
+from ._pruning import Pattern, order_rows, pattern_for
+from ._pruning.masks import Mask
+from ._walk import (
+    Layer,
+    check_model,
+    globs_of,
+    has_plain_weight,
+    is_transposed,
+    matches,
+    survey,
+    warn_of_unmatched,
+)
+
+#: How often the masks shrink, in a schedule of at least as many steps.
+_UPDATES = 16
+
+
+class Pruning:
+    """The masks on a model and their schedule, from `prune`."""
+
+    def __init__(
+        self, masks: dict[str, Mask], steps: int, by_gradient: bool, optimizer: Optimizer | None
+    ) -> None:
+        self._masks = masks
+        self._steps = steps
+        self._by_gradient = by_gradient
+        self._done = 0
+        self._hooks = [mask.hold() for mask in masks.values() if mask.weight.requires_grad]
+        if optimizer is not None:
+            self._hooks.append(optimizer.register_step_post_hook(lambda *_: self.step()))
+        if steps == 0:
+            self._shrink()
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """By parameter name, and in its shape: which entries are kept."""
+        return {name: mask.kept for name, mask in self._masks.items()}
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the masked weights that is removed by now."""
+        masks = self.masks.values()
+        return 1 - sum(int(kept.count_nonzero()) for kept in masks) / sum(map(torch.numel, masks))
+
+    def step(self) -> None:
+        """Call it after each step of the optimizer, before the gradients are cleared."""
+        if self._done < self._steps:
+            if self._by_gradient:
+                self._observe()
+            before = self._updates_due()
+            self._done += 1
+            if self._updates_due() > before:
+                self._shrink()
+        for mask in self._masks.values():
+            mask.apply()
+
+    def finish(self) -> None:
+        """Prunes whatever the schedule had still to, and lets go of the model and the optimizer."""
+        if self._done < self._steps:
+            self._done = self._steps
+            self._shrink()
+        self.step()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def state_dict(self) -> dict[str, Any]:
+        masks = {name: mask.state_dict() for name, mask in self._masks.items()}
+        return {"done": self._done, "masks": masks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = state["masks"]
+        if odd := sorted(saved.keys() ^ self._masks.keys()):
+            raise ValueError(
+                f"state differs in whether it masks {odd[0]}; expected the same layers"
+            )
+        for name, mask in self._masks.items():
+            mask.check_state(name, saved[name])
+        for name, mask in self._masks.items():
+            mask.load_state_dict(saved[name])
+        self._done = state["done"]
+
+    def _updates_due(self) -> int:
+        return self._done * _UPDATES // self._steps if self._steps else _UPDATES
+
+    def _observe(self) -> None:
+        observed = [mask.observe() for mask in self._masks.values()]
+        if not any(observed):
+            warnings.warn(
+                "no pruned weight has a gradient, so magnitudes decide; "
+                "call step() before zero_grad(), or pass scores='magnitude'",
+                stacklevel=3,
+            )
+
+    def _shrink(self) -> None:
+        # Zhu and Gupta's cubic: fast while much is redundant, and slow towards the end.
+        share = 1 - (1 - self._updates_due() / _UPDATES) ** 3
+        for mask in self._masks.values():
+            mask.shrink(share)
+
+
+def prune(
+    model: nn.Module,
+    sparsity: float | Mapping[str, float],
+    *,
+    steps: int = 0,
+    optimizer: Optimizer | None = None,
+    vector: Vector = "auto",
+    weights: Literal["int8", "float16", "bfloat16"] = "int8",
+    scores: Literal["gradient", "magnitude"] = "gradient",
+    calibration: Iterable[Any] | None = None,
+    skip: str | Iterable[str] = (),
+) -> Pruning:
+    """Removes column vectors from the model's linear layers over `steps` steps of training, and
+    holds them at zero from then on.
+
+    With `optimizer`, each of its steps is one of the schedule; otherwise call the result's `step`.
+    `weights` is the type that `convert` will be given. With `calibration`, a few model inputs,
+    rows that want the same columns are first put side by side.
+    """
+    check_model(model)
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; expected a torch Optimizer")
+    if (steps := integer("steps", steps)) < 0:
+        raise ValueError(f"steps is {steps}; expected 0 or more")
+    pattern = pattern_for(vector, weights_of(weights))
+    by_gradient = choice("scores", scores, {"gradient": True, "magnitude": False})
+    sparsities, skip = sparsities_of(sparsity), globs_of("skip", skip)
+    warn_of_unmatched("skip", skip, model)
+    warn_of_unmatched("sparsity", sparsities, model)
+
+    layers = [layer for layer in survey(model, skip) if layer.reason is None]
+    masks = _masks(model, layers, sparsities, skip, pattern)
+    if calibration is not None:
+        if optimizer is not None and optimizer.state:
+            raise ValueError(
+                "optimizer has taken steps; expected a new one, since calibration reorders rows"
+            )
+        _regroup(model, layers, masks, batches_of(calibration), pattern)
+    return Pruning(masks, steps, by_gradient, optimizer)
+
+
+def _masks(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    sparsities: dict[str, float],
+    skip: Sequence[str],
+    pattern: Pattern,
+) -> dict[str, Mask]:
+    """A mask for each weight that is to be pruned, by the parameter's name."""
+    found = [(layer.names, layer.modules[0], "weight") for layer in layers]
+    for name, module in model.named_modules():
+        if isinstance(module, nn.MultiheadAttention):
+            found += [
+                ([name], module, key) for key in module._parameters if key.endswith("_weight")
+            ]
+            found.append(([f"{name}.out_proj".lstrip(".")], module.out_proj, "weight"))
+
+    masks = {}
+    for names, module, key in found:
+        sparsity, weight = sparsity_of(sparsities, names), getattr(module, key)
+        if not sparsity or weight is None or any(matches(names[0], glob) for glob in skip):
+            continue
+        if key == "weight" and not has_plain_weight(module):
+            raise ValueError(
+                f"{names[0]} computes its weight; expected a plain parameter, or its name in skip"
+            )
+        if not weight.isfinite().all():
+            raise ValueError(f"{names[0]} has a NaN or an infinity; expected finite weights")
+        mask = Mask(weight, is_transposed(module), sparsity, pattern)
+        if mask.has_a_strip():
+            masks[f"{names[0]}.{key}".lstrip(".")] = mask
+    if not masks:
+        raise ValueError(
+            f"model has no layer to prune; expected a linear one of {pattern.vector} rows or more, "
+            "not skipped, with a sparsity above 0"
+        )
+    return masks
+
+
+def _regroup(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    masks: Mapping[str, Mask],
+    batches: Sequence[Any],
+    pattern: Pattern,
+) -> None:
+    targets = {mask.weight: mask.sparsity for mask in masks.values()}
+    chains = [
+        chain
+        for chain in trace(model, layers, batches[0]).chains
+        if all(layer.modules[0].weight in targets for layer in chain.writers)
+    ]
+    inputs = {
+        layer.modules[0]: Statistics(layer.matrix.shape[1], layer.matrix.device, False)
+        for chain in chains
+        for layer in chain.writers
+    }
+    collect(model, batches, inputs)
+    # All orders are found before any is applied, since one chain's readers may write the next.
+    orders = [
+        order_rows(
+            [layer.matrix for layer in chain.writers],
+            [inputs[layer.modules[0]].power for layer in chain.writers],
+            max(targets[layer.modules[0].weight] for layer in chain.writers),
+            pattern,
+        )
+        for chain in chains
+    ]
+    for chain, order in zip(chains, orders, strict=True):
+        reorder(chain, order)
