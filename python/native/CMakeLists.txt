@@ -23,3 +23,10 @@ foreach(module IN LISTS modules)
 endforeach()
 file(CREATE_LINK "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}" "${PROJECT_BINARY_DIR}/python/sievelet/bin"
      SYMBOLIC)
+
+# And with pyproject.toml's entry point beside them, `torch.compile` finds the backend.
+set(metadata "${PROJECT_BINARY_DIR}/python/sievelet_build-0.dist-info")
+file(STRINGS "${PROJECT_SOURCE_DIR}/pyproject.toml" entry REGEX ":backend\"$")
+string(REPLACE "\"" "" entry "${entry}")
+file(WRITE "${metadata}/METADATA" "Metadata-Version: 2.1\nName: sievelet-build\nVersion: 0\n")
+file(WRITE "${metadata}/entry_points.txt" "[torch_dynamo_backends]\n${entry}\n")

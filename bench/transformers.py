@@ -1,0 +1,157 @@
+"""Converted transformers under the `sievelet` backend, against `torch.compile` in float16.
+
+The architectures are the `transformers` library's, and their weights are random.
+"""
+
+import argparse
+import contextlib
+import copy
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama import modeling_llama
+
+import sievelet as sv
+import transformers
+
+from .report import Table
+from .timing import device_us
+
+
+class Bert(nn.Module):
+    """BERT-base, from token ids to the last hidden states."""
+
+    def __init__(self, layers: int = 12) -> None:
+        super().__init__()
+        config = transformers.BertConfig(num_hidden_layers=layers)
+        self.model = transformers.BertModel(config, add_pooling_layer=False)
+
+    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        return (torch.randint(30000, (tokens // 128, 128)),)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.model(ids).last_hidden_state
+
+
+class Llama(nn.Module):
+    """One decoder layer of Llama 3's 8B size, on one sequence with no earlier tokens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        config = transformers.LlamaConfig(
+            hidden_size=4096,
+            intermediate_size=14336,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+            attn_implementation="sdpa",
+        )
+        self.layer = modeling_llama.LlamaDecoderLayer(config, 0)
+
+    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        angles = torch.rand(1, tokens, 64).repeat(1, 1, 2) * 6
+        return torch.randn(1, tokens, 4096).half(), angles.cos().half(), angles.sin().half()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return self.layer(x, position_embeddings=(cos, sin))
+
+
+@dataclass(frozen=True)
+class Case:
+    """Without `conversion`, the arguments of `convert`, it is the peer."""
+
+    model: Callable[[], Any]
+    tokens: int
+    conversion: dict[str, Any] | None = None
+
+
+_SPARSE = {"sparsity": 0.75, "method": "magnitude", "permute": False}
+BERT = {
+    "int8, dynamic": {},
+    "int8, static": {"activations": "static"},
+    "75% sparse, V = 32, int8, dynamic": {**_SPARSE, "vector": 32},
+    "75% sparse, V = 32, int8, static": {**_SPARSE, "vector": 32, "activations": "static"},
+    "75% sparse, V = 128, float16": {**_SPARSE, "vector": 128, "weights": "float16"},
+}
+WORK = {f"BERT-base, 32 × 128, {name}": Case(Bert, 4096, how) for name, how in BERT.items()}
+WORK |= {f"Llama layer, int8, dynamic, T = {n}": Case(Llama, n, {}) for n in (1, 16, 2048)}
+
+#: A worker's compiled model and its inputs.
+_prepared: list[Any] = []
+
+
+def _converted(model: Any, case: Case) -> Any:
+    options = dict(case.conversion or {}, min_speedup=0, progress=False)
+    if options.get("activations") == "static":
+        options["calibration"] = [model.inputs(case.tokens)]
+    return sv.torch.convert(model, **options)[0]
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    return float((got.float() - expected.float()).norm() / expected.float().norm())
+
+
+@torch.no_grad()
+def prepare(case: Case) -> str:
+    """Builds, compiles and checks a worker's model, and returns a note on it."""
+    torch.manual_seed(0)
+    torch._inductor.config.compile_threads = 1  # the other workers have the other cores
+    with torch.device("cuda"):
+        model = case.model().half().eval()
+        inputs = model.inputs(case.tokens)
+        floats = copy.deepcopy(model)
+        if case.conversion is not None:
+            model = _converted(model, case)
+    backend = "inductor" if case.conversion is None else "sievelet"
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    _prepared[:] = compiled, inputs
+    # One rounding less before a quantizer moves some values by a step, so it is no closer.
+    if not (error := _error(compiled(*inputs), model(*inputs))) < 0.08:
+        raise AssertionError(f"the compiled model is off by {error}")
+    if "sparsity" in (case.conversion or {}):
+        return ""
+    return f"{_error(compiled(*inputs), floats(*inputs)):.1%} from float16"
+
+
+@torch.no_grad()
+def measure() -> float:
+    compiled, inputs = _prepared
+    return device_us(compiled, [inputs])
+
+
+def memory(case: Case) -> float:
+    """The bytes that PyTorch's allocator holds for the converted layers, over those in float16."""
+    with torch.device("cuda"):
+        model = case.model().half().eval()
+        layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+        floats = sum(tensor.nbytes for layer in layers for tensor in layer.parameters())
+        others = torch.cuda.memory_allocated() - floats
+        model = _converted(model, case)
+        return float((torch.cuda.memory_allocated() - others) / floats)
+
+
+@contextlib.contextmanager
+def workers(cases: Sequence[Case]) -> Iterator[list[ProcessPoolExecutor]]:
+    """A process for each case, since compiling takes far longer than timing."""
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in cases]
+
+
+def run(options: argparse.Namespace) -> Iterator[Table]:
+    peers = list(dict.fromkeys(Case(case.model, case.tokens) for case in WORK.values()))
+    cases = [*peers, *WORK.values()]
+    with workers(cases) as pool:
+        started = [worker.submit(prepare, case) for worker, case in zip(pool, cases, strict=True)]
+        notes = [each.result() for each in started]
+        times = [worker.submit(measure).result() for worker in pool]
+    table = Table("Transformers with random weights, in CUDA graphs")
+    for index, (work, case) in enumerate(WORK.items(), len(peers)):
+        peer = times[peers.index(Case(case.model, case.tokens))]
+        note = f"{memory(case):.3f} of the memory; {notes[index]}".rstrip("; ")
+        table.add(work, times[index], {"`torch.compile`, float16": peer}, note)
+    yield table

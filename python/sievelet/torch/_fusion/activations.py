@@ -1,0 +1,94 @@
+"""Recognising an activation that is spelled out in arithmetic.
+
+Inductor decomposes GELU and SiLU, and models write their own in many ways. In place of a pattern
+for each, the arithmetic is evaluated. Only analytic operators are followed, so a formula that
+agrees with an activation all along the probe has no corner at which to differ.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .graphs import CAST, aten
+
+#: A method of `Epilogue`, and its arguments.
+Call = tuple[Any, ...]
+
+_MOST_NODES = 20
+_PROBE = np.concatenate([np.linspace(-8, 8, 128), [-1e4, -100, -20, 20, 100, 1e4]])
+_erf = np.vectorize(math.erf)
+
+
+def _sigmoid(x: Any) -> Any:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+_ANALYTIC: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: operator.add,
+    aten.sub.Tensor: operator.sub,
+    aten.mul.Tensor: operator.mul,
+    aten.div.Tensor: operator.truediv,
+    aten.pow.Tensor_Scalar: operator.pow,
+    aten.neg.default: operator.neg,
+    aten.reciprocal.default: np.reciprocal,
+    aten.exp.default: np.exp,
+    aten.erf.default: _erf,
+    aten.tanh.default: np.tanh,
+    aten.sigmoid.default: _sigmoid,
+    CAST: lambda x, dtype: x if dtype.is_floating_point and dtype.itemsize > 1 else x * np.nan,
+}
+
+_QUICK = 1.702  # CLIP's GELU is x * sigmoid(1.702 * x)
+_CUBIC = math.sqrt(2 / math.pi) * (_PROBE + 0.044715 * _PROBE**3)
+_ACTIVATIONS: list[tuple[Any, list[Call]]] = [
+    (_PROBE * _sigmoid(_PROBE), [("silu",)]),
+    (_PROBE * (1 + _erf(_PROBE / math.sqrt(2))) / 2, [("gelu", "none")]),
+    (_PROBE * (1 + np.tanh(_CUBIC)) / 2, [("gelu", "tanh")]),
+    (_PROBE * _sigmoid(_QUICK * _PROBE), [("mul", _QUICK), ("silu",), ("mul", 1 / _QUICK)]),
+]
+
+
+def _is_ready(node: Node, known: dict[Node, Any]) -> bool:
+    inputs_are_known = all(each in known for each in node.all_input_nodes)
+    return node.target in _ANALYTIC and not node.kwargs and inputs_are_known
+
+
+def _smooth(start: Node) -> tuple[Node, list[Call]] | None:
+    known = {start: _PROBE}
+    waiting = dict(start.users)
+    while len(known) < _MOST_NODES:
+        node = next((each for each in waiting if _is_ready(each, known)), None)
+        if node is None:
+            return None
+        with np.errstate(all="ignore"):
+            known[node] = _ANALYTIC[node.target](*map_arg(node.args, known.get))
+        del waiting[node]
+        # With no other reader waiting, everything since `start` flows into this node alone.
+        for expected, calls in [] if waiting else _ACTIVATIONS:
+            if np.allclose(known[node], expected, rtol=1e-7, atol=1e-6):
+                return node, calls
+        waiting.update(node.users)
+    return None
+
+
+def _leaky_relu(start: Node) -> tuple[Node, list[Call]] | None:
+    readers = {reader.target: reader for reader in start.users}
+    parts = [readers.get(op) for op in (aten.gt.Scalar, aten.mul.Tensor, aten.where.self)]
+    test, scaled, choice = parts
+    if len(start.users) != 3 or test is None or scaled is None or choice is None:
+        return None
+    slope = scaled.args[1]
+    fits = test.args == (start, 0) and choice.args == (test, start, scaled)
+    if fits and isinstance(slope, int | float) and len(test.users) == len(scaled.users) == 1:
+        return choice, [("leaky_relu", slope)]
+    return None
+
+
+def activation_after(start: Node) -> tuple[Node, list[Call]] | None:
+    """The last node of an activation that is all that reads `start`, and its steps."""
+    return _smooth(start) or _leaky_relu(start)

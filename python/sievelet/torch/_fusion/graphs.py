@@ -1,0 +1,144 @@
+"""Reading and editing an FX graph, with each node's fake value kept right."""
+
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import fwd_only
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from ... import _native
+from .. import _calls, _operators
+from .._operators import Product
+
+aten = torch.ops.aten
+
+CAST = torch.ops.prims.convert_element_type.default
+PERMUTE = aten.permute.default
+RESHAPES = (
+    aten.view.default,
+    aten.reshape.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+
+
+def fake(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def name_of(node: Node) -> str:
+    """What a node does, such as "add"."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def add_node(before: Node, target: Callable[..., Any], *args: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    values = map_arg(args, fake)
+    with detect_fake_mode(values):  # type: ignore[union-attr]
+        node.meta["val"] = target(*values)
+    return node
+
+
+def add_traced(before: Node, function: Callable[..., Any], *inputs: Node) -> Any:
+    """Adds the nodes of `function(*inputs)`, which may also use the graph's symbolic sizes."""
+    earlier = itertools.takewhile(lambda node: node is not before, before.graph.nodes)
+    sizes = [
+        n for n in earlier if isinstance(fake(n), torch.SymInt) and fake(n).node.expr.is_Symbol
+    ]
+    arguments = [*inputs, *sizes]
+    values = [fake(node) for node in arguments]
+    with detect_fake_mode(values):  # type: ignore[union-attr]
+        traced = fwd_only(lambda *given: (function(*given[: len(inputs)]),), values).graph
+    places = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
+    with before.graph.inserting_before(before):
+        results: Any = before.graph.graph_copy(traced, places)
+    return results[0] if len(results) == 1 else results
+
+
+def erase_unread(node: Node) -> None:
+    """Erases a node that nothing reads, and in turn those that only it read."""
+    if node.op == "call_function" and not node.users and not node._erased:
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for each in inputs:
+            erase_unread(each)
+
+
+def detach_sizes(graph: Graph) -> None:
+    """Takes each size from the first tensor that has it, so that asking for one reads no result."""
+    first: dict[Any, tuple[Node, int]] = {}
+    for node in graph.nodes:
+        value = fake(node)
+        if isinstance(value, torch.Tensor):
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    first.setdefault(size.node.expr, (node, axis))
+        elif node.target is aten.sym_size.int and isinstance(value, torch.SymInt):
+            node.args = first.get(value.node.expr, node.args)
+
+
+@dataclass(eq=False)
+class Layer:
+    """A product's node, with what the passes have done to it."""
+
+    node: Node
+    name: str
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def buffer(self) -> Any:
+        return self.node.args[0]
+
+    @property
+    def weight(self) -> _native.Weight:
+        return _operators.read_layout(self.node.args[1])
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.weight.device != "cpu"
+
+    @property
+    def call(self) -> Product:
+        arrays: Any = self.node.args[2]
+        return Product(*_calls.decode(arrays, str(self.node.args[3])))
+
+    def add_product(self, before: Node, call: Product) -> Node:
+        """Adds another call with this weight, which the layer stands for from now on."""
+        old = self.node
+        self.node = add_node(before, _operators.product, *old.args[:2], *_calls.encode(call))
+        self.node.meta.update({k: old.meta[k] for k in _ORIGINS if k in old.meta})
+        return self.node
+
+    def change(self, **fields: Any) -> None:
+        """Changes the call, to one with the same result."""
+        old = self.node
+        old.replace_all_uses_with(self.add_product(old, self.call._replace(**fields)))
+        old.graph.erase_node(old)
+
+
+_ORIGINS = ("nn_module_stack", "stack_trace")
+
+
+def _label(node: Node) -> str:
+    """The path of the module that made the call, or else the node's name."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    names = re.findall(r"\w+", paths[-1]) if paths else []
+    return ".".join(name for name in names[2:] if name != "_modules") or node.name
+
+
+def layers_of(graph: Graph) -> list[Layer]:
+    nodes = graph.find_nodes(op="call_function", target=_operators.product)
+    return [Layer(node, _label(node)) for node in nodes]

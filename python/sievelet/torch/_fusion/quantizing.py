@@ -1,0 +1,128 @@
+"""Quantizing activations once for all their readers, and inside the kernel that computes them."""
+
+import functools
+import operator
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ..._arguments import dtype_name
+from .. import _calls, _operators
+from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, fake, is_elementwise
+
+_QUANTIZING = (_operators.quantize, _operators.quantize_dynamic, operator.getitem)
+
+
+def _formula(value: Any, depth: int = 5) -> str:
+    """Equal for values that are computed from the same nodes in the same way."""
+
+    def of_node(node: Node) -> str:
+        is_pure = is_elementwise(node) or node.target in (*_QUANTIZING, PERMUTE, *RESHAPES)
+        if depth == 0 or not is_pure:
+            return node.name
+        return f"{node.target}{_formula((node.args, node.kwargs), depth - 1)}"
+
+    return repr(map_arg(value, of_node))
+
+
+def share_inputs(layers: list[Layer]) -> None:
+    """Makes the layers that each prepare the same `x` read one copy of it."""
+    first: dict[str, Any] = {}
+    for layer in layers:
+        x = layer.call.x
+        if (shared := first.setdefault(_formula(x), x)) != x:
+            layer.change(x=shared)
+
+
+def _quotient(x: Tensor, scale: Tensor | float) -> Tensor:
+    """`x / scale`, correctly rounded to float32.
+
+    Inductor divides approximately on a GPU. A quotient of float32s is further from any rounding
+    boundary than a product with the reciprocal errs in float64, so that product rounds as it does.
+    """
+    return (x.double() * (1 / (scale.double() if isinstance(scale, Tensor) else scale))).float()
+
+
+def _on_grid(x: Tensor, scale: Tensor | float, zero_point: int, dtype: torch.dtype) -> Tensor:
+    steps = _quotient(x, scale).round()
+    limits = torch.iinfo(dtype)
+    within = steps.clamp(limits.min - zero_point, limits.max - zero_point)
+    return (torch.where(steps.isnan(), 0, within) + zero_point).to(dtype).contiguous()
+
+
+def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`quantize` along every axis but the last, as src/core/grid.hpp has it."""
+    reach = x.float().abs().amax(-1, keepdim=True)
+    scale = _quotient(reach, 127).clamp(min=torch.finfo(torch.float32).tiny)
+    scale = torch.where(reach < torch.inf, torch.where(reach == 0, 1, scale), torch.nan)
+    return _on_grid(x, scale, 0, torch.int8), scale.squeeze(-1)
+
+
+def _is_generated(x: Node) -> bool:
+    """Whether Inductor writes the kernel that computes `x`, and so can add to it."""
+    while x.target in (PERMUTE, *RESHAPES):
+        x = x.all_input_nodes[0]
+    return is_elementwise(x)
+
+
+def _place_dynamic(x: Node, readers: list[Layer], generates: bool) -> str | None:
+    if len(readers) == 1 and not (generates and _is_generated(x)):
+        return None
+    first = min(layer.node for layer in readers)
+    axes = tuple(range(fake(x).ndim - 1))
+    if generates:
+        values, scale = add_traced(first, _per_token, x)
+    else:
+        both = add_node(first, _operators.quantize_dynamic, x, list(axes), "int8", True)
+        values, scale = (add_node(first, operator.getitem, both, index) for index in (0, 1))
+    for layer in readers:
+        layer.change(x=(values, scale, 0, axes), dtype=dtype_name(fake(layer.node).dtype))
+    return "in the kernel that computes it" if generates and _is_generated(x) else "in one pass"
+
+
+def _place_static(values: Node, generates: bool) -> str:
+    if values.target is not _operators.quantize:
+        return "by the product before" if _is_product(values) else "already"
+    arrays: Any = values.args[0]
+    x, scale, zero_point, _, dtype = _calls.decode(arrays, str(values.args[1]))
+    if not (generates and len(arrays) == 1 and _is_generated(x)):
+        return "in one pass"
+    grid = {"zero_point": int(zero_point), "dtype": getattr(torch, dtype)}
+    function = functools.partial(_on_grid, scale=float(np.float32(scale)), **grid)
+    values.replace_all_uses_with(add_traced(values, function, x))
+    return "in the kernel that computes it"
+
+
+def _is_product(node: Node) -> bool:
+    while node.target in (PERMUTE, *RESHAPES):
+        node = node.all_input_nodes[0]
+    return node.target is _operators.product
+
+
+def _takes_tokens_as_they_are(layer: Layer) -> bool:
+    """The others quantize as they transpose `x`, in the one pass that they need anyway."""
+    is_transposed = layer.call.feature_major or (layer.is_on_gpu and layer.weight.vector != 0)
+    return "int8" in layer.weight.dtype and layer.weight.shape[1] > 0 and not is_transposed
+
+
+def place(layers: list[Layer], generates: bool) -> None:
+    """With `generates`, quantizing becomes arithmetic for Inductor where that saves a pass."""
+    readers: dict[Node, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        x = layer.call.x
+        if isinstance(x, tuple) or _takes_tokens_as_they_are(layer):
+            readers[_operators.values_of(x)].append(layer)
+    for group in readers.values():
+        x = group[0].call.x  # not the key, which may have been replaced since
+        if isinstance(x, tuple):
+            where: str | None = _place_static(x[0], generates)
+        else:
+            where = _place_dynamic(x, group, generates)
+        shared = f", once for {len(group)} layers" if len(group) > 1 else ""
+        for layer in group if where else []:
+            layer.notes.insert(0, f"x is quantized {where}{shared}")

@@ -1,0 +1,245 @@
+"""The backend's passes, on the graph that Inductor would see but without generating any code."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sievelet as sv
+from sievelet.torch._explain import describe, interpreter
+from sievelet.torch._fusion import fuse
+
+PLUMBING = {"view", "reshape", "permute", "expand", "slice", "sym_size", "getitem", "squeeze"}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+@dataclass
+class Fused:
+    """A function through the passes: the operators that are left, and the passes' notes."""
+
+    function: object
+    dynamic: bool = False
+    generates_quantizing: bool = False
+
+    def __post_init__(self):
+        self.graphs = 0
+        backend = interpreter(self._rewrite)
+        self.compiled = torch.compile(
+            self.function, backend=backend, fullgraph=True, dynamic=self.dynamic
+        )
+
+    def _rewrite(self, graph):
+        self.graphs += 1
+        self.notes = describe(fuse(graph, self.generates_quantizing))
+        calls = [n for n in graph.nodes if isinstance(n.target, torch._ops.OpOverload)]
+        names = [node.target.__name__.partition(".")[0] for node in calls]
+        self.operators = [name for name in names if name not in PLUMBING]
+
+    def check(self, *inputs, tolerance=1e-5):
+        copies = [each.clone() for each in inputs]
+        with torch.no_grad():
+            got, expected = self.compiled(*inputs), self.function(*copies)
+        close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "check_stride": True}
+        torch.testing.assert_close((got, list(inputs)), (expected, copies), **close)
+        return self
+
+
+def weight(rows=24, depth=40, device="cpu"):
+    return sv.pack(sv.quantize(torch.randn(rows, depth, device=device) / depth**0.5, axis=0))
+
+
+def gpt2_gelu(y):
+    return 0.5 * y * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * torch.pow(y, 3.0))))
+
+
+JOINING = {
+    "relu, add": lambda y, r: y.relu_().add_(r),
+    "gelu, add": lambda y, r: r + F.dropout(F.gelu(y), 0.1, training=False),
+    "gelu": lambda y, r: F.gelu(y, approximate="tanh"),
+    "mul, gelu": lambda y, r: gpt2_gelu(2 * y),
+    "gelu, div": lambda y, r: y * 0.5 * (1 + torch.erf(y / math.sqrt(2))) / (r.abs() + 1),
+    "silu, mul": lambda y, r: F.silu(y) * r[0, 0],
+    "silu, sub": lambda y, r: r[:, :1] - y * y.sigmoid(),
+    "mul, silu, mul": lambda y, r: y * torch.sigmoid(1.702 * y),
+    "sigmoid, sub, tanh, mul": lambda y, r: -(1 - y.sigmoid()).tanh(),
+    "leaky_relu, minimum, maximum": lambda y, r: F.leaky_relu(y, 0.3).minimum(r).maximum(r[0]),
+    "clamp, clamp, add, div, mul": lambda y, r: 3 / (F.relu6(y) + 1),
+    "add": lambda y, r: y + r.expand(2, *r.shape),
+}
+
+
+@pytest.mark.parametrize("steps", JOINING)
+def test_steps_join_the_product(device, steps):
+    w = weight(device=device)
+    fused = Fused(lambda x, r: JOINING[steps](sv.linear(x, w), r))
+    fused.check(torch.randn(3, 7, 40, device=device), torch.randn(3, 7, 24, device=device))
+    assert f"fused: {steps}\n" in fused.notes
+    assert fused.operators[-1] == "product"
+
+
+def thirteen_steps(y, r):
+    for _ in range(13):
+        y = y + r
+    return y
+
+
+REFUSED = {
+    "the result is an output": lambda y, r: (y, y.relu()),
+    "the result has 2 readers": lambda y, r: y.relu() + y.tanh(),
+    "the result has 2 readers: ": lambda y, r: y * torch.sigmoid(1.01 * y),
+    "mul reads the result twice": lambda y, r: y * y,
+    "add has an alpha": lambda y, r: torch.add(y, r, alpha=2),
+    "add gives float64": lambda y, r: y + r.double(),
+    "mul cannot join: ": lambda y, r: y * r.long(),
+    "cumsum is not a step": lambda y, r: y.cumsum(-1),
+    "add cannot join: epilogue has more than 12 steps": thirteen_steps,
+    "add enlarges a view": lambda y, r: y.view(21, 1, 24) + r[0],
+    "mul takes a number that changes": lambda y, r: y * y.shape[0],
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_cannot_join_is_left_with_its_reason(reason):
+    w = weight()
+    fused = Fused(lambda x, r: REFUSED[reason](sv.linear(x, w), r), dynamic="changes" in reason)
+    fused.check(torch.randn(3, 7, 40), torch.randn(3, 7, 24))
+    assert f"ends: {reason}" in fused.notes
+
+
+def test_steps_follow_those_of_a_written_epilogue():
+    w = weight()
+    fused = Fused(lambda x, r: sv.linear(x, w, r[0], sv.Epilogue().tanh().sub(r, True)).relu() * r)
+    assert fused.check(torch.randn(7, 40), torch.randn(7, 24)).operators == ["select", "product"]
+
+
+def test_a_product_reads_x_as_it_was_before_a_later_write():
+    w = weight(40)
+
+    def run(x, total):
+        y = sv.linear(x, w)
+        x.mul_(3)
+        total += y.relu()
+        return total * 2
+
+    assert "fused: relu, add" in Fused(run).check(torch.randn(7, 40), torch.randn(7, 40)).notes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_result_is_written_in_its_narrowest_type(dtype):
+    w = weight()
+    fused = Fused(lambda x, r: (F.gelu(sv.linear(x, w)) + r).float().cumsum(-1))
+    fused.check(torch.randn(7, 40).to(dtype), torch.randn(7, 24).to(dtype), tolerance=0.1)
+    assert fused.operators == ["product", "convert_element_type", "cumsum"]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_steps_join_through_the_views_round_a_convolution(device, channels_last):
+    w, norm = weight(device=device), torch.nn.BatchNorm2d(24, device=device).eval()
+    for each in (norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var):
+        each.uniform_(0.5, 2)
+
+    def run(x, skip):
+        if channels_last:
+            y = sv.linear(x.movedim(1, -1), w).movedim(-1, 1)
+        else:
+            y = sv.spmm(w, x.flatten(2)).unflatten(2, x.shape[2:])
+        return F.relu(norm(y) + skip)
+
+    fused = Fused(run, dynamic=True)
+    for n, height, width in [(2, 5, 3), (4, 6, 7)]:
+        fused.check(*(torch.randn(n, c, height, width, device=device) for c in (40, 24)))
+    assert "fused: sub, mul, mul, add, add, relu" in fused.notes
+    assert fused.graphs == 1
+
+
+def test_a_result_keeps_the_strides_that_an_operand_gave_it():
+    w = weight()
+    fused = Fused(lambda x, r: (r.T + sv.linear(x, w)).T.view(-1))
+    assert "fused: add" in fused.check(torch.randn(7, 40), torch.randn(24, 7)).notes
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.gelu])
+def test_a_gated_block_is_its_products_alone(device, activation):
+    gate, up, down = weight(device=device), weight(device=device), weight(40, 24, device)
+
+    def run(x):
+        hidden = activation(sv.linear(x, gate)) * sv.linear(x, up)
+        return x + sv.linear(sv.quantize(hidden, 0.05, -3), down)
+
+    fused = Fused(run).check(torch.randn(3, 7, 40, device=device))
+    assert fused.operators == ["quantize_dynamic", "product", "product", "product"]
+    assert "x is quantized in one pass, once for 2 layers" in fused.notes
+    assert "x is quantized by the product before" in fused.notes
+
+
+def test_layers_share_an_input_only_where_it_is_prepared_alike():
+    weights = [weight() for _ in range(4)]
+
+    def run(x, first, second):
+        ways = [(first, 0.1), (first, 0.1), (second, 0.1), (first, 0.2)]
+        inputs = [sv.quantize(x * factor, scale) for factor, scale in ways]
+        return [sv.linear(q, w) for q, w in zip(inputs, weights, strict=True)]
+
+    fused = Fused(run).check(torch.randn(7, 40), *torch.randn(2, 40))
+    assert fused.operators.count("quantize") == 3
+
+
+def awkward_tokens(device):
+    """Rows of ties, of near ties, of zeros, of tiny and huge values, and with a NaN or infinity."""
+    x = torch.randn(64, 256)
+    x[:32] = (torch.arange(256) - 128.5).clamp(-127, 127) * (torch.rand(32, 1) + 0.1)
+    x[32], x[33], x[34], x[35, 7], x[36, 9] = 0, x[33] * 1e-41, x[34] * 1e37, math.nan, -math.inf
+    x[37] = (torch.arange(256) - 128.5) * 0.37
+    return x.to(device)
+
+
+def quantized_after_a_kernel(device):
+    """With the identity for a weight, a result shows each integer and each scale."""
+    w = sv.pack(sv.Quantized(torch.eye(256, device=device).to(torch.int8)), vector=None)
+
+    def run(x):
+        static = (sv.quantize(-x, 0.37, 5), sv.quantize(-x, 0.37, 130, dtype="uint8"))
+        return [sv.linear(each, w) for each in (-x, *static)]
+
+    return run
+
+
+def test_quantizing_for_inductor_is_exact(device):
+    fused = Fused(quantized_after_a_kernel(device), generates_quantizing=True)
+    fused.check(awkward_tokens(device), tolerance=0)
+    assert fused.notes.count("x is quantized in the kernel that computes it") == 3
+    assert not any(name.startswith("quantize") for name in fused.operators)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_agree_with_eager_calls(device, seed):
+    """Shared weights, diamonds, and operands that go from fitting to enlarging and back."""
+    choose = random.Random(seed)
+    floats = torch.randn(2, 16, 16, device=device) / 4
+    weights = [sv.pack(each * sv.prune(each, 0.5, vector=8, aligned=False)) for each in floats]
+    unary = [F.relu, F.gelu, F.silu, torch.tanh, torch.sigmoid, lambda y: y * 0.5]
+    steps = [lambda a, _, w=w: sv.linear(a, w) for w in weights * 3]
+    steps += [lambda a, _, f=f: f(a) for f in unary] + [torch.add, torch.sub, torch.maximum] * 2
+    plan = [
+        (choose.choice(steps), choose.choice([1, 1, 1, 2]), choose.choice([0, 1, n // 2, n - 2]))
+        for n in range(2, 22)
+    ]
+
+    def run(*values):
+        for step, back, other in plan:
+            values += (step(values[-back], values[other]),)
+        return values[-1], values[-2], values[12]
+
+    fused = Fused(run, dynamic=True)
+    for rows in (5, 1, 9):
+        x, other = torch.randn(3, 5, 16, device=device), torch.randn(rows, 1, 1, 16, device=device)
+        fused.check(other, x, tolerance=1e-4)
+    assert "fused:" in fused.notes
