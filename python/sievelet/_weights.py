@@ -50,18 +50,21 @@ def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
         return None
     if buffer is None:
         buffer = torch.from_dlpack(_native.bytes_of(packed))
+    if isinstance(buffer, torch.nn.Parameter):
+        return buffer
     return torch.nn.Parameter(buffer, False) if isinstance(buffer, torch.Tensor) else None
 
 
 class Weight:
     """An immutable `[N, K]` matrix laid out for one device, from `pack`."""
 
-    __slots__ = ("_buffer", "_framework", "_layout", "_packed", "_tensor")
+    __slots__ = ("_buffer", "_framework", "_layout", "_nbytes", "_packed", "_tensor")
 
     def __init__(self, packed: _native.Weight, buffer: Array | None, framework: Framework) -> None:
         self._packed = packed
         self._buffer = buffer
         self._framework = framework
+        self._nbytes = packed.nbytes  # less for one of several in a buffer
         # What a traced graph takes. The tracer cannot call native code, so both are made ahead.
         self._layout = _native.layout_of(packed)
         self._tensor = _as_parameter(packed, buffer)
@@ -90,7 +93,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return self._packed.nbytes
+        return self._nbytes
 
     def to_dense(self, *, gate: bool = False) -> Any:
         """The values that were packed, or the gate's: an array, or a `Quantized` along axis 0."""
@@ -100,9 +103,11 @@ class Weight:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         if self._buffer is None:
             return self
-        buffer = copy.deepcopy(self._buffer)
+        buffer = copy.deepcopy(self._buffer, memo)
         buffer[-1].item()  # kernels read a weight early, so the copy must be complete
-        return Weight(self._packed.relocated(self._framework, buffer), buffer, self._framework)
+        copied = Weight(self._packed.relocated(self._framework, buffer), buffer, self._framework)
+        copied._nbytes = self._nbytes
+        return copied
 
     def __repr__(self) -> str:
         pattern = f"vector={self.vector}, density={self.density:.3g}" if self.vector else "dense"

@@ -1,5 +1,6 @@
 """The backend's passes, on the graph that Inductor would see but without generating any code."""
 
+import copy
 import math
 import random
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 import sievelet as sv
 from sievelet.torch._explain import describe, interpreter
 from sievelet.torch._fusion import fuse
+from sievelet.torch._sharing import share_buffer
 
 PLUMBING = {"view", "reshape", "permute", "expand", "slice", "sym_size", "getitem", "squeeze"}
 
@@ -178,6 +180,81 @@ def test_a_gated_block_is_its_products_alone(device, activation):
     assert fused.operators == ["quantize_dynamic", "product", "product", "product"]
     assert "x is quantized in one pass, once for 2 layers" in fused.notes
     assert "x is quantized by the product before" in fused.notes
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize("activation", [F.silu, F.gelu, torch.sigmoid])
+def test_neighbours_become_one_gated_product(device, activation, gate_first):
+    gate, up = share_buffer([weight(128, device=device) for _ in range(2)])
+
+    def run(x, gate_bias, up_bias):
+        if gate_first:
+            return activation(sv.linear(x, gate, gate_bias)) * sv.linear(x, up, up_bias) + 1
+        return sv.linear(x, up, up_bias) * activation(sv.linear(x, gate, gate_bias)) + 1
+
+    biases = torch.randn(2, 128, device=device)
+    assert Fused(run).check(torch.randn(7, 40, device=device), *biases).operators == ["product"]
+
+
+def test_the_halves_of_one_layer_become_a_gated_product(device):
+    w = weight(256, device=device)
+
+    def run(x, bias):
+        value, gate = sv.linear(x, w, bias).chunk(2, dim=-1)
+        return value * F.gelu(gate)
+
+    inputs = torch.randn(2, 7, 40, device=device), torch.randn(256, device=device)
+    assert Fused(run).check(*inputs).operators == ["product"]
+
+
+def test_a_gate_is_never_taken_for_its_value():
+    up, gate = share_buffer([weight(128) for _ in range(2)])
+    fused = Fused(lambda x: F.silu(sv.linear(x, gate)) * sv.linear(x, up))
+    assert "not one gated product" in fused.check(torch.randn(7, 40)).notes
+
+
+def siblings(device, dtype, vector):
+    """Weights for a query, a key, a value and an output, and the same in one buffer."""
+    floats = [torch.randn(rows, 384, device=device) / 10 for rows in (512, 256, 256, 256)]
+    pruned = [w * sv.prune(w, 0.75, vector=vector) if vector else w for w in floats]
+    given = [sv.quantize(w, axis=0) if dtype == "int8" else w.half() for w in pruned]
+    weights = [sv.pack(w, vector=vector) for w in given]
+    return weights, share_buffer(weights)
+
+
+FORMATS = pytest.mark.parametrize(
+    ("dtype", "vector"), [("int8", None), ("int8", 32), ("float16", 16), ("float16", 128)]
+)
+
+
+@FORMATS
+def test_weights_in_one_buffer_are_the_weights_that_they_were(device, dtype, vector):
+    weights, shared = siblings(device, dtype, vector)
+    is_shared = vector is None or device == "cuda"
+    mixed = share_buffer([shared[2], weights[0], shared[1]])
+    for group in (shared, mixed, copy.deepcopy(shared)):
+        assert len({id(w._tensor) for w in group}) == (1 if is_shared else len(group))
+    assert sum(w.nbytes for w in shared) >= shared[0]._tensor.nbytes
+    for rows in (1, 20, 300):
+        x = torch.randn(rows, 384, device=device).half()
+        for index, w in [*enumerate(shared), *zip((2, 0, 1), mixed, strict=True)]:
+            assert torch.equal(sv.linear(x, w), sv.linear(x, weights[index]))
+    got, expected = (getattr(w.to_dense(), "_parts", w.to_dense()) for w in (shared[1], weights[1]))
+    torch.testing.assert_close(got[:3], expected[:3], rtol=0, atol=0)
+
+
+@FORMATS
+def test_neighbours_that_read_one_input_become_one_product(device, dtype, vector):
+    query, key, value, output = siblings(device, dtype, vector)[1]
+
+    def run(x, other, query_bias, value_bias):
+        pairs = [(query, query_bias), (key, None), (value, value_bias)]
+        return *(sv.linear(x, w, bias) for w, bias in pairs), sv.linear(other, output)
+
+    shapes = [(2, 7, 384), (2, 7, 384), (512,), (256,)]
+    fused = Fused(run, dynamic=True)
+    fused.check(*(torch.randn(shape, device=device).half() for shape in shapes), tolerance=2e-3)
+    assert fused.operators.count("product") == (2 if vector is None or device == "cuda" else 4)
 
 
 def test_layers_share_an_input_only_where_it_is_prepared_alike():

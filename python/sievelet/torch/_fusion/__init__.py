@@ -5,7 +5,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import chains, quantizing
+from . import chains, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
@@ -21,8 +21,10 @@ def fuse(graph: Graph, generates_quantizing: bool | None = None) -> list[Layer]:
     layers = layers_of(graph)
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()
+    layers = list(siblings.split_gates(layers))
     for layer in layers:
         chains.fold(layer)
+    layers = siblings.join(siblings.fold_gates(layers))
     if generates_quantizing is None:
         generates_quantizing = all(layer.is_on_gpu for layer in layers)
     quantizing.place(layers, generates_quantizing)

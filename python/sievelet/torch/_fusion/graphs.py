@@ -61,11 +61,10 @@ def add_traced(before: Node, function: Callable[..., Any], *inputs: Node) -> Any
     arguments = [*inputs, *sizes]
     values = [fake(node) for node in arguments]
     with detect_fake_mode(values):  # type: ignore[union-attr]
-        traced = fwd_only(lambda *given: (function(*given[: len(inputs)]),), values).graph
+        traced = fwd_only(lambda *given: function(*given[: len(inputs)]), values).graph
     places = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
     with before.graph.inserting_before(before):
-        results: Any = before.graph.graph_copy(traced, places)
-    return results[0] if len(results) == 1 else results
+        return before.graph.graph_copy(traced, places)
 
 
 def erase_unread(node: Node) -> None:
@@ -103,8 +102,16 @@ class Layer:
         return self.node.args[0]
 
     @property
+    def layout(self) -> str:
+        return str(self.node.args[1])
+
+    @property
     def weight(self) -> _native.Weight:
-        return _operators.read_layout(self.node.args[1])
+        return _operators.read_layout(self.layout)
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[0]
 
     @property
     def is_on_gpu(self) -> bool:
@@ -115,17 +122,18 @@ class Layer:
         arrays: Any = self.node.args[2]
         return Product(*_calls.decode(arrays, str(self.node.args[3])))
 
-    def add_product(self, before: Node, call: Product) -> Node:
-        """Adds another call with this weight, which the layer stands for from now on."""
+    def add_product(self, before: Node, call: Product, layout: str | None = None) -> Node:
+        """Adds another call with this weight's buffer, which the layer stands for from now on."""
         old = self.node
-        self.node = add_node(before, _operators.product, *old.args[:2], *_calls.encode(call))
+        weight = self.buffer, layout or self.layout
+        self.node = add_node(before, _operators.product, *weight, *_calls.encode(call))
         self.node.meta.update({k: old.meta[k] for k in _ORIGINS if k in old.meta})
         return self.node
 
-    def change(self, **fields: Any) -> None:
+    def change(self, layout: str | None = None, **fields: Any) -> None:
         """Changes the call, to one with the same result."""
         old = self.node
-        old.replace_all_uses_with(self.add_product(old, self.call._replace(**fields)))
+        old.replace_all_uses_with(self.add_product(old, self.call._replace(**fields), layout))
         old.graph.erase_node(old)
 
 

@@ -1,0 +1,206 @@
+// Weights stacked in one buffer. Each is a window on the stack's rows, and so is a run of them,
+// which lets layers that read the same input become one product without a second copy of any
+// weight.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "arrays.hpp"
+#include "device/gpu.hpp"
+#include "ops/packing/packing.hpp"
+#include "ops/weight.hpp"
+
+namespace sievelet::python {
+namespace {
+
+using Packed = Weight::Packed;
+
+/// An array of a layout, with this many bytes for each row or for each step.
+struct Region {
+  size_t Layout::*start;
+  int64_t bytes;
+};
+
+std::vector<Region> regions_by_row(const Layout& layout) {
+  if (!is_byte(layout.dtype)) return {};
+  std::vector<Region> regions = {
+      {&Layout::scales, 4}, {&Layout::zero_points, 4}, {&Layout::sums, 4}};
+  if (is_dense(layout.format)) {
+    regions.push_back({&Layout::values, int64_t(packing::dense_bytes(layout)) / layout.features});
+  }
+  return regions;
+}
+
+/// A sparse layout's bands or strips.
+struct Units {
+  int rows;
+  int offsets;  ///< for each
+  std::vector<Region> by_step;
+
+  explicit Units(const Layout& layout) {
+    if (layout.format == Format::gather) {
+      rows = layout.strip;
+      offsets = 1;
+      by_step = {{&Layout::values, int64_t{2} * gather::slots * layout.strip},
+                 {&Layout::indices, int64_t{4} * gather::slots}};
+    } else {
+      rows = bands::features;
+      offsets = layout.depth_tiles();
+      by_step = {{&Layout::values, bands::step_bytes},
+                 {&Layout::indices, bands::step_bytes / size_of(layout.dtype) / layout.strip},
+                 {&Layout::step_tiles, 4}};
+    }
+  }
+};
+
+/// Windows start and end where no format has padding.
+int64_t granule_of(const Layout& layout) {
+  return layout.format == Format::bands ? bands::features * bands::per_block : feature_padding;
+}
+
+/// Sparse formats list the longest strips first, so only equal ones lie in the order of their rows.
+bool has_windows(const Packed& weight) {
+  const Layout& layout = weight.layout;
+  if (weight.has_gate || layout.format == Format::strips || weight.rows == 0) return false;
+  if (weight.rows % granule_of(layout) != 0) return false;
+  return is_dense(layout.format) ||
+         layout.steps == layout.longest * (weight.rows / Units(layout).rows);
+}
+
+Packed resized(Packed weight, int64_t rows) {
+  Layout& layout = weight.layout;
+  weight.rows = layout.features = static_cast<int32_t>(rows);
+  if (!is_dense(layout.format)) layout.steps = layout.longest * (rows / Units(layout).rows);
+  return weight;
+}
+
+Weight weight_of(const Packed& packed) { return Weight(std::make_shared<const Packed>(packed)); }
+
+/// `rows` of the stack, from `first` rows after the start of `weight`; the caller knows that they
+/// are there. With `gated`, the second half is the gate of the first.
+std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, bool gated) {
+  const Layout& given = weight.packed().layout;
+  const int64_t granule = granule_of(given);
+  if (!has_windows(weight.packed()) || first % granule != 0 ||
+      rows % (gated ? 2 * granule : granule) != 0 || (gated && !is_dense(given.format))) {
+    return std::nullopt;
+  }
+  Packed part = resized(weight.packed(), rows);
+  for (const auto& [start, bytes] : regions_by_row(given)) part.layout.*start += first * bytes;
+  if (!is_dense(given.format)) {
+    const Units units(given);
+    part.layout.offsets += first / units.rows * units.offsets * sizeof(uint32_t);
+  }
+  part.has_gate = gated;
+  if (gated) part.rows /= 2;
+  return weight_of(part);
+}
+
+/// What weights must have in common to be stacked, or nothing for one that cannot be.
+std::optional<Weight> stack_kind(const Weight& weight) {
+  if (!has_windows(weight.packed())) return std::nullopt;
+  Packed kind = resized(weight.packed(), 0);
+  for (size_t Layout::*start :
+       {&Layout::values, &Layout::indices, &Layout::offsets, &Layout::order, &Layout::step_tiles,
+        &Layout::scales, &Layout::zero_points, &Layout::sums, &Layout::bytes}) {
+    kind.layout.*start = 0;
+  }
+  return weight_of(kind);
+}
+
+class Stacker {
+ public:
+  /// The weights are of one kind.
+  explicit Stacker(const std::vector<Weight>& weights) : weights_(weights) {
+    int64_t rows = 0;
+    for (const Weight& weight : weights) rows += weight.packed().rows;
+    stack_ = resized(weights.at(0).packed(), rows);
+    const Layout& layout = stack_.layout;
+    for (const Region& region : regions_by_row(layout)) {
+      join(region, layout.features, [](const Layout& part) { return Span{0, part.features}; });
+    }
+    if (!is_dense(layout.format)) join_steps(Units(layout));
+    image_.extend(Regions::alignment);
+    stack_.layout.bytes = image_.bytes.size();
+  }
+
+  [[nodiscard]] int64_t bytes() const { return std::ssize(image_.bytes); }
+
+  /// Without a `buffer` the stack owns its own.
+  Weight upload(void* buffer) {
+    stack_.owned = buffer == nullptr ? Array(DType::uint8, {bytes()}, stack_.device) : Array();
+    if (buffer == nullptr) buffer = stack_.owned.data;
+    copy(buffer, image_.bytes.data(), bytes());
+    stack_.data = static_cast<const uint8_t*>(buffer);
+    return weight_of(stack_);
+  }
+
+ private:
+  struct Span {
+    int64_t first;
+    int64_t count;
+  };
+
+  void copy(void* to, const void* from, size_t bytes) const {
+    if (stack_.device.is_cuda()) return gpu::copy(stack_.device, to, from, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  /// Joins a span of each weight's region, `total` items in all.
+  template <class SpanOf>
+  void join(const Region& region, int64_t total, SpanOf span_of) {
+    size_t at = stack_.layout.*region.start = image_.extend(total * region.bytes);
+    for (const Weight& weight : weights_) {
+      const Packed& part = weight.packed();
+      const auto [first, count] = span_of(part.layout);
+      copy(image_.bytes.data() + at, part.data + part.layout.*region.start + first * region.bytes,
+           count * region.bytes);
+      at += count * region.bytes;
+    }
+  }
+
+  void join_steps(const Units& units) {
+    std::vector<uint32_t> offsets = {0};
+    std::vector<uint32_t> firsts;  // a weight that is a window already starts at a later step
+    for (const Weight& weight : weights_) {
+      const Packed& part = weight.packed();
+      std::vector<uint32_t> own(size_t(part.rows / units.rows) * units.offsets + 1);
+      copy(own.data(), part.data + part.layout.offsets, own.size() * sizeof(uint32_t));
+      const uint32_t shift = offsets.back() - firsts.emplace_back(own[0]);
+      for (size_t i = 1; i < own.size(); ++i) offsets.push_back(own[i] + shift);
+    }
+    for (const Region& region : units.by_step) {
+      auto first = firsts.begin();
+      join(region, stack_.layout.steps, [&](const Layout& part) {
+        return Span{*first++, part.steps};
+      });
+    }
+    std::vector<int32_t> order;
+    for (int32_t row = 0; row < stack_.rows; row += units.rows) order.push_back(row);
+    stack_.layout.offsets = image_.append(offsets);
+    stack_.layout.order = image_.append(order);
+  }
+
+  const std::vector<Weight>& weights_;
+  Packed stack_;
+  packing::Image image_;
+};
+
+/// Returns the stack, and the framework's array that holds its buffer, if one does.
+nb::tuple stack(nb::handle framework, const std::vector<Weight>& weights) {
+  Stacker stacker(weights);
+  const Device device = weights[0].device();
+  if (!device.is_cuda()) return nb::make_tuple(stacker.upload(nullptr), nb::none());
+  const auto [array, view] = Call(framework).allocate(device, DType::uint8, {stacker.bytes()});
+  return nb::make_tuple(stacker.upload(view.data), array);
+}
+
+}  // namespace
+
+void bind_stacks(nb::module_& module) {
+  module.def("window", window);
+  module.def("stack_kind", stack_kind);
+  module.def("stack", stack);
+}
+
+}  // namespace sievelet::python
