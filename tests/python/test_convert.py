@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize, prune
 
 import sievelet as sv
 from sievelet import _native, _progress
-from sievelet.torch import _convert
+from sievelet.torch import _conversion
 from tiny_models import convert, error, language_model, mlp, token_batches, with_outliers
 
 
@@ -215,7 +215,7 @@ def test_masked_layers_keep_their_pattern(holder, weights):
 
 
 def test_later_groups_are_calibrated_on_the_converted_layers(monkeypatch):
-    monkeypatch.setattr(_convert, "_STATISTICS_BYTES", 0)
+    monkeypatch.setattr(_conversion, "_STATISTICS_BYTES", 0)
     model, x = nn.Sequential(*mlp(), nn.Linear(128, 8)), torch.randn(32, 128)
     convert(model, activations="static", calibration=[x], smoothing=None, sparsity={"0": 0.5})
     assert model[3].input_scale == float(sv.quantize(model[:3](x), symmetric=False).scale)
@@ -233,7 +233,7 @@ def test_a_failure_midway_undoes_everything(device, monkeypatch, failure):
         packed.append(sv.pack(*args, **kwargs))
         return packed[-1]
 
-    monkeypatch.setattr(_convert, "pack", pack)
+    monkeypatch.setattr(_conversion, "pack", pack)
     with pytest.raises(failure):
         convert(model, sparsity=0.5, calibration=token_batches(model), smoothing=0.5)
     assert list(model.modules()) == modules

@@ -132,11 +132,11 @@ def collect(
     batches: Sequence[Any],
     watched: Mapping[nn.Module, Statistics],
     stop_at: Iterable[nn.Module] = (),
-    label: str | None = None,
+    shows_progress: bool = False,
 ) -> None:
     """Adds the inputs of the `watched` modules to their statistics.
 
-    Each run ends when it reaches a module in `stop_at`. A `label` shows progress.
+    Each run ends when it reaches a module in `stop_at`.
     """
     batch: Any = None
 
@@ -153,6 +153,6 @@ def collect(
     with contextlib.ExitStack() as stack, torch.no_grad(), evaluating(model):
         for module, hook in hooks.items():
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        for batch in progress(batches, label or "", label is not None):
+        for batch in progress(batches, "calibrating", shows_progress):
             with contextlib.suppress(_Enough):
                 run(model, batch)

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _files
+from .._progress import progress as with_progress
 from .._quantize import Quantized, dequantize
 from .._weights import Weight
 from ._attention import leave_fused_paths, split_attention
-from ._compressed_tensors import read_checkpoint
+from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
 from ._layers import Grid, PackedLayer, Stored, check_weight, packed_layer
+from ._shards import Shards
 from ._walk import check_model, form_obstacle, is_transposed, matrix_of
 
 #: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
@@ -25,6 +27,7 @@ FILE_NAME = "sievelet.safetensors"
 #: Counts the conventions of this file; the weights' own format has its own version.
 _VERSION_KEY = "sievelet.torch.version"
 _VERSION = 1
+_HEADER = "weight.header"
 
 
 def _path(directory: Any) -> Path:
@@ -109,7 +112,12 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     if (path / FILE_NAME).is_file():
         path /= FILE_NAME
     elif (path / "config.json").is_file():
-        return read_checkpoint(path, model, device, progress)
+        schemes, shards = schemes_of(path), Shards(path)
+        if any(key.endswith(_HEADER) for key in shards.unread):
+            return _read_state_dict(shards, device, progress)
+        if schemes is None:
+            raise ValueError(f"{path} holds a float model; load it as usual, and convert it")
+        return read_checkpoint(shards, schemes, model, device, progress)
     elif not path.is_file():
         state = f"holds neither {FILE_NAME} nor config.json" if path.exists() else "does not exist"
         raise ValueError(f"{path} {state}; expected a saved model")
@@ -120,6 +128,20 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     if version is not None and (not isinstance(version, Tensor) or version.tolist() != _VERSION):
         raise ValueError(f"{path} is of model format {version}; this release reads {_VERSION}")
     return entries
+
+
+def _read_state_dict(shards: Shards, device: torch.device, progress: bool) -> dict[str, Any]:
+    """What `save_pretrained` wrote of a converted model."""
+    starts = [key.removesuffix("header") for key in shards.unread if key.endswith(_HEADER)]
+    entries: dict[str, Any] = {_VERSION_KEY: torch.tensor(_VERSION)}
+    for start in with_progress(starts, "loading", progress):
+        keys = [key for key in shards.unread if key.startswith(start)]
+        parts = {key.removeprefix(start): shards.take(key) for key in keys}
+        try:
+            entries[start[:-1]] = _files.weight_from(parts, device)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{start[:-1]}: {error}") from None
+    return entries | shards.take_the_rest(device)
 
 
 def _listed(names: list[str]) -> str:

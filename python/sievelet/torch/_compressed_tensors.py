@@ -1,33 +1,23 @@
 """Reading W8A8 checkpoints in the layout of the compressed-tensors library."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._progress import progress
 from .._quantize import Quantized
 from .._weights import Weight, pack
+from ._shards import Shards, read_json
 
 _FORMATS = ("int-quantized", "naive-quantized")
 _EXPECTED = "expected W8A8: int8 weights by channel or tensor, and int8 activations"
 #: The presets that a group may name in place of describing itself.
 _PRESETS = ("W8A8", "INT8")
 _INT8 = {"num_bits": 8, "type": "int"}
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} holds a {type(content).__name__}; expected an object")
-    return content
 
 
 def _is_int8(arguments: Mapping[str, Any] | None) -> bool:
@@ -75,7 +65,7 @@ def _is_static(group: Mapping[str, Any]) -> bool:
     )
 
 
-class _Schemes:
+class Schemes:
     """Which modules a `quantization_config` quantizes, and how."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -119,60 +109,22 @@ class _Schemes:
         return self._static[max(sorted(closeness), key=closeness.__getitem__)]
 
 
-def _schemes_of(folder: Path) -> _Schemes:
+def schemes_of(folder: Path) -> Schemes | None:
+    """None if the folder's configuration says nothing of quantization."""
     path = folder / "config.json"
-    config = _read_json(path)
+    config = read_json(path)
     described = config.get("quantization_config") or config.get("compression_config")
     if not described:
-        raise ValueError(
-            f"{path} has no quantization_config; expected a compressed-tensors checkpoint. "
-            "Load a float model as usual, and convert it"
-        )
+        return None
     try:
-        return _Schemes(described)
+        return Schemes(described)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"{path}: quantization_config is malformed: {error!r}") from None
 
 
-def _shards_of(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names: Any = {"": "model.safetensors"}
-    if index.exists():
-        names = _read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-        raise ValueError(f"{index} has no weight_map from tensors to files")
-    for name in set(names.values()):
-        if Path(name).name != name:
-            raise ValueError(f"{index} names the shard {name!r}; expected a file beside it")
-        if not (folder / name).is_file():
-            raise ValueError(f"{folder / name} is missing")
-    return [folder / name for name in sorted(set(names.values()))]
-
-
-class _Shards:
-    """The tensors of all shards, each read when it is taken."""
-
-    def __init__(self, folder: Path) -> None:
-        import safetensors
-
-        self.unread: dict[str, Any] = {}
-        for path in _shards_of(folder):
-            try:
-                shard = safetensors.safe_open(path, framework="pt")
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{path} is damaged: {error}") from None
-            self.unread |= dict.fromkeys(shard.keys(), shard)
-
-    def take(self, key: str) -> Tensor:
-        if key not in self.unread:
-            raise ValueError(f"the checkpoint lacks {key}")
-        tensor: Tensor = self.unread.pop(key).get_tensor(key)
-        return tensor
-
-
-def _weight(shards: _Shards, key: str, device: torch.device) -> Weight:
+def _weight(shards: Shards, key: str, device: torch.device) -> Weight:
     values, scale = shards.take(key), shards.take(f"{key}_scale")
     if values.dtype != torch.int8 or values.dim() != 2:
         raise ValueError(f"{key} is {values.dtype} {list(values.shape)}; expected int8 [N, K]")
@@ -186,11 +138,9 @@ def _weight(shards: _Shards, key: str, device: torch.device) -> Weight:
 
 
 def read_checkpoint(
-    folder: Path, model: nn.Module, device: torch.device, shows_progress: bool
+    shards: Shards, schemes: Schemes, model: nn.Module, device: torch.device, shows_progress: bool
 ) -> dict[str, Any]:
     """The checkpoint's weights and tensors on `device`, named as `save` names them."""
-    schemes = _schemes_of(folder)
-    shards = _Shards(folder)
     entries: dict[str, Any] = {}
     modules = dict(model.named_modules())
     quantized = [
@@ -209,5 +159,4 @@ def read_checkpoint(
         else:
             shards.unread.pop(f"{prefix}input_scale", None)
             shards.unread.pop(f"{prefix}input_zero_point", None)
-    # A copy, since the tensor may be a mapping of the file.
-    return entries | {key: shards.take(key).to(device, copy=True) for key in list(shards.unread)}
+    return entries | shards.take_the_rest(device)

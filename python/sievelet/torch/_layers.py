@@ -1,5 +1,6 @@
 """The modules that stand in for float layers."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,20 @@ class Grid:
         if zero_point.numel() != 1 or zero_point.item() not in range(-128, 128):
             raise ValueError(f"{prefix}input_zero_point is {zero_point}; expected one int8")
         return cls(float(scale.item()), int(zero_point.item()))
+
+
+_MULTIPLIERS: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
+
+
+def _shared(multiplier: Tensor | None) -> Tensor | None:
+    """One tensor for equal multipliers, by which the compiler sees that layers read one input."""
+    if multiplier is None or multiplier.is_meta:
+        return multiplier
+    key = (multiplier.device, multiplier.dtype, multiplier.float().cpu().numpy().tobytes())
+    known = _MULTIPLIERS.get(key)
+    if known is None or not torch.equal(known, multiplier):
+        known = _MULTIPLIERS[key] = multiplier
+    return known
 
 
 class Stored:
@@ -159,6 +174,7 @@ class PackedLayer(nn.Module):
         self.dtype = like.dtype
         self._describe_weight()
         super()._apply(fn, recurse)
+        self.input_multiplier = _shared(self.input_multiplier)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,6 +196,9 @@ class PackedLayer(nn.Module):
             destination[f"{prefix}weight.{key}"] = tensor
         destination.update(self.grid_tensors(prefix))
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.input_multiplier is not None:
+            # safetensors refuses tensors that share memory.
+            destination[f"{prefix}input_multiplier"] = self.input_multiplier.clone()
 
     def _load_from_state_dict(
         self,
@@ -206,6 +225,7 @@ class PackedLayer(nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self.input_multiplier = _shared(self.input_multiplier)
 
     def _adopt(self, packed: Weight, prefix: str, state_dict: Mapping[str, Any]) -> None:
         """Takes a loaded weight, and makes room for what it was converted with."""

@@ -4,6 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor, nn
+
+from .._arguments import dtype_name
+from ._walk import Layer, matrix_of
+
 
 @dataclass(frozen=True)
 class Row:
@@ -26,6 +31,19 @@ class Row:
     @property
     def converted(self) -> bool:
         return self.reason is None
+
+
+def float_rows(layer: Layer) -> Iterator[Row]:
+    """The rows of a layer's modules as they are before conversion."""
+    for name, module in zip(layer.names, layer.modules, strict=True):
+        weight = module.weight
+        if not isinstance(weight, Tensor) or isinstance(weight, nn.UninitializedParameter):
+            yield Row(name, (), "", 0, 0, reason=layer.reason)
+            continue
+        held = [weight, module.bias] if name == layer.name else []
+        size = sum(t.numel() * t.element_size() for t in held if isinstance(t, Tensor))
+        shape = tuple(matrix_of(module).shape)
+        yield Row(name, shape, dtype_name(weight.dtype), size, size, reason=layer.reason)
 
 
 def _size(count: float) -> str:

@@ -38,6 +38,10 @@ class Layer:
         return matrix_of(self.modules[0]).detach()
 
     @property
+    def has_bias(self) -> bool:
+        return all(module.bias is not None for module in self.modules)
+
+    @property
     def is_convolution(self) -> bool:
         return isinstance(self.modules[0], CONVOLUTIONS)
 

@@ -1,0 +1,239 @@
+"""Calibrating, pruning, smoothing and packing a model's layers, in the order in which they run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._progress import progress
+from .._quantize import quantize
+from .._weights import Weight, pack
+from ._calibration import Statistics, collect, evaluating
+from ._dataflow import Flow, Source, reorder, trace
+from ._edits import Edits
+from ._layers import Grid, Stored, describe, packed_layer, resident_bytes
+from ._options import Options
+from ._planning import Planner
+from ._pruning import order_rows, prune_weight
+from ._report import Row, float_rows
+from ._smoothing import choose_smoothing, static_grid
+from ._walk import Layer, survey
+
+#: The statistics that are held at once may take this, or this share of the layers' weights.
+_STATISTICS_BYTES = 256 << 20
+_STATISTICS_SHARE = 1 / 8
+#: Enough to tell strong channels from weak ones.
+_POWER_BATCHES = 4
+_RANDOM_TOKENS = 32
+
+
+@dataclass
+class _Input:
+    """How the layers of one source take their input."""
+
+    #: `[T, K]`, as the float layers got them.
+    sample: Tensor
+    grid: Grid | None = None
+    #: What smoothing multiplies the input by, and the same if the layers must do so themselves.
+    factor: Tensor | float = 1.0
+    multiplier: Tensor | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _converted(source: Source) -> list[Layer]:
+    return [layer for layer in source.layers if layer.reason is None]
+
+
+class Conversion:
+    def __init__(self, edits: Edits, options: Options, batches: list[Any]) -> None:
+        self.edits = edits
+        self.options = options
+        self.batches = batches
+        self.layers = survey(edits.model, options.skip)
+        candidates = [layer for layer in self.layers if layer.reason is None]
+        self.flow = Flow([Source([layer]) for layer in candidates])
+        if batches and candidates:
+            self.flow = trace(edits.model, candidates, batches[0])
+        self.planner = Planner(self.flow, options)
+        self.plans = self.planner.plans
+
+    def run(self) -> list[Row]:
+        self._plan()
+        rows = []
+        for layer in self.layers:
+            if layer.reason is not None:
+                speedup = self.plans[layer].speedup if layer in self.plans else None
+                rows += [replace(row, speedup=speedup) for row in float_rows(layer)]
+        sources = [source for source in self.flow.sources if _converted(source)]
+        statistics: dict[Source, Statistics] = {}
+        for index, source in enumerate(progress(sources, "converting", self.options.progress)):
+            if self.batches and source not in statistics:
+                statistics = self._calibrate(sources[index:])
+            rows += self._convert_source(source, statistics.pop(source, None))
+        return rows
+
+    def _plan(self) -> None:
+        powers: dict[Source, Tensor] = {}
+        reorders = self.options.permute and bool(self.flow.chains)
+        if self.batches and any(self.planner.pruned()) and (reorders or self.options.allocates):
+            sources = dict.fromkeys(self.plans[layer].source for layer in self.planner.pruned())
+            found = self._collect(dict.fromkeys(sources, False), self.batches[:_POWER_BATCHES])
+            powers = {source: each.power for source, each in found.items() if each.tokens}
+        if self.options.allocates:
+            with evaluating(self.edits.model):
+                self.planner.allocate(self.edits.model, self.batches, powers)
+        self.planner.leave_the_slow()
+        if reorders:
+            self._reorder(powers)
+
+    def _reorder(self, powers: Mapping[Source, Tensor]) -> None:
+        pruned = set(self.planner.pruned())
+        chains = [
+            chain
+            for chain in self.flow.chains
+            if pruned >= set(chain.writers)
+            and all(layer in pruned or not self.plans[layer].vector for layer in chain.readers)
+        ]
+        powers = dict(powers)
+        for chain in progress(chains, "ordering rows", self.options.progress):
+            order = order_rows(
+                [layer.matrix for layer in chain.writers],
+                [powers.get(self.plans[layer].source) for layer in chain.writers],
+                max(self.plans[layer].sparsity for layer in chain.writers),
+                self.options.pattern,
+            )
+            reorder(chain, order)
+            self.edits.on_failure(partial(reorder, chain, order.argsort()))
+            for source in {self.plans[layer].source for layer in chain.readers} & powers.keys():
+                powers[source] = powers[source][order.to(powers[source].device)]
+            for layer in chain.writers:
+                self.plans[layer].notes.append("rows reordered")
+
+    def _collect(
+        self,
+        needs_hessian: Mapping[Source, bool],
+        batches: Sequence[Any],
+        stop_at: Iterable[nn.Module] = (),
+    ) -> dict[Source, Statistics]:
+        found, watched = {}, {}
+        for source, with_hessian in needs_hessian.items():
+            first = source.layers[0]
+            found[source] = Statistics(first.matrix.shape[1], first.matrix.device, with_hessian)
+            watched |= dict.fromkeys(first.modules, found[source])
+        collect(self.edits.model, batches, watched, stop_at, self.options.progress)
+        for source, statistics in found.items():
+            if not statistics.is_finite():
+                raise ValueError(
+                    f"calibration gives {source.layers[0].name} a NaN or an infinity; "
+                    "expected inputs on which the model is finite"
+                )
+        return found
+
+    def _calibrate(self, pending: Sequence[Source]) -> dict[Source, Statistics]:
+        """Statistics for as many of the next sources as the memory allows. They come from the
+        model as it now is, with the errors of the layers converted so far."""
+        weights = sum(layer.matrix.nbytes for layer in self.plans)
+        room = max(_STATISTICS_BYTES, _STATISTICS_SHARE * weights)
+        group: dict[Source, bool] = {}
+        stop_at = []
+        for source in pending:
+            prunes = any(self.plans[layer].prunes for layer in _converted(source))
+            with_hessian = prunes and self.options.method == "second-order"
+            room -= Statistics.nbytes(source.layers[0].matrix.shape[1], with_hessian)
+            if group and room < 0:
+                if source.tokens is not None and all(member.called_once for member in group):
+                    stop_at = source.layers[0].modules
+                break
+            group[source] = with_hessian
+        return self._collect(group, self.batches, stop_at)
+
+    def _convert_source(self, source: Source, statistics: Statistics | None) -> list[Row]:
+        layers = _converted(source)
+        if statistics is not None and not statistics.tokens:
+            statistics = None
+        pruned = [self._pruned(layer, statistics) for layer in layers]
+        if statistics is None:
+            taken = self._uncalibrated_input(layers[0].matrix)
+        else:
+            taken = self._calibrated_input(source, [weight for weight, _ in pruned], statistics)
+        return [
+            row
+            for layer, (weight, shift) in zip(layers, pruned, strict=True)
+            for row in self._replace(layer, weight, shift, taken)
+        ]
+
+    def _pruned(self, layer: Layer, statistics: Statistics | None) -> tuple[Tensor, Tensor | None]:
+        """The weight in float32, and what to add to the bias."""
+        plan = self.plans[layer]
+        if not plan.prunes:
+            return layer.matrix.float(), None
+        prune = partial(prune_weight, layer.matrix, plan.sparsity, self.options.pattern)
+        if statistics is None:
+            return prune(method="magnitude")
+        return prune(
+            method=self.options.method,
+            hessian=statistics.power if statistics.hessian is None else statistics.hessian,
+            mean=statistics.mean if layer.has_bias else None,
+        )
+
+    def _uncalibrated_input(self, matrix: Tensor) -> _Input:
+        shape, generator = (_RANDOM_TOKENS, matrix.shape[1]), torch.Generator().manual_seed(0)
+        sample = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        notes = ("calibration did not call it",) if self.batches else ()
+        return _Input(sample.to(matrix.device), notes=notes)
+
+    def _calibrated_input(
+        self, source: Source, weights: Sequence[Tensor], statistics: Statistics
+    ) -> _Input:
+        """Settles the smoothing and the grid, and rescales the norm if that takes the smoothing."""
+        taken = _Input(statistics.sample)
+        if _converted(source) != source.layers:
+            source.norm = None  # a layer that stays float needs its output as it is
+        options = self.options
+        if options.smooths and (
+            found := choose_smoothing(source, weights, statistics, options.strength, options.static)
+        ):
+            taken.factor = found.multiplier
+            if found.norm_parameters is None:
+                taken.multiplier = found.multiplier.to(source.layers[0].matrix.dtype)
+            for name, values in (found.norm_parameters or {}).items():
+                self.edits.overwrite(getattr(source.norm, name), values)
+            place = "in the norm" if taken.multiplier is None else "at run time"
+            taken.notes = (f"smoothed {place}, strength {found.strength:g}",)
+        if options.static:
+            taken.grid = static_grid(statistics, taken.factor)
+        return taken
+
+    def _packed(self, layer: Layer, weight: Tensor) -> Weight:
+        vector, dtype = self.plans[layer].vector, self.options.weights
+        try:
+            if dtype == "int8":
+                return pack(quantize(weight, axis=0), vector=vector)
+            return pack(weight, vector=vector, dtype=dtype)
+        except ValueError as error:
+            raise ValueError(f"{layer.name}: {error}") from None
+
+    def _replace(
+        self, layer: Layer, weight: Tensor, shift: Tensor | None, taken: _Input
+    ) -> list[Row]:
+        stored = Stored(self._packed(layer, weight / taken.factor))
+        rows = list(float_rows(layer))
+        x = taken.sample
+        exact = x @ layer.matrix.float().T
+        for module in layer.modules:
+            bias = module.bias if shift is None else (module.bias + shift).to(module.bias.dtype)
+            packed = packed_layer(module, stored, bias, taken.grid, taken.multiplier)
+            self.edits.replace(module, packed)
+        self.edits.park(layer.modules[0])
+
+        found = packed.multiply(x * taken.factor if taken.multiplier is None else x, shift)
+        error = float((found - exact).norm() / exact.norm().clamp(min=1e-30))
+        plan = self.plans[layer]
+        first, *tied = (
+            replace(row, format=describe(packed), error=error, speedup=plan.speedup) for row in rows
+        )
+        first = replace(first, bytes=resident_bytes(packed), notes=(*plan.notes, *taken.notes))
+        return [first, *(replace(row, notes=(f"tied to {layer.name}",)) for row in tied)]
