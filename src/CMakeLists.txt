@@ -1,5 +1,5 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
-     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp store/*.cpp)
+     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp graph/*.cpp store/*.cpp)
 add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp)
 add_library(sievelet::sievelet ALIAS sievelet)
 
@@ -32,7 +32,7 @@ if(SIEVELET_HAS_CUDA)
   set(sm80_kernels cuda/linear/dense_sm80.cu cuda/sparse/bands_sm80.cu)
   set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/csr.cu cuda/nms/engine.cu
                      cuda/passes/elementwise.cu cuda/passes/grids.cu cuda/passes/tokens.cu
-                     cuda/passes/transpose.cu)
+                     cuda/passes/softmax.cu cuda/passes/transpose.cu)
   set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
   set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")
   # On Hopper the sm_80 kernels are compiled from the PTX that later GPUs get, but ahead of time.

@@ -4,6 +4,7 @@
 #include "sievelet/array.hpp"
 #include "sievelet/detect.hpp"
 #include "sievelet/error.hpp"
+#include "sievelet/graph.hpp"
 #include "sievelet/linear.hpp"
 #include "sievelet/nms.hpp"
 #include "sievelet/prune.hpp"

@@ -69,5 +69,6 @@ void bind_stacks(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_nms(nb::module_& module);
 void bind_costs(nb::module_& module);
+void bind_graph(nb::module_& module);
 
 }  // namespace sievelet::python

@@ -42,6 +42,7 @@ NB_MODULE(_native, module) {
   bind_products(module);
   bind_nms(module);
   bind_costs(module);
+  bind_graph(module);
 }
 
 }  // namespace sievelet::python

@@ -8,6 +8,7 @@ from ._detect import Detections, detect
 from ._epilogue import Epilogue
 from ._explain import explain
 from ._files import load, save
+from ._graph import Graph
 from ._nms import batched_nms, box_nms, nms, nms_padded, onnx_nms, soft_nms
 from ._products import linear, spmm
 from ._quantize import Quantized, dequantize, quantize
@@ -19,6 +20,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "Detections",
     "Epilogue",
+    "Graph",
     "Matrix",
     "Quantized",
     "Weight",

@@ -10,7 +10,7 @@ from ._quantize import Quantized, unwrap
 Operand = float | Array | Quantized
 
 _ACTIVATIONS = dict(Activation.__members__)
-_GELUS = {"none": Activation.gelu, "tanh": Activation.gelu_tanh}
+GELUS = {"none": Activation.gelu, "tanh": Activation.gelu_tanh}
 
 
 def _operand(operand: Operand) -> Any:
@@ -96,7 +96,7 @@ class Epilogue:
         return self._then(Step.activate, Activation.tanh)
 
     def gelu(self, approximate: str = "none") -> "Epilogue":
-        return self._then(Step.activate, choice("approximate", approximate, _GELUS))
+        return self._then(Step.activate, choice("approximate", approximate, GELUS))
 
     def clamp(self, min: float | None = None, max: float | None = None) -> "Epilogue":
         low = -math.inf if min is None else real("min", min)

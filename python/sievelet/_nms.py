@@ -144,6 +144,17 @@ def box_nms(
     return framework.finish(_native.box_nms(framework, data, options, False)[0])
 
 
+def onnx_nms_options(
+    per_class: int, iou_threshold: float, score_threshold: float | None, center_point_box: int
+) -> tuple[int, float, float | None, bool]:
+    return (
+        integer("max_output_boxes_per_class", per_class),
+        real("iou_threshold", iou_threshold),
+        optional_real("score_threshold", score_threshold),
+        choice("center_point_box", center_point_box, {0: False, 1: True}),
+    )
+
+
 def onnx_nms(
     boxes: Array,
     scores: Array,
@@ -154,13 +165,8 @@ def onnx_nms(
 ) -> Array:
     """ONNX's NonMaxSuppression: int64 rows of (batch, class, box). It waits once, to size them."""
     framework = framework_of(boxes)
-    selected, count = _native.onnx_nms(
-        framework,
-        boxes,
-        scores,
-        integer("max_output_boxes_per_class", max_output_boxes_per_class),
-        real("iou_threshold", iou_threshold),
-        optional_real("score_threshold", score_threshold),
-        choice("center_point_box", center_point_box, {0: False, 1: True}),
+    options = onnx_nms_options(
+        max_output_boxes_per_class, iou_threshold, score_threshold, center_point_box
     )
+    selected, count = _native.onnx_nms(framework, boxes, scores, *options)
     return framework.finish(selected)[:count]

@@ -14,7 +14,7 @@ Axis = int | Sequence[int] | None
 Parts = tuple[Array, Any, Any, tuple[int, ...]]
 
 
-def _axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
+def axes_of(axis: Axis, shape: Sequence[object]) -> tuple[int, ...]:
     if axis is None:
         return ()
     given = [integer("axis", one) for one in (axis if isinstance(axis, Sequence) else [axis])]
@@ -24,7 +24,7 @@ def _axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
     return axes
 
 
-def _scale_on(device: int, framework: Framework, scale: Any) -> Any:
+def scale_on(device: int, framework: Framework, scale: Any) -> Any:
     scale = number_or_array(scale)
     if isinstance(scale, int | float):
         return scale
@@ -33,7 +33,7 @@ def _scale_on(device: int, framework: Framework, scale: Any) -> Any:
     return framework.convert(scale, device, "float32")
 
 
-def _zero_point_on(device: int, framework: Framework, zero_point: Any, dtype: str) -> Any:
+def zero_point_on(device: int, framework: Framework, zero_point: Any, dtype: str) -> Any:
     zero_point = number_or_array(zero_point)
     if isinstance(zero_point, int | float):
         return zero_point
@@ -52,7 +52,7 @@ def _zero_point_on(device: int, framework: Framework, zero_point: Any, dtype: st
     return framework.convert(zero_point, device, dtype if given == dtype else "int32")
 
 
-def _check_byte_type(name: str, dtype: str) -> None:
+def check_byte_type(name: str, dtype: str) -> None:
     if dtype not in ("int8", "uint8"):
         raise TypeError(f"{name} is {dtype}; expected int8 or uint8")
 
@@ -73,18 +73,18 @@ class Quantized:
         if is_traced(values):
             from .torch import _traced
 
-            _check_byte_type("values", dtype_name(values.dtype))
+            check_byte_type("values", dtype_name(values.dtype))
             grid = _traced.grid_on(values.device, scale, zero_point)
-            self._parts: Parts = (values, *grid, _axes(axis, values.shape))
+            self._parts: Parts = (values, *grid, axes_of(axis, values.shape))
             return
         framework = framework_of(values)
         device, shape, dtype = _native.inspect(framework, "values", values)
-        _check_byte_type("values", dtype)
+        check_byte_type("values", dtype)
         self._parts = (
             values,
-            _scale_on(device, framework, scale),
-            _zero_point_on(device, framework, zero_point, dtype),
-            _axes(axis, shape),
+            scale_on(device, framework, scale),
+            zero_point_on(device, framework, zero_point, dtype),
+            axes_of(axis, shape),
         )
         _native.check_quantized(framework, self._parts)
 
@@ -133,7 +133,7 @@ def quantized_parts(
 ) -> Parts:
     framework = framework_of(x)
     device, shape, _ = _native.inspect(framework, "x", x)
-    axes = _axes(axis, shape)
+    axes = axes_of(axis, shape)
     dynamic = scale is None
     if dynamic:
         groups = tuple(shape[one] for one in axes)
@@ -141,8 +141,8 @@ def quantized_parts(
         middle = 0 if dtype == "int8" else 128
         zero_point = middle if symmetric else framework.empty(device, groups, dtype)
     else:
-        scale = _scale_on(device, framework, scale)
-        zero_point = _zero_point_on(device, framework, zero_point, dtype)
+        scale = scale_on(device, framework, scale)
+        zero_point = zero_point_on(device, framework, zero_point, dtype)
 
     values = framework.empty(device, shape, dtype)
     _native.quantize(framework, x, (values, scale, zero_point, axes), dynamic)
@@ -167,14 +167,16 @@ def quantize(
     `dtype="uint8", symmetric=False` is then ONNX's DynamicQuantizeLinear.
     """
     dtype = dtype_name(dtype)
-    _check_byte_type("dtype", dtype)
+    check_byte_type("dtype", dtype)
     if scale is None and zero_point is not None:
         raise ValueError("zero_point is given without a scale; expected both, or neither")
     zero_point = 0 if zero_point is None else zero_point
     if is_traced(x):
         from .torch import _traced
 
-        parts = _traced.quantize(x, scale, zero_point, _axes(axis, x.shape), dtype, bool(symmetric))
+        parts = _traced.quantize(
+            x, scale, zero_point, axes_of(axis, x.shape), dtype, bool(symmetric)
+        )
     else:
         parts = quantized_parts(x, scale, zero_point, axis, dtype, symmetric)
     return Quantized._trusting(parts, axis)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/layout.hpp"
+#include "plan/product.hpp"
 #include "sievelet/weight.hpp"
 
 namespace sievelet {
@@ -19,6 +19,11 @@ struct Weight::Packed {
 
   /// Where the gate's rows start in the layout.
   [[nodiscard]] int32_t gate_row() const { return round_up(rows, feature_padding); }
+
+  /// Whether its kernels read x feature-major, and are as fast at writing that.
+  [[nodiscard]] bool prefers_feature_major() const {
+    return !is_dense(layout.format) && (device.is_cuda() || layout.strip < least_token_major_strip);
+  }
 
   /// Whether the epilogue has zero points to take off. Sparse formats see to their own.
   [[nodiscard]] bool needs_token_sums() const {

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import host, misaligned, on
 
 import sievelet as sv
+from support import host, misaligned, on
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,140 @@
+// The first part of a call: checking its arrays, and settling every shape from the inputs'.
+#include "core/checks.hpp"
+#include "core/views.hpp"
+#include "graph/boxes.hpp"
+#include "graph/dimensions.hpp"
+#include "graph/runner.hpp"
+
+namespace sievelet::graph {
+namespace {
+
+int64_t extent_of(const Binding& binding, std::span<const View> views) {
+  return views[binding.input].shape[binding.axis];
+}
+
+void check_input(const Definition& definition, const Node& node, const View& given,
+                 std::span<const View> views) {
+  check_array("the array", given, {node.dtype.value_or(given.dtype)}, definition.device());
+  bool fits = given.shape.rank() == std::ssize(node.shape);
+  for (int axis = 0; fits && axis < given.shape.rank(); ++axis) {
+    const Dimension& declared = node.shape[axis];
+    fits = !is_fixed(declared) || declared.extent == given.shape[axis];
+    if (declared.symbol.empty()) continue;
+    const Binding& first = *definition.binding_of(declared.symbol);
+    if (extent_of(first, views) != given.shape[axis]) {
+      fail("the array has shape ", given.shape, "; expected ", describe(node.shape), " with ",
+           printable(declared.symbol), " = ", extent_of(first, views), ", as in ",
+           in_quotes(definition.producer(first.input).name));
+    }
+  }
+  if (!fits) fail("the array has shape ", given.shape, "; expected ", describe(node.shape));
+}
+
+Shape reshaped(const Definition& definition, const Node& node, std::span<const View> views) {
+  const Shape& source = views[node.inputs[0]].shape;
+  Shape shape;
+  int open = -1;
+  for (const Dimension& axis : node.shape) {
+    if (is_unknown(axis)) open = shape.rank();
+    shape.push_back(is_fixed(axis)     ? axis.extent
+                    : is_unknown(axis) ? 1
+                                       : extent_of(*definition.binding_of(axis.symbol), views));
+  }
+  if (open >= 0 && shape.elements() > 0) {
+    shape[open] = source.elements() / shape.elements();
+  } else if (open >= 0) {  // an empty array does not tell, but the symbols may
+    const ValueId self =
+        definition.first_result(static_cast<int>(&node - definition.nodes().data()));
+    const Dimension& known = definition[self].shape[open];
+    shape[open] = known.symbol.empty() ? std::max<int64_t>(known.extent, 0)
+                                       : extent_of(*definition.binding_of(known.symbol), views);
+  }
+  if (shape.elements() != source.elements()) {
+    fail("x has shape ", source, "; expected one that can be reshaped to ", describe(node.shape));
+  }
+  return shape;
+}
+
+}  // namespace
+
+void settle_shapes(const Definition& definition, int index, std::span<View> views) {
+  const Node& node = definition.nodes()[index];
+  const ValueId first = definition.first_result(index);
+  const std::span<View> results = views.subspan(first, definition.first_result(index + 1) - first);
+  const Shape& x = views[node.inputs[0]].shape;
+  Shape& shape = results[0].shape;
+  if (selects_boxes(node.op)) return BoxCall(node, views).set_shapes(results);
+  shape = x;
+  if (is_binary(node.op)) {
+    const Shape& other = views[node.inputs[1]].shape;
+    const auto together = sievelet::broadcast(x, other);
+    if (!together) fail("a has shape ", x, " and b ", other, "; expected shapes that broadcast");
+    shape = *together;
+  } else if (node.op == Operator::linear) {
+    shape[-1] = definition.weights()[node.weight].shape()[0];
+  } else if (node.op == Operator::quantize || node.op == Operator::quantized) {
+    check_broadcasts_to("scale", views[node.inputs[1]].shape, x);
+    check_broadcasts_to("zero_point", views[node.inputs[2]].shape, x);
+  } else if (node.op == Operator::quantize_dynamic && !node.axes.empty()) {
+    Shape& groups = results[1].shape = x;
+    for (int axis = 0; axis < x.rank(); ++axis) groups[axis] = 1;
+    for (const int axis : node.axes) groups[axis] = x[axis];
+    if (!node.symmetric) results[2].shape = groups;
+  } else if (node.op == Operator::reshape) {
+    shape = reshaped(definition, node, views);
+  } else if (node.op == Operator::slice) {
+    if (node.end > x[node.axis]) {
+      fail("x has shape ", x, "; expected at least ", node.end, " along axis ", node.axis);
+    }
+    shape[node.axis] = node.end - node.begin;
+  }
+}
+
+void Runner::bind(std::span<const View> inputs) {
+  const std::vector<ValueId>& values = definition_.inputs();
+  if (inputs.size() != values.size()) {
+    fail("there are ", inputs.size(), " inputs; expected the graph's ", values.size());
+  }
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const ValueId value = values[index];
+    views_[value] = inputs[index];
+    on_behalf_of(definition_, definition_[value].node, [&] {
+      check_input(definition_, definition_.producer(value), inputs[index], views_);
+    });
+  }
+  for (const int node : schedule_.nodes) {
+    if (definition_.nodes()[node].inputs.empty()) continue;
+    on_behalf_of(definition_, node, [&] { settle_shapes(definition_, node, views_); });
+  }
+}
+
+void Runner::check_outputs(std::span<const View> outputs, std::span<std::byte> workspace) const {
+  if (outputs.size() != outputs_.size()) {
+    fail("there are ", outputs.size(), " outputs; expected the graph's ", outputs_.size());
+  }
+  const View scratch(workspace.data(), DType::uint8, {std::ssize(workspace)});
+  for (const ValueId input : definition_.inputs()) {
+    on_behalf_of(definition_, definition_[input].node, [&] {
+      if (views_[input].data == nullptr && views_[input].shape.elements() > 0) {
+        fail("the array has a null pointer; expected memory for ", views_[input].shape);
+      }
+      check_apart("the workspace", scratch, views_[input], false);
+    });
+  }
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    const View& given = outputs[index];
+    try {
+      check_output("out", given, {output(index).dtype}, definition_.device(), output(index).shape);
+      check_apart("the workspace", scratch, given, false);
+      for (const ValueId input : definition_.inputs()) {
+        check_apart("an input", views_[input], given, false);
+      }
+      for (const View& other : outputs.first(index)) check_apart("an output", other, given, false);
+    } catch (const Error& error) {
+      throw Error(error.kind(),
+                  join("output ", in_quotes(outputs_[index].name), ": ", error.what()));
+    }
+  }
+}
+
+}  // namespace sievelet::graph

@@ -1,0 +1,56 @@
+#include "graph/gates.hpp"
+
+#include "core/views.hpp"
+#include "ops/packing/packing.hpp"
+#include "ops/weight.hpp"
+
+namespace sievelet::graph {
+namespace {
+
+Quantized by_row(const Weight::Values& weight) {
+  return {weight.values, with_new_axis(weight.scale, 1), with_new_axis(weight.zero_point, 1)};
+}
+
+/// One projection of a dense gated weight, over the same buffer.
+Weight half_of(const Weight& both, bool gate) {
+  Weight::Packed half = both.packed();
+  Layout& layout = half.layout;
+  const int64_t first = gate ? half.gate_row() : 0;
+  layout.values += packing::dense_offset(layout, first, 0);
+  for (size_t* terms : {&layout.scales, &layout.zero_points, &layout.sums}) *terms += 4 * first;
+  layout.features = half.rows;
+  half.has_gate = false;
+  return Weight(std::make_shared<const Weight::Packed>(half));
+}
+
+}  // namespace
+
+std::optional<std::string> GatedWeights::refusal(int up, int gate) const {
+  if (pairs_.contains({up, gate})) return std::nullopt;
+  const Weight& a = definition_.weights()[up];
+  const Weight& b = definition_.weights()[gate];
+  if (!is_dense(a.packed().layout.format) || !is_dense(b.packed().layout.format)) {
+    return "only dense int8 weights share a kernel";
+  }
+  if (a.shape() != b.shape() || a.dtype() != b.dtype())
+    return "the weights differ in shape or type";
+  if (up == gate || taken_.contains(up) || taken_.contains(gate)) {
+    return "a weight would be stored twice";
+  }
+  return std::nullopt;
+}
+
+const Weight& GatedWeights::joined(int up, int gate) {
+  if (const auto known = pairs_.find({up, gate}); known != pairs_.end()) return known->second;
+  const Weight::Values up_values = definition_.weights()[up].to_dense();
+  const Weight::Values gate_values = definition_.weights()[gate].to_dense();
+  const Weight both =
+      pack(by_row(up_values),
+           {.vector = dense_vector, .gate = by_row(gate_values), .device = definition_.device()});
+  definition_.replace_weight(up, half_of(both, false));
+  definition_.replace_weight(gate, half_of(both, true));
+  taken_.insert({up, gate});
+  return pairs_.emplace(std::pair{up, gate}, both).first->second;
+}
+
+}  // namespace sievelet::graph

@@ -1,0 +1,318 @@
+// The rest of a call: giving each value an address, planning the kernels, and launching them.
+#include "graph/runner.hpp"
+
+#include <algorithm>
+
+#include "core/program_builder.hpp"
+#include "core/views.hpp"
+#include "graph/boxes.hpp"
+#include "ops/active_backend.hpp"
+#include "ops/softmax.hpp"
+#include "sievelet/quantize.hpp"
+
+namespace sievelet::graph {
+namespace {
+
+/// The address of whatever has none yet. Plans depend on alignment, and nothing is read from it.
+alignas(Regions::alignment) std::byte nowhere[Regions::alignment];
+
+/// Each feature's tokens start at a multiple of this many, as the sparse kernels read them.
+constexpr int64_t token_padding = 16;
+
+int64_t tokens_in(const Shape& shape) { return leading(shape, -1).elements(); }
+
+bool is_row_major(const View& view) {
+  return view.shape.elements() <= 1 || merged_stride(view, 0, view.shape.rank()) == 1;
+}
+
+void make_row_major(View& view, void* data) {
+  view.data = data;
+  view.strides = row_major_strides(view.shape);
+}
+
+void run_pass(const Context& context, const Operand& x, const Epilogue& steps, const View& y) {
+  if (y.shape.elements() == 0) return;
+  ProgramBuilder builder(y);
+  builder.assign(x);
+  builder.append(steps);
+  ActiveBackend(context)->elementwise(context, builder.build(), {});
+}
+
+View as_bytes(const View& view) {
+  const int size = size_of(view.dtype);
+  View bytes(view.data, DType::uint8, appended(view.shape, {size}), view.device);
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    bytes.strides[axis] = view.strides[axis] * size;
+  }
+  return bytes;
+}
+
+void copy(const Context& context, const View& from, const View& to) {
+  if (from.dtype == DType::float32 || is_half(from.dtype) || is_byte(from.dtype)) {
+    return run_pass(context, from, {}, to);
+  }
+  run_pass(context, as_bytes(from), {}, as_bytes(to));
+}
+
+template <class Visit>
+void for_each_array(Operand& operand, Visit visit) {
+  for (Parameter* part : {&operand.values, &operand.scale, &operand.zero_point}) {
+    if (part->array) visit(*part->array);
+  }
+}
+
+/// Makes a product's arguments those of one matrix with a transposed result, if their strides
+/// allow it. They all broadcast to `tokens` and a last axis.
+bool as_one_matrix(Operand& x, Epilogue& epilogue, const Shape& tokens) {
+  bool merges = true;
+  const auto matrix_of = [&](const View& view) {
+    const View wide =
+        broadcast_to(view, appended(tokens, {view.shape.rank() == 0 ? 1 : view.shape[-1]}));
+    const auto stride = merged_stride(wide, 0, tokens.rank());
+    merges = merges && stride;
+    return View(view.data, view.dtype, {tokens.elements(), wide.shape[-1]},
+                {stride.value_or(0), wide.strides[-1]}, view.device);
+  };
+  const auto steps = epilogue.steps();
+  const auto operands =
+      steps.subspan(!steps.empty() && steps[0].kind == Epilogue::Step::Kind::gate);
+  for_each_array(x, matrix_of);
+  for (Epilogue::Step& step : operands) for_each_array(step.operand, matrix_of);
+  if (!merges) return false;
+  for_each_array(x, [&](View& view) { view = matrix_of(view); });
+  for (Epilogue::Step& step : operands) {
+    for_each_array(step.operand, [&](View& view) { view = matrix_of(view).transposed(); });
+  }
+  return true;
+}
+
+}  // namespace
+
+Runner::Runner(const Definition& definition, const Schedule& schedule,
+               std::span<const Output> outputs)
+    : definition_(definition),
+      schedule_(schedule),
+      outputs_(outputs),
+      launches_(schedule.kernels.size()),
+      buffer_bytes_(schedule.buffers),
+      buffers_(schedule.buffers) {
+  for (const ValueFacts& value : definition.values()) {
+    const Node& node = definition.nodes()[value.node];
+    views_.push_back(node.op == Operator::constant
+                         ? View(node.array)
+                         : View(nullptr, value.dtype, {}, definition.device()));
+  }
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    launches_[index].options.epilogue = schedule.kernels[index].epilogue;
+  }
+}
+
+const Node& Runner::head_of(const Kernel& kernel) const {
+  return definition_.nodes()[kernel.nodes[0]];
+}
+
+std::span<View> Runner::results_of(int node) {
+  return {views_.data() + definition_.first_result(node),
+          views_.data() + definition_.first_result(node + 1)};
+}
+
+size_t Runner::prepare(std::span<const View> outputs, std::span<std::byte> workspace) {
+  check_outputs(outputs, workspace);
+  const size_t bytes = lay_out(outputs, workspace, false);
+  peak_bytes_ = std::max(peak_bytes_, bytes);
+  return bytes;
+}
+
+size_t Runner::most_workspace_bytes() { return lay_out({}, {}, true); }
+
+std::vector<std::string> Runner::plans() {
+  lay_out({}, {}, false);
+  std::vector<std::string> plans;
+  for (const Launch& launch : launches_) {
+    plans.push_back(launch.product  ? launch.product->explain()
+                    : launch.copies ? "pass: copies x, since it has gaps\n"
+                                    : "");
+  }
+  return plans;
+}
+
+// The workspace holds the buffers, then any copies, then the scratch that the kernels share.
+size_t Runner::lay_out(std::span<const View> outputs, std::span<std::byte> workspace, bool most) {
+  const size_t padding =
+      (0 - reinterpret_cast<std::uintptr_t>(workspace.data())) % Regions::alignment;
+  workspace_ = workspace.subspan(std::min(padding, workspace.size()));
+  destinations_ = outputs;
+  covers_smaller_ = most;
+  regions_ = {};
+  for (const ValueId input : definition_.inputs()) {
+    if (views_[input].data == nullptr && outputs.empty()) views_[input].data = nowhere;
+  }
+  reserve_buffers();
+  size_t scratch = 0;
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    const Kernel& kernel = schedule_.kernels[index];
+    scratch = std::max(scratch, on_behalf_of(definition_, kernel.nodes[0],
+                                             [&] { return plan(kernel, launches_[index]); }));
+  }
+  const size_t bytes = regions_.bytes() + scratch;
+  return bytes == 0 ? 0 : bytes + Regions::alignment;
+}
+
+std::byte* Runner::reserve(size_t bytes) {
+  const size_t offset = regions_.reserve(1, bytes);
+  return offset + bytes <= workspace_.size() ? workspace_.data() + offset : nowhere;
+}
+
+void Runner::reserve_buffers() {
+  std::ranges::fill(buffer_bytes_, 0);
+  for (const Kernel& kernel : schedule_.kernels) {
+    ValueId value = kernel.result;
+    for (const View& view : results_of(kernel.nodes.back())) {
+      const Home& home = schedule_.homes[value++];
+      const bool lies_in_output =
+          home.output >= 0 && !destinations_.empty() && is_row_major(destinations_[home.output]);
+      if (home.buffer < 0 || lies_in_output) continue;
+      const int64_t elements =
+          kernel.feature_major
+              ? Shape{round_up(tokens_in(view.shape), token_padding), view.shape[-1]}.elements()
+              : view.shape.elements();
+      size_t& bytes = buffer_bytes_[home.buffer];
+      bytes = std::max<size_t>(bytes, elements * size_of(view.dtype));
+    }
+  }
+  std::ranges::transform(buffer_bytes_, buffers_.begin(),
+                         [this](size_t bytes) { return reserve(bytes); });
+}
+
+void Runner::place(ValueId value) {
+  const Home& home = schedule_.homes[value];
+  View& view = views_[value];
+  if (home.output >= 0 && !destinations_.empty()) {
+    const View& destination = destinations_[home.output];
+    if (outputs_[home.output].value == value) return void(view = destination);
+    if (is_row_major(destination)) return make_row_major(view, destination.data);
+  }
+  make_row_major(view, home.buffer < 0 ? nowhere : buffers_[home.buffer]);
+}
+
+/// Whether a value that has none in this call may have some in a smaller one.
+bool Runner::may_have_gaps(ValueId value) const {
+  for (; is_view(definition_.producer(value).op); value = definition_.producer(value).inputs[0]) {
+    if (definition_.producer(value).op == Operator::slice) return true;
+  }
+  return schedule_.homes[value].output >= 0;
+}
+
+void Runner::place_view(const Kernel& kernel, Launch& launch) {
+  const Node& node = head_of(kernel);
+  const View& source = views_[node.inputs[0]];
+  View& view = views_[kernel.result];
+  if (node.op != Operator::reshape) {
+    view = node.op == Operator::slice ? source.slice(node.axis, node.begin, node.end) : source;
+    return;
+  }
+  launch.copies = !is_row_major(source) || (covers_smaller_ && may_have_gaps(node.inputs[0]));
+  make_row_major(
+      view, launch.copies ? reserve(view.shape.elements() * size_of(view.dtype)) : source.data);
+}
+
+void Runner::bind_operand(Operand& operand, const Parts& parts) const {
+  const auto bind = [this](Parameter& parameter, ValueId value) {
+    if (value == none) return;
+    if (const auto& number = definition_[value].number) {
+      parameter.number = *number;
+    } else {
+      parameter.array = views_[value];
+    }
+  };
+  bind(operand.values, parts.values);
+  bind(operand.scale, parts.scale);
+  bind(operand.zero_point, parts.zero_point);
+}
+
+size_t Runner::plan(const Kernel& kernel, Launch& launch) {
+  const Node& node = head_of(kernel);
+  if (is_view(node.op)) {
+    place_view(kernel, launch);
+    return 0;
+  }
+  for (ValueId value = kernel.result; value < definition_.first_result(kernel.nodes.back() + 1);
+       ++value) {
+    place(value);
+  }
+  if (selects_boxes(node.op)) return BoxCall(node, views_).workspace_bytes(covers_smaller_);
+  bind_operand(launch.x, kernel.x);
+  for (size_t step = 0; step < kernel.operands.size(); ++step) {
+    bind_operand(launch.options.epilogue.steps()[step].operand, kernel.operands[step]);
+  }
+  launch.y = views_[kernel.result];
+  if (kernel.weight) return plan_product(kernel, launch);
+  return node.op == Operator::quantize_dynamic ? quantize_dynamic_workspace(views_[kernel.x.values])
+                                               : 0;
+}
+
+size_t Runner::plan_product(const Kernel& kernel, Launch& launch) {
+  View& result = views_[kernel.result];
+  const View& x = views_[kernel.x.values];
+  ProductOptions& options = launch.options;
+  if (kernel.bias != none) options.bias = views_[kernel.bias];
+  options.transpose_out = kernel.feature_major && !covers_smaller_ &&
+                          as_one_matrix(launch.x, options.epilogue, leading(result.shape, -1));
+  if (options.transpose_out) {
+    const int64_t tokens = tokens_in(result.shape);
+    const int64_t pitch = round_up(tokens, token_padding);
+    result.strides = appended(row_major_strides(leading(result.shape, -1)), {pitch});
+    launch.y = {result.data, result.dtype, {result.shape[-1], tokens}, {pitch, 1}, result.device};
+  }
+  if (covers_smaller_ && may_have_gaps(kernel.x.values)) {
+    launch.x.values = View(nowhere + size_of(x.dtype), x.dtype, x.shape, x.strides, x.device);
+  }
+  const ProductCall& call = launch.product.emplace(launch.x, *kernel.weight, options, false);
+  if (!covers_smaller_) return call.workspace_bytes();
+  // With fewer tokens an operand may enlarge the product, whose sums then need room.
+  Regions sums;
+  if (kernel.may_enlarge) {
+    const int64_t rows = x.shape.rank() < 2 ? 1 : x.shape[-2];
+    sums.reserve(Shape{leading(x.shape, -2).elements(), round_up(rows, piece),
+                       round_up(kernel.weight->packed().layout.features, piece)}
+                     .elements(),
+                 sizeof(float));
+  }
+  return call.most_workspace_bytes() + sums.workspace_bytes();
+}
+
+void Runner::launch(const Context& context) {
+  if (context.device != definition_.device()) {
+    fail("the context is on ", context.device, "; expected ", definition_.device(),
+         ", as the graph is");
+  }
+  const Context inner{context.device, context.stream, workspace_.subspan(regions_.bytes())};
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    const Kernel& kernel = schedule_.kernels[index];
+    on_behalf_of(definition_, kernel.nodes[0], [&] { launch(inner, kernel, launches_[index]); });
+  }
+  for (size_t index = 0; index < outputs_.size(); ++index) {
+    if (output(index).data != destinations_[index].data) {
+      copy(inner, output(index), destinations_[index]);
+    }
+  }
+}
+
+void Runner::launch(const Context& context, const Kernel& kernel, const Launch& launch) {
+  const Node& node = head_of(kernel);
+  const View& x = views_[kernel.x.values];
+  if (launch.product) return launch.product->run(context, launch.y);
+  if (is_step(node.op)) return run_pass(context, launch.x, launch.options.epilogue, launch.y);
+  if (selects_boxes(node.op))
+    return BoxCall(node, views_).run(context, results_of(kernel.nodes[0]));
+  if (node.op == Operator::softmax) return softmax(context, x, node.axis, launch.y);
+  if (launch.copies)
+    return copy(context, x, {views_[kernel.result].data, x.dtype, x.shape, x.device});
+  if (node.op == Operator::quantize_dynamic) {
+    Operand q;
+    bind_operand(q, parts_of(definition_, kernel.result));
+    quantize_dynamic(context, x, {launch.y, q.scale, q.zero_point});
+  }
+}
+
+}  // namespace sievelet::graph

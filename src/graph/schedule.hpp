@@ -1,0 +1,73 @@
+// What a graph launches, in order, and where its values lie. None of it depends on an extent.
+#pragma once
+
+#include "graph/definition.hpp"
+
+namespace sievelet::graph {
+
+/// The values behind an `Operand`.
+struct Parts {
+  ValueId values = none;
+  ValueId scale = none;
+  ValueId zero_point = none;
+};
+
+/// A node and the steps that were folded into it. A view is one too, though it launches nothing.
+struct Kernel {
+  std::vector<int> nodes = {};
+  ValueId result = none;  ///< the first, where there are several
+
+  Parts x = {};                       ///< of a product, or what a pass over steps starts from
+  std::optional<Weight> weight = {};  ///< of a product
+  ValueId bias = none;
+  Epilogue epilogue = {};            ///< with stand-ins for its arrays
+  std::vector<Parts> operands = {};  ///< one for each step
+
+  /// The result may be larger than the product, in some call.
+  bool may_enlarge = false;
+  bool feature_major = false;  ///< the result, for the sparse layers that read it
+  std::vector<std::string> notes = {};
+};
+
+/// Where a value lies.
+struct Home {
+  ValueId root = none;  ///< itself, or what it is a view of
+  int buffer = -1;      ///< in the workspace
+  int output = -1;      ///< the caller's array that it is written to, if its strides allow
+};
+
+struct Schedule {
+  std::vector<int> nodes;  ///< those that an output depends on
+  std::vector<Kernel> kernels;
+  std::vector<Home> homes;  ///< for each value
+  int buffers = 0;
+};
+
+/// Groups the nodes into kernels. Fusing a gate replaces its two weights in `definition`.
+Schedule make_schedule(Definition& definition, std::span<const ValueId> outputs, bool fuse);
+
+/// Gives each result a home. Values that are never alive together share a buffer.
+void assign_homes(const Definition& definition, std::span<const ValueId> outputs,
+                  Schedule& schedule);
+
+/// `value` with its scale and zero point.
+inline Parts parts_of(const Definition& definition, ValueId value) {
+  return {value, definition[value].scale, definition[value].zero_point};
+}
+
+/// Calls `visit` with every value that a node reads: its inputs, and their grids.
+template <class Visit>
+void for_each_read(const Definition& definition, std::span<const ValueId> inputs, Visit visit) {
+  for (const ValueId input : inputs) {
+    if (input == none) continue;
+    for (const ValueId part : {input, definition[input].scale, definition[input].zero_point}) {
+      if (part != none) visit(part);
+    }
+  }
+}
+
+/// As `Graph::explain`. `plans` is empty, or has some lines for each kernel.
+std::string describe(const Definition& definition, const Schedule& schedule,
+                     std::span<const std::string> plans);
+
+}  // namespace sievelet::graph
