@@ -2,12 +2,14 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+import sievelet as sv
 from sievelet.torch._attention import MultiheadAttention
 from tiny_models import convert, error, language_model, mlp, token_batches
 
@@ -155,6 +157,20 @@ def test_copying_moving_and_state_dicts(device, options):
     moved.half()
     assert moved[0].weight.dtype == moved(x.to(device).half()).dtype == torch.float16
     assert error(moved(x.to(device).half()), expected) < 0.03
+
+
+def test_sibling_weights_stay_in_one_buffer(device, tmp_path):
+    model, _ = convert(nn.MultiheadAttention(128, 4).eval())
+    x = torch.randn(3, 128)
+    expected = model(x, x, x)[0]
+    loaded, _ = convert(nn.MultiheadAttention(128, 4).to(device))
+    loaded.load_state_dict(model.state_dict())
+    sv.torch.save(model, tmp_path)
+    filled = sv.torch.load(nn.MultiheadAttention(128, 4, device="meta"), tmp_path, device)
+    model.to(device)
+    for one in (model, loaded, filled, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert one.q_proj.stored.packed._tensor is one.v_proj.stored.packed._tensor
+        assert error(one(*[x.to(device)] * 3)[0], expected) < 0.005
 
 
 def test_state_dicts_that_do_not_fit():

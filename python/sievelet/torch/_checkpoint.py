@@ -18,8 +18,9 @@ from .._weights import Weight
 from ._attention import leave_fused_paths, split_attention
 from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
-from ._layers import Grid, PackedLayer, Stored, check_weight, packed_layer
+from ._layers import PackedLayer, check_weight, join_siblings, packed_layer
 from ._shards import Shards
+from ._stored import Grid, Stored
 from ._walk import check_model, form_obstacle, is_transposed, matrix_of
 
 #: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
@@ -105,6 +106,8 @@ def load(
             _Filler(edits, entries, device).fill()
         except ValueError as error:
             raise ValueError(f"{path} does not fit the model: {error}") from None
+        del entries  # so that each weight is freed as it joins its siblings
+        join_siblings(edits.model)
     return edits.model.eval()
 
 

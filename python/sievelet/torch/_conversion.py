@@ -14,12 +14,13 @@ from .._weights import Weight, pack
 from ._calibration import Statistics, collect, evaluating
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
-from ._layers import Grid, Stored, describe, packed_layer, resident_bytes
+from ._layers import describe, packed_layer, resident_bytes
 from ._options import Options
 from ._planning import Planner
 from ._pruning import order_rows, prune_weight
 from ._report import Row, float_rows
 from ._smoothing import choose_smoothing, static_grid
+from ._stored import Grid, Stored
 from ._walk import Layer, survey
 
 #: The statistics that are held at once may take this, or this share of the layers' weights.

@@ -12,7 +12,7 @@ from ._attention import leave_fused_paths, split_attention
 from ._calibration import batches_of
 from ._conversion import Conversion
 from ._edits import Edits
-from ._layers import PackedLayer
+from ._layers import PackedLayer, join_siblings
 from ._options import Options, checked_options
 from ._report import Report
 from ._walk import check_model, matches, warn_of_unmatched
@@ -75,4 +75,5 @@ def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
         if not any(isinstance(child, PackedLayer) for child in split.children()):
             edits.replace(split, original)
     leave_fused_paths(edits)
+    join_siblings(edits.model)
     return Report(sorted(rows, key=lambda row: order[row.name]), bool(batches))

@@ -1,79 +1,19 @@
 """The modules that stand in for float layers."""
 
-import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._files import tensors_of, weight_from
+from .._files import weight_from
 from .._products import linear, spmm
 from .._quantize import quantize
 from .._weights import Weight
+from ._stored import Grid, Stored, join, shared_multiplier
 from ._walk import CONVOLUTIONS, is_transposed
 from ._weight_view import WeightView
-
-_ON_HOST = torch.empty(0, device="cpu")
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The int8 grid of static activations."""
-
-    scale: float
-    zero_point: int = 0
-
-    @classmethod
-    def from_tensors(cls, prefix: str, tensors: Mapping[str, Any]) -> "Grid | None":
-        scale = tensors.get(f"{prefix}input_scale")
-        if scale is None:
-            return None
-        zero_point = tensors.get(f"{prefix}input_zero_point", torch.zeros((), device="cpu"))
-        if scale.numel() != 1 or not 0 < scale.item() < torch.inf:
-            raise ValueError(f"{prefix}input_scale is {scale}; expected one positive number")
-        if zero_point.numel() != 1 or zero_point.item() not in range(-128, 128):
-            raise ValueError(f"{prefix}input_zero_point is {zero_point}; expected one int8")
-        return cls(float(scale.item()), int(zero_point.item()))
-
-
-_MULTIPLIERS: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
-
-
-def _shared(multiplier: Tensor | None) -> Tensor | None:
-    """One tensor for equal multipliers, by which the compiler sees that layers read one input."""
-    if multiplier is None or multiplier.is_meta:
-        return multiplier
-    key = (multiplier.device, multiplier.dtype, multiplier.float().cpu().numpy().tobytes())
-    known = _MULTIPLIERS.get(key)
-    if known is None or not torch.equal(known, multiplier):
-        known = _MULTIPLIERS[key] = multiplier
-    return known
-
-
-class Stored:
-    """Holds a packed weight. Tied layers share one, so that they stay tied when they move."""
-
-    def __init__(self, packed: Weight) -> None:
-        self.packed = packed
-
-    def tensors(self) -> dict[str, Tensor]:
-        return tensors_of(self.packed, _ON_HOST)
-
-    def move(self, device: torch.device) -> None:
-        if torch.device(self.packed.device) != device:
-            self.packed = weight_from(self.tensors(), device)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
-        return Stored(self.packed.__deepcopy__(memo))
-
-    def __getstate__(self) -> tuple[dict[str, Tensor], Tensor]:
-        # The device goes as a tensor, so that `torch.load` can map it to another.
-        return self.tensors(), torch.empty(0, device=self.packed.device)
-
-    def __setstate__(self, state: tuple[dict[str, Tensor], Tensor]) -> None:
-        self.packed = weight_from(state[0], state[1].device)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -106,6 +46,8 @@ class PackedLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.stored = stored
+        #: Held by the last layer of a parent, which PyTorch moves and loads after the others.
+        self.siblings: list[Stored] = []
         self.weight_shape = tuple(original.weight.shape)
         self.out_features, self.in_features = stored.packed.shape
         #: The float type that the model takes the weight to have.
@@ -174,22 +116,22 @@ class PackedLayer(nn.Module):
         self.dtype = like.dtype
         self._describe_weight()
         super()._apply(fn, recurse)
-        self.input_multiplier = _shared(self.input_multiplier)
+        self._share()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._describe_weight()
+        join(self.siblings)
+
+    def _share(self) -> None:
+        self.input_multiplier = shared_multiplier(self.input_multiplier)
+        join(self.siblings)
 
     def grid_tensors(self, prefix: str) -> dict[str, Tensor]:
         if self.input_scale is None:
             return {}
-        return {
-            f"{prefix}input_scale": _ON_HOST.new_tensor(self.input_scale, dtype=torch.float32),
-            f"{prefix}input_zero_point": _ON_HOST.new_tensor(
-                self.input_zero_point, dtype=torch.int8
-            ),
-        }
+        return Grid(self.input_scale, self.input_zero_point).tensors(prefix)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for key, tensor in self.stored.tensors().items():
@@ -225,7 +167,7 @@ class PackedLayer(nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        self.input_multiplier = _shared(self.input_multiplier)
+        self._share()
 
     def _adopt(self, packed: Weight, prefix: str, state_dict: Mapping[str, Any]) -> None:
         """Takes a loaded weight, and makes room for what it was converted with."""
@@ -317,6 +259,22 @@ def packed_layer(
     elif isinstance(original, PackedLayer):
         kind = type(original)
     return kind(original, stored, bias, grid, multiplier)
+
+
+def join_siblings(model: nn.Module) -> None:
+    """Layers side by side, such as q, k and v, are likely to read one input."""
+    families = [
+        [child for child in parent.children() if isinstance(child, PackedLayer)]
+        for parent in model.modules()
+        if not isinstance(parent, nn.Sequential | nn.ModuleList)
+    ]
+    uses = Counter(layer.stored for family in families for layer in family)
+    for family in families:
+        for layer in family:
+            layer.siblings = []
+        if len(untied := [layer.stored for layer in family if uses[layer.stored] == 1]) > 1:
+            family[-1].siblings = untied
+            join(untied)
 
 
 def describe(layer: PackedLayer) -> str:

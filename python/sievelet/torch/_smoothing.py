@@ -10,7 +10,7 @@ from torch.func import functional_call
 from .._quantize import dequantize, quantize
 from ._calibration import Statistics
 from ._dataflow import Source
-from ._layers import Grid
+from ._stored import Grid
 
 _STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 #: Each strength is tried on about this many rows of each weight.
