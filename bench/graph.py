@@ -143,11 +143,13 @@ def box_head() -> Table:
     return table
 
 
-def feed_forward_graph(sample: Tensor) -> tuple[sv.Graph, Tensor]:
-    """BERT-base's block with static scales, and its float result for `sample`."""
-    up, down = (
-        nn.Linear(*size).half().requires_grad_(False) for size in ((768, 3072), (3072, 768))
-    )
+def bert_layers() -> list[nn.Linear]:
+    return [nn.Linear(*size).half().requires_grad_(False) for size in ((768, 3072), (3072, 768))]
+
+
+def int8_block(sample: Tensor) -> tuple[sv.Graph, Tensor]:
+    """The block with static scales, and its float result for `sample`."""
+    up, down = bert_layers()
     hidden = nn.functional.gelu(up(sample))
     g = sv.Graph(sample.device)
     x = g.input("x", ["tokens", 768], "float16")
@@ -157,18 +159,29 @@ def feed_forward_graph(sample: Tensor) -> tuple[sv.Graph, Tensor]:
     return g, down(hidden) + sample
 
 
+def sparse_block(sample: Tensor) -> tuple[sv.Graph, Tensor]:
+    up, down = bert_layers()
+    for layer in (up, down):
+        layer.weight *= sv.prune(layer.weight, 0.75, vector=32)
+    g = sv.Graph(sample.device)
+    x = g.input("x", ["tokens", 768], "float16")
+    y = g.gelu(g.linear(x, sv.pack(up.weight), up.bias))
+    g.set_outputs({"y": g.linear(y, sv.pack(down.weight), down.bias) + x})
+    return g, down(nn.functional.gelu(up(sample))) + sample
+
+
 def run_block(graph: sv.Graph, x: Tensor, fuse: bool) -> Tensor:
     y: Tensor = graph.run({"x": x}, fuse=fuse)["y"]
     return y
 
 
-def feed_forward() -> Table:
-    table = Table("An int8 BERT-base feed-forward block with its residual")
+def feed_forward(kind: str, block: Callable[[Tensor], tuple[sv.Graph, Tensor]]) -> Table:
+    table = Table(f"BERT-base's feed-forward block with its residual, {kind}")
     for tokens in (128, 4096):
         sets = []
         nbytes = 2 * 768 * (3072 + 2 * tokens)
         for x in rotate(functools.partial(torch.randn, tokens, 768, dtype=torch.half), nbytes):
-            graph, expected = feed_forward_graph(x)
+            graph, expected = block(x)
             for fuse in (True, False):
                 check(run_block(graph, x, fuse), expected, 0.01)
             sets.append((graph, x))
@@ -182,4 +195,5 @@ def feed_forward() -> Table:
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
     yield box_head()
-    yield feed_forward()
+    yield feed_forward("int8", int8_block)
+    yield feed_forward("float16, 75% sparse in strips of 32", sparse_block)

@@ -115,7 +115,7 @@ void run(const Graph& graph, nb::handle framework, const nb::list& arrays, nb::l
     outputs[index] = view;
   }
   // Asking for the same size each time lets the framework hand back the same block.
-  Context context = call.context(device, workspace.is_none() ? runner->peak_workspace_bytes() : 0);
+  Context context = call.context(device, workspace.is_none() ? runner->usual_workspace_bytes() : 0);
   if (!workspace.is_none()) context.workspace = bytes_of(call, workspace, device);
   const size_t needed = runner->prepare(outputs, context.workspace);
   if (workspace.is_none() && needed > context.workspace.size()) {

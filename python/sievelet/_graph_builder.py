@@ -56,6 +56,15 @@ def _grid_constant(name: str, given: Any, dtype: str) -> Any:
     return zero_point_on(device, framework, given, dtype)
 
 
+def _check_entries(name: str, shape: Sequence[Dimension], expected: list[Dimension]) -> None:
+    """Axes of one may be there or not, as for `Quantized`."""
+    given, wanted = ([n for n in each if n != 1] for each in (shape, expected))
+    known = all(isinstance(n, int) for n in given + wanted)
+    if known and given != wanted:
+        wish = expected if expected else "one number, or an axis"
+        raise ValueError(f"{name} has shape {list(shape)}; expected {wish}")
+
+
 class Builder:
     """The methods of `Graph` that add a node. Each checks what can be known before a call."""
 
@@ -186,8 +195,11 @@ class Builder:
         inputs: dict[str, Operand] = {"x": x}
         for name, given in (("scale", scale), ("zero_point", zero_point)):
             part = given if isinstance(given, Value) else _grid_constant(name, given, dtype)
-            is_spread = axes and not isinstance(part, int | float)
-            inputs[name] = self.reshape(part, spread) if is_spread else part
+            if isinstance(part, int | float) or (isinstance(part, Value) and not axes):
+                inputs[name] = part
+            else:
+                _check_entries(name, part.shape, [x.shape[i] for i in axes])
+                inputs[name] = self.reshape(part, spread)
         return inputs
 
     def quantize(

@@ -30,7 +30,8 @@ void check_input(const Definition& definition, const Node& node, const View& giv
   if (!fits) fail("the array has shape ", given.shape, "; expected ", describe(node.shape));
 }
 
-Shape reshaped(const Definition& definition, const Node& node, std::span<const View> views) {
+Shape reshaped(const Definition& definition, ValueId result, std::span<const View> views) {
+  const Node& node = definition.producer(result);
   const Shape& source = views[node.inputs[0]].shape;
   Shape shape;
   int open = -1;
@@ -43,9 +44,7 @@ Shape reshaped(const Definition& definition, const Node& node, std::span<const V
   if (open >= 0 && shape.elements() > 0) {
     shape[open] = source.elements() / shape.elements();
   } else if (open >= 0) {  // an empty array does not tell, but the symbols may
-    const ValueId self =
-        definition.first_result(static_cast<int>(&node - definition.nodes().data()));
-    const Dimension& known = definition[self].shape[open];
+    const Dimension& known = definition[result].shape[open];
     shape[open] = known.symbol.empty() ? std::max<int64_t>(known.extent, 0)
                                        : extent_of(*definition.binding_of(known.symbol), views);
   }
@@ -81,7 +80,7 @@ void settle_shapes(const Definition& definition, int index, std::span<View> view
     for (const int axis : node.axes) groups[axis] = x[axis];
     if (!node.symmetric) results[2].shape = groups;
   } else if (node.op == Operator::reshape) {
-    shape = reshaped(definition, node, views);
+    shape = reshaped(definition, first, views);
   } else if (node.op == Operator::slice) {
     if (node.end > x[node.axis]) {
       fail("x has shape ", x, "; expected at least ", node.end, " along axis ", node.axis);

@@ -151,6 +151,10 @@ class Fusion {
     return join('%', value, " has another reader");
   }
 
+  [[nodiscard]] std::string refusal(ValueId value, const std::string& reason) const {
+    return join("does not join ", definition_.describe(definition_[value].node), ": ", reason);
+  }
+
   /// The product or pass that ends in `value`.
   Kernel* chain_of(ValueId value) {
     if (kernel_of_[value] < 0) return nullptr;
@@ -243,7 +247,7 @@ class Fusion {
       const ValueId value = inputs_[node][place];
       if (kernel_of_[value] < 0) continue;
       const Kernel* kernel = chain_of(value);
-      auto reason = kernel == nullptr ? "it takes no steps" : reason_to_store(value);
+      auto reason = kernel == nullptr ? "that has no epilogue" : reason_to_store(value);
       std::vector<std::string> notes;
       if (!reason && join_gate(node, place, notes)) return;
       if (!reason) {
@@ -257,8 +261,7 @@ class Fusion {
         if (link) reason = longer.epilogue.refusal(link->step, rank);
         if (!reason) return finish_with(std::move(longer), node, link);
       }
-      refusals.push_back(
-          join("does not join ", definition_.describe(definition_[value].node), ": ", *reason));
+      refusals.push_back(refusal(value, *reason));
     }
     refusals.erase(std::unique(refusals.begin(), refusals.end()), refusals.end());
     const Kernel pass{.x = parts_of(definition_, inputs_[node][places[0]]),
@@ -274,6 +277,10 @@ class Fusion {
     if (node.op == Operator::linear) {
       kernel.weight = definition_.weights()[node.weight];
       kernel.bias = node.inputs[1];
+    }
+    const bool reduces = node.op == Operator::quantize_dynamic || node.op == Operator::softmax;
+    if (fuse_ && reduces && chain_of(node.inputs[0]) != nullptr) {
+      kernel.notes = {refusal(node.inputs[0], "it must see all of its input first")};
     }
     finish_with(std::move(kernel), index);
   }

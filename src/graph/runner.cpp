@@ -19,6 +19,10 @@ alignas(Regions::alignment) std::byte nowhere[Regions::alignment];
 /// Each feature's tokens start at a multiple of this many, as the sparse kernels read them.
 constexpr int64_t token_padding = 16;
 
+/// A call that needs more takes far longer than planning it twice, and should not burden later
+/// ones.
+constexpr size_t largest_usual_workspace = 64 << 20;
+
 int64_t tokens_in(const Shape& shape) { return leading(shape, -1).elements(); }
 
 bool is_row_major(const View& view) {
@@ -119,7 +123,7 @@ std::span<View> Runner::results_of(int node) {
 size_t Runner::prepare(std::span<const View> outputs, std::span<std::byte> workspace) {
   check_outputs(outputs, workspace);
   const size_t bytes = lay_out(outputs, workspace, false);
-  peak_bytes_ = std::max(peak_bytes_, bytes);
+  if (bytes <= largest_usual_workspace) usual_bytes_ = std::max(usual_bytes_, bytes);
   return bytes;
 }
 

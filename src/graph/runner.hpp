@@ -27,8 +27,8 @@ class Runner {
   /// After `bind`: each kernel's plan.
   std::vector<std::string> plans();
 
-  /// The most that `prepare` has ever returned.
-  [[nodiscard]] size_t peak_workspace_bytes() const { return peak_bytes_; }
+  /// What has been enough for all earlier calls, but for very large ones.
+  [[nodiscard]] size_t usual_workspace_bytes() const { return usual_bytes_; }
 
  private:
   /// A kernel's arguments in this call.
@@ -70,7 +70,7 @@ class Runner {
   std::span<std::byte> workspace_;      ///< from its first aligned byte
   Regions regions_;
   bool covers_smaller_ = false;
-  size_t peak_bytes_ = 0;
+  size_t usual_bytes_ = 0;
 };
 
 /// Sets the shapes of a node's results from those of its inputs. `views` has each value's.
