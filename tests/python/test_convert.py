@@ -145,6 +145,44 @@ def test_a_norm_with_other_readers_is_not_rescaled(device, activations, is_resid
     assert error(model(x), expected) < 0.02
 
 
+class Branches(nn.Module):
+    """Two layers behind one norm, two behind one layer, and a second norm that may be tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.last = nn.LayerNorm(128), nn.LayerNorm(128)
+        self.a, self.b, self.c, self.d = (nn.Linear(128, 128) for _ in range(4))
+
+    def forward(self, x):
+        x = self.norm(x)
+        hidden = self.a(x).relu()
+        return self.last(self.b(x) + self.c(hidden) + self.d(hidden))
+
+
+@pytest.mark.parametrize(
+    "hazard", ["none", "tied", "skipped", "converted", "compiled", "inference"]
+)
+def test_smoothing_and_reordering_keep_the_function(hazard):
+    torch.manual_seed(0)
+    with torch.inference_mode(hazard == "inference"):
+        model, x = with_outliers(Branches()), torch.randn(64, 128)
+    if hazard == "tied":
+        model.last.weight, model.b.bias = model.norm.weight, model.a.bias
+    expected = torch.no_grad()(model)(x)
+    if hazard == "converted":
+        convert(model, skip=["a", "c"])
+    if hazard == "compiled":
+        model.compile(backend="eager")
+    # So slight a sparsity removes nothing, but has the rows reordered.
+    options = {"sparsity": {"a": 0.001}, "skip": ["b", "d"] if hazard == "skipped" else []}
+    with torch.inference_mode(hazard == "inference"):
+        _, report = convert(model, calibration=[x], smoothing=0.5, **options)
+    is_free = hazard in ("none", "compiled", "inference")
+    assert ("rows reordered" in report["a"].notes) == is_free
+    assert ("smoothed in the norm, strength 0.5" in report["a"].notes) == is_free
+    assert error(torch.no_grad()(model.forward)(x), expected) < 0.03
+
+
 def test_static_grids_hold_every_batch_but_not_padding(device):
     class Masked(nn.Module):
         def __init__(self):

@@ -53,7 +53,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.eval()
         for encoder in nesting:
             encoder.use_nested_tensor = False
-        yield
+        # Compiled code would not call the hooks that watch the layers.
+        is_compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m, _ in modes)
+        with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
+            yield
     finally:
         for module, training in modes:
             module.training = training

@@ -100,7 +100,7 @@ def load(
     device = torch.empty(0, device=device).device
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {device}; expected a CPU or CUDA one")
-    with torch.device("cpu"), Edits(model) as edits:
+    with torch.inference_mode(False), torch.device("cpu"), Edits(model) as edits:
         entries = _read(path, model, device, progress)
         try:
             _Filler(edits, entries, device).fill()
@@ -128,7 +128,7 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     if not isinstance(entries, dict):
         raise ValueError(f"{path} holds a {type(entries).__name__}; expected a model's tensors")
     version = entries.get(_VERSION_KEY)
-    if version is not None and (not isinstance(version, Tensor) or version.tolist() != _VERSION):
+    if version is not None and not (isinstance(version, Tensor) and version.eq(_VERSION).all()):
         raise ValueError(f"{path} is of model format {version}; this release reads {_VERSION}")
     return entries
 

@@ -58,7 +58,7 @@ def convert(
         progress=progress,
     )
     batches = [] if calibration is None else batches_of(calibration)
-    with Edits(model) as edits, torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), Edits(model) as edits:
         report = _convert(edits, options, batches)
     if not any(row.converted for row in report):
         warnings.warn("convert changed no layer; the report says why", stacklevel=2)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._calibration import by_token, evaluating, first_argument, run
+from ._edits import write
+from ._layers import PackedLayer
 from ._walk import Layer, has_plain_weight, matrix_of
 
 #: Functions that treat every channel alike and on its own.
@@ -91,14 +93,21 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
         super().__init__()
+        owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+        #: Modules whose parameters can change without changing another module.
+        self.untied = {
+            module
+            for module in model.modules()
+            if all(owners[id(p)] == 1 for p in module.parameters(recurse=False))
+        }
         self.layer_of = {module: layer for layer in layers for module in layer.modules}
         self.weights = {id(m._parameters.get("weight")): one for m, one in self.layer_of.items()}
         self.values: Any = WeakIdKeyDictionary()
         self.inputs: dict[Layer, list[_Value]] = defaultdict(list)
         self.tokens: dict[Layer, int] = {}
-        self.norm_calls: dict[nn.Module, int] = defaultdict(int)
+        self.calls: dict[nn.Module, int] = defaultdict(int)
         self.weight_readers: dict[Layer, str] = {}
         #: Layers whose output is used in a way that depends on the order of its channels.
         self.ordered: set[Layer] = set()
@@ -151,18 +160,24 @@ class _Tracer(TorchFunctionMode):
         self.inputs[layer].append(value)
         self.tokens[layer] = by_token(module, x).shape[:-1].numel()
 
+    def before_packed(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """A layer that is converted already reads its input where PyTorch does not see it."""
+        value = self.value(first_argument(args, kwargs))
+        value.is_used = True
+        self.ordered |= value.writers
+
     def after_layer(self, module: nn.Module, args: Any, y: Tensor) -> None:
         self.value(y).writers = frozenset([self.layer_of[module]])
         self.is_paused = False
 
-    def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
+    def after_module(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if self.is_paused:
             return
         self.is_paused = True
-        if _is_norm(module) and isinstance(result, Tensor) and len(args) == 1:
-            self.norm_calls[module] += 1
+        self.calls[module] += 1
+        if _is_norm(module) and module in self.untied and isinstance(result, Tensor) and args:
             x = args[0]
-            if isinstance(x, Tensor) and x.shape == result.shape:
+            if len(args) == 1 and not kwargs and isinstance(x, Tensor) and x.shape == result.shape:
                 few = x[(slice(2),) * (x.dim() - 1)].clone()
                 self.values[result] = None  # what the norm did with it inside is no use of it
                 self.value(result).norm = (module, few)
@@ -182,7 +197,7 @@ class _Tracer(TorchFunctionMode):
         for source in sources.values():
             value = self.inputs[source.layers[0]][0]
             is_private = source.called_once and not value.is_used and value.readers == source.layers
-            if is_private and value.norm is not None and self.norm_calls[value.norm[0]] == 1:
+            if is_private and value.norm is not None and self.calls[value.norm[0]] == 1:
                 source.norm, source.norm_input = value.norm
         return list(sources.values())
 
@@ -203,6 +218,7 @@ class _Tracer(TorchFunctionMode):
             is_simple = all(
                 len(self.inputs[layer]) == len(layer.modules) == 1
                 and has_plain_weight(layer.modules[0])
+                and layer.modules[0] in self.untied
                 and layer not in self.weight_readers
                 and layer.is_convolution == writers[0].is_convolution
                 for layer in members
@@ -214,15 +230,19 @@ class _Tracer(TorchFunctionMode):
 
 def trace(model: nn.Module, layers: Sequence[Layer], batch: Any) -> Flow:
     """Runs the model on `batch`. Each of `layers` is in exactly one source of the result."""
-    tracer = _Tracer(layers)
+    tracer = _Tracer(model, layers)
     with contextlib.ExitStack() as stack, torch.no_grad(), evaluating(model):
         for module in model.modules():
             if module in tracer.layer_of:
                 before = module.register_forward_pre_hook(tracer.before_layer, with_kwargs=True)
                 stack.enter_context(before)
                 stack.enter_context(module.register_forward_hook(tracer.after_layer, prepend=True))
+            elif isinstance(module, PackedLayer):
+                before = module.register_forward_pre_hook(tracer.before_packed, with_kwargs=True)
+                stack.enter_context(before)
             elif not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(tracer.after_module))
+                after = module.register_forward_hook(tracer.after_module, with_kwargs=True)
+                stack.enter_context(after)
         with tracer:
             result = run(model, batch)
     for tensor in _tensors_in(result):
@@ -236,6 +256,6 @@ def reorder(chain: Chain, order: Tensor) -> None:
     for layer in chain.writers:
         for rows in (matrix_of(layer.modules[0]), layer.modules[0].bias):
             if rows is not None:
-                rows.detach().copy_(rows.detach()[order.to(rows.device)])
+                write(rows.detach(), rows.detach()[order.to(rows.device)])
     for layer in chain.readers:
-        layer.matrix.copy_(layer.matrix[:, order.to(layer.matrix.device)])
+        write(layer.matrix, layer.matrix[:, order.to(layer.matrix.device)])

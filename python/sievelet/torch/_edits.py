@@ -32,6 +32,12 @@ def _inherit(new: nn.Module, old: nn.Module) -> None:
         setattr(new, name, hooks if len(kept) == len(hooks) else type(hooks)(kept))
 
 
+def write(tensor: Tensor, values: Tensor) -> None:
+    """Changes any parameter in place, even one that was made in inference mode."""
+    with torch.inference_mode():
+        tensor.copy_(values)
+
+
 def _move(parameter: Tensor, device: torch.device) -> None:
     parameter.data = parameter.data.to(device)
 
@@ -93,8 +99,8 @@ class Edits:
         self._index(new)
 
     def overwrite(self, tensor: Tensor, values: Tensor) -> None:
-        self.on_failure(partial(tensor.detach().copy_, tensor.detach().clone()))
-        tensor.detach().copy_(values)
+        self.on_failure(partial(write, tensor, tensor.detach().clone()))
+        write(tensor, values)
 
     def park(self, replaced: nn.Module) -> None:
         """Frees the GPU memory of a replaced layer, which waits on the host in case of failure."""
