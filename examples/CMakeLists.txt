@@ -7,3 +7,6 @@ endif()
 
 add_executable(box_head box_head.cpp)
 target_link_libraries(box_head PRIVATE sievelet::sievelet)
+
+add_executable(run_graph run_graph.cpp)
+target_link_libraries(run_graph PRIVATE sievelet::sievelet)

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "sievelet/graph.hpp"
 #include "sievelet/weight.hpp"
 
 namespace sievelet {
@@ -18,6 +19,7 @@ struct Checkpoint {
 /// stays until the new one is whole, and what is used twice is stored once. Synchronous.
 void save(const std::filesystem::path& path, const Weight& weight);
 void save(const std::filesystem::path& path, const Checkpoint& checkpoint);
+void save(const std::filesystem::path& path, const Graph& graph);
 
 /// Reads what `save` wrote, and packs it for `device`: `load<Weight>(path)`. A file that is
 /// damaged, of a newer format or of another kind is refused. Synchronous.
@@ -28,5 +30,7 @@ template <>
 Weight load(const std::filesystem::path& path, Device device);
 template <>
 Checkpoint load(const std::filesystem::path& path, Device device);
+template <>
+Graph load(const std::filesystem::path& path, Device device);
 
 }  // namespace sievelet

@@ -7,7 +7,7 @@
 #include "device/facts.hpp"
 #include "formats/json.hpp"
 #include "sievelet/store.hpp"
-#include "store/archive.hpp"
+#include "store/graph_file.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -104,13 +104,18 @@ void bind_files(nb::module_& module) {
   module.def("weight_from_parts", weight_from_parts);
   module.def("save_weight", nb::overload_cast<const Path&, const Weight&>(save),
              nb::call_guard<nb::gil_scoped_release>());
+  module.def("save_graph", nb::overload_cast<const Path&, const Graph&>(save),
+             nb::call_guard<nb::gil_scoped_release>());
   module.def("save_checkpoint", save_checkpoint);
   nb::class_<ArchiveReader>(module, "Archive")
       .def(nb::init<const Path&>())
       .def_prop_ro("kind", [](const ArchiveReader& archive) { return name_of(archive.kind()); })
       .def_prop_ro("entries", entries_of)
       .def("read_weight", read_weight)
-      .def("read_array", read_array);
+      .def("read_array", read_array)
+      .def("read_graph", [](const ArchiveReader& archive, std::string_view device) {
+        return without_gil([&] { return store::read_graph(archive, device_named(device)); });
+      });
 }
 
 }  // namespace sievelet::python

@@ -6,6 +6,7 @@ from typing import Any
 from . import _native
 from ._arguments import Array, PathLike, check_path
 from ._frameworks import NUMPY, Framework, Torch, device_name, framework_of
+from ._graph import Graph
 from ._weights import Weight
 
 
@@ -23,8 +24,8 @@ def weight_from(tensors: Mapping[str, Array], device: Any = None) -> Weight:
     return Weight(*_native.weight_from_parts(framework, dict(tensors), name), framework)
 
 
-def save(path: PathLike, obj: Weight | Mapping[str, Any]) -> None:
-    """Writes a `Weight`, or a dict of weights and arrays, as one safetensors file.
+def save(path: PathLike, obj: Weight | Mapping[str, Any] | Graph) -> None:
+    """Writes a `Weight`, a dict of weights and arrays, or a `Graph`, as one safetensors file.
 
     Any device and every later release can load it. The old file stays until the new one is whole,
     and what is used twice is stored once.
@@ -32,10 +33,12 @@ def save(path: PathLike, obj: Weight | Mapping[str, Any]) -> None:
     check_path(path)
     if isinstance(obj, Weight):
         _native.save_weight(path, obj._packed)
+    elif isinstance(obj, Graph):
+        _native.save_graph(path, obj._graph)
     elif isinstance(obj, Mapping):
         _native.save_checkpoint(NUMPY, path, dict(_native_item(*item) for item in obj.items()))
     else:
-        raise TypeError(f"obj is a {type(obj).__name__}; expected a Weight or a dict")
+        raise TypeError(f"obj is a {type(obj).__name__}; expected a Weight, a dict or a Graph")
 
 
 def _native_item(name: Any, value: Any) -> tuple[str, Any]:
@@ -59,6 +62,8 @@ def load(path: PathLike, device: Any = None) -> Any:
     framework = Torch() if type(device).__module__ == "torch" else NUMPY
     name = device_name(framework, "cpu" if device is None else device)
     archive = _native.Archive(path)
+    if archive.kind == "graph":
+        return Graph._wrapping(archive.read_graph(name))
     entries = _read_entries(archive, framework, name)
     return entries.popitem()[1] if archive.kind == "weight" else entries
 

@@ -1,5 +1,6 @@
 #include "formats/file.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,11 +21,30 @@ using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
   fail(path.string(), ": cannot be ", verb, ": ", std::strerror(cause));
 }
 
-File open(const fs::path& path, const char* mode) {
+void check_name(const fs::path& path) {
   if (path.native().find('\0') != std::string::npos) {
     fail("path holds a null character; expected a file's name");
   }
+}
+
+File open(const fs::path& path, const char* mode) {
+  check_name(path);
   return {std::fopen(path.c_str(), mode), std::fclose};
+}
+
+constexpr const char* descriptors = "/proc/self/fd/";
+
+/// A file that leaves nothing behind if the process is killed; null where there can be none.
+File open_nameless(const fs::path& folder) {
+  const int descriptor = access(descriptors, X_OK) == 0
+                             ? ::open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666)
+                             : -1;
+  return {descriptor < 0 ? nullptr : fdopen(descriptor, "wb"), std::fclose};
+}
+
+bool give_name(const File& file, const fs::path& name) {
+  const std::string link = join(descriptors, fileno(file.get()));
+  return linkat(AT_FDCWD, link.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
 }
 
 /// `path` is the name for messages.
@@ -75,21 +95,25 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> bytes) const {
 }
 
 void write_file(const fs::path& path, const std::function<void(const Sink&)>& produce) {
+  check_name(path);
   std::error_code ignored;
   const fs::file_status old = fs::status(path, ignored);
   if (fs::exists(old) && !fs::is_regular_file(old)) {  // a pipe or a device cannot be replaced
     return fill(open(path, "wbe"), path, produce);
   }
   static std::atomic<int> drafts = 0;
-  const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+  const fs::path target = fs::exists(old) ? fs::canonical(path) : fs::absolute(path, ignored);
   // Cut short, so that the longest name that a folder takes still leaves room for the ending.
   const std::string stem = target.filename().string().substr(0, 200);
   const fs::path draft = target.parent_path() / join(stem, ".", getpid(), ".", drafts++, ".part");
-  const File file = open(draft, "wbe");
+  File file = open_nameless(target.parent_path());
+  const bool is_nameless = file != nullptr;
+  if (!is_nameless) file = open(draft, "wbe");
   try {
-    if (file && fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
+    if (file && fs::exists(old)) fchmod(fileno(file.get()), static_cast<mode_t>(old.permissions()));
     fill(file, path, produce);
-    if (fsync(fileno(file.get())) != 0 || std::rename(draft.c_str(), target.c_str()) != 0) {
+    if (fsync(fileno(file.get())) != 0 || (is_nameless && !give_name(file, draft)) ||
+        std::rename(draft.c_str(), target.c_str()) != 0) {
       refuse(path, "written");
     }
   } catch (...) {

@@ -41,9 +41,10 @@ size_t ArchiveWriter::add_entry(Entry entry) {
 }
 
 size_t ArchiveWriter::add(const std::string& name, const Weight& weight) {
-  const auto [known, is_new] = weights_.try_emplace(&weight.packed());
-  if (!is_new) return add_entry({name, true, known->second});
-  known->second = entries_[add(name, parts_of(weight))].stored;
+  const auto [known, is_new] = weights_.try_emplace(&weight.packed(), weight, "");
+  std::string& stored = known->second.second;
+  if (!is_new) return add_entry({name, true, stored});
+  stored = entries_[add(name, parts_of(weight))].stored;
   return entries_.size() - 1;
 }
 

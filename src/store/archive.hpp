@@ -57,7 +57,8 @@ class ArchiveWriter {
 
   formats::Safetensors file_;
   std::vector<Entry> entries_;
-  std::map<const Weight::Packed*, std::string> weights_;
+  /// Each is held, so that no other can take its address.
+  std::map<const Weight::Packed*, std::pair<Weight, std::string>> weights_;
   std::map<std::string, std::string> arrays_;  ///< by their address, type, shape and strides
 };
 

@@ -2,7 +2,7 @@
 
 #include "device/facts.hpp"
 #include "formats/json.hpp"
-#include "store/archive.hpp"
+#include "store/graph_file.hpp"
 
 namespace sievelet {
 namespace {
@@ -38,6 +38,10 @@ void save(const std::filesystem::path& path, const Checkpoint& checkpoint) {
   archive.write(path, store::Kind::checkpoint);
 }
 
+void save(const std::filesystem::path& path, const Graph& graph) {
+  store::write_graph(path, graph);
+}
+
 template <>
 Weight load(const std::filesystem::path& path, Device device) {
   const auto archive = open(path, store::Kind::weight, device);
@@ -57,6 +61,11 @@ Checkpoint load(const std::filesystem::path& path, Device device) {
     }
   }
   return checkpoint;
+}
+
+template <>
+Graph load(const std::filesystem::path& path, Device device) {
+  return store::read_graph(open(path, store::Kind::graph, device), device);
 }
 
 }  // namespace sievelet

@@ -186,16 +186,6 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
   }
 }
 
-double WeightParts::density() const {
-  double kept = 0;
-  double all = 0;
-  for (const std::string& prefix : prefixes(has_gate_)) {
-    kept += static_cast<double>(tensors_.at(prefix + "values").shape().elements());
-    all += double(round_up(shape_[0], std::max(vector_, 1))) * double(shape_[1]);
-  }
-  return all == 0 ? 1 : kept / all;
-}
-
 Weight WeightParts::pack(const PackOptions& placement) const {
   if (vector_ != dense_vector) {
     return pack_sparse(dtype_, read_sparse(*this, ""),

@@ -29,8 +29,6 @@ class WeightParts {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int vector() const { return vector_; }
-  [[nodiscard]] bool has_gate() const { return has_gate_; }
-  [[nodiscard]] double density() const;
   [[nodiscard]] const std::map<std::string, formats::Tensor>& tensors() const { return tensors_; }
 
   /// Reads the parts and checks their contents. `placement` gives the device and the buffer.
