@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace sievelet::cli {
 
@@ -44,6 +45,46 @@ struct ExplainCommand {
   std::string dtype = "int8";
   double sparsity = 0;
   int vector = 32;
+
+  void run() const;
+};
+
+struct RunCommand {
+  std::string device = "auto";
+  std::string model;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  bool unfused = false;
+
+  void run() const;
+};
+
+struct InspectCommand {
+  std::string device = "auto";
+  std::string file;
+
+  void run() const;
+};
+
+/// What `prune` and `pack` have in common.
+struct TensorFlags {
+  std::string input;
+  std::string output;
+  std::vector<std::string> only;
+  std::vector<std::string> skip;
+  std::vector<std::string> transposed;
+  std::string vector = "auto";
+};
+
+struct PruneCommand : TensorFlags {
+  double sparsity = 0;
+  bool unaligned = false;
+
+  void run() const;
+};
+
+struct PackCommand : TensorFlags {
+  std::optional<std::string> dtype;
 
   void run() const;
 };

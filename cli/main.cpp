@@ -74,6 +74,56 @@ void add_explain(CLI::App& app, ExplainCommand& explain) {
   flags->add_option("--vector", explain.vector)->capture_default_str();
 }
 
+void add_run(CLI::App& app, RunCommand& run) {
+  CLI::App* flags =
+      add_command(app, "run", "Run a saved graph, or multiply by a saved weight", run);
+  flags->add_option("model", run.model, ".safetensors")->required();
+  flags->add_option("inputs", run.inputs, ".npy, in the graph's order or as NAME=FILE");
+  flags->add_option("-o,--output", run.outputs, "Write an output as .npy; repeat it likewise")
+      ->allow_extra_args(false);
+  flags->add_flag("--unfused", run.unfused, "Run every node alone, for comparison");
+}
+
+void add_inspect(CLI::App& app, InspectCommand& inspect) {
+  add_command(app, "inspect", "Check a safetensors file, and list what it holds", inspect)
+      ->add_option("file", inspect.file, ".safetensors")
+      ->required();
+}
+
+/// `vectors` are the words that `--vector` takes beside the heights.
+template <class Command>
+CLI::App* add_tensor_command(CLI::App& app, const char* name, const char* summary, Command& command,
+                             std::vector<std::string> vectors) {
+  CLI::App* flags = app.add_subcommand(name, summary)->callback([&command] { command.run(); });
+  flags->add_option("input", command.input, ".safetensors, or .npy")->required();
+  flags->add_option("-o,--output", command.output, "May be the input")->required();
+  const auto add_globs = [flags](const char* flag, auto& globs, const char* help) {
+    flags->add_option(flag, globs, help)->type_name("GLOB")->allow_extra_args(false);
+  };
+  add_globs("--only", command.only, "Take these matrices; by default all but embeddings");
+  add_globs("--skip", command.skip, "Leave these as they are");
+  add_globs("--transposed", command.transposed, "These are stored as [K, N], as in GPT-2");
+  for (int height = 1; height <= 128; height *= 2) vectors.push_back(std::to_string(height));
+  flags->add_option("--vector", command.vector, "The height of a strip")
+      ->capture_default_str()
+      ->check(CLI::IsMember(vectors));
+  return flags;
+}
+
+void add_prune(CLI::App& app, PruneCommand& prune) {
+  CLI::App* flags = add_tensor_command(
+      app, "prune", "Zero the smallest column vectors of a file's matrices", prune, {"auto"});
+  flags->add_option("--sparsity", prune.sparsity, "The share to remove, from 0 to 1")->required();
+  flags->add_flag("--unaligned", prune.unaligned, "Leave the columns free, which runs more slowly");
+}
+
+void add_pack(CLI::App& app, PackCommand& pack) {
+  add_tensor_command(app, "pack", "Turn a file's matrices into weights that load can read", pack,
+                     {"auto", "dense"})
+      ->add_option("--dtype", pack.dtype, "By default each keeps its own; int8 quantizes each row")
+      ->check(CLI::IsMember({"int8", "float16", "bfloat16", "float32"}));
+}
+
 int run(int count, char** arguments) {
   CLI::App app("Fused int8 layers, column-vector-sparse layers and non-maximum suppression",
                "sievelet");
@@ -84,10 +134,18 @@ int run(int count, char** arguments) {
   NmsCommand nms;
   SpmmCommand spmm;
   ExplainCommand explain;
+  RunCommand run;
+  InspectCommand inspect;
+  PruneCommand prune;
+  PackCommand pack;
   BenchCommand bench;
   add_nms(app, nms);
   add_spmm(app, spmm);
   add_explain(app, explain);
+  add_run(app, run);
+  add_inspect(app, inspect);
+  add_prune(app, prune);
+  add_pack(app, pack);
   add_command(app, "bench", "Time the three operators on this machine", bench)
       ->add_flag("--json", bench.json, "Print JSON in place of a table");
   CLI11_PARSE(app, count, arguments);

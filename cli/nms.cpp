@@ -7,7 +7,7 @@
 #include "core/checks.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
-#include "formats/text.hpp"
+#include "tensor_files.hpp"
 #include "workbench/inputs.hpp"
 
 namespace sievelet::cli {
@@ -83,7 +83,7 @@ void NmsCommand::run() const {
   for (const int64_t index : kept) lines += std::to_string(index) + '\n';
   if (output.empty()) {
     std::cout << lines;
-  } else if (formats::lower_case(output).ends_with(".npy")) {
+  } else if (is_npy(output)) {
     formats::write_npy(output, {kept.data(), DType::int64, {std::ssize(kept)}});
   } else {
     formats::write_file(output, lines);

@@ -1,0 +1,69 @@
+#include <iostream>
+
+#include "describe.hpp"
+#include "store/archive.hpp"
+#include "tensor_files.hpp"
+#include "workbench/inputs.hpp"
+
+namespace sievelet::cli {
+namespace {
+
+Weight pack_as_int8(const View& matrix, int vector) {
+  const Array floats = workbench::converted(matrix, DType::float32, Device::cpu());
+  const Array values(DType::int8, matrix.shape);
+  const Array scales(DType::float32, {matrix.shape[0], 1});
+  const Array workspace(DType::uint8, {int64_t(quantize_dynamic_workspace(floats))});
+  const Quantized quantized{values, scales};
+  quantize_dynamic({.workspace = workspace.bytes()}, floats, quantized);
+  return pack(quantized, {.vector = vector});
+}
+
+Weight pack_as(const std::optional<std::string>& dtype, const View& matrix, int vector) {
+  if (dtype == "int8") return pack_as_int8(matrix, vector);
+  if (!dtype && matrix.dtype == DType::float64) fail("is float64; expected --dtype, to round it");
+  return pack(matrix, {.vector = vector, .dtype = dtype ? dtype_named(*dtype) : matrix.dtype});
+}
+
+/// Adds the weights of a file that was packed before, and returns its arrays and metadata.
+formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& writer) {
+  const store::ArchiveReader reader(path);
+  reader.expect(store::Kind::checkpoint);
+  store::Loader loader(reader, {});
+  formats::Safetensors rest{.metadata = reader.metadata()};
+  for (const store::Entry& entry : reader.entries()) {
+    if (entry.is_weight) {
+      writer.add(entry.name, loader.weight(entry));
+    } else {
+      rest.tensors[entry.name] = reader.tensor(entry);
+    }
+  }
+  return rest;
+}
+
+}  // namespace
+
+void PackCommand::run() const {
+  if (is_npy(output)) fail("--output is ", output, "; expected a .safetensors file");
+  check_writable(output);
+  store::ArchiveWriter writer;
+  formats::Safetensors file = open_tensors(input);
+  if (store::is_archive(file)) file = carry_over(input, writer);
+  Selection selection(*this, file.tensors);
+  for (const auto& [key, value] : file.metadata) writer.set_metadata(key, value);
+  for (const auto& [name, tensor] : file.tensors) {
+    if (!selection.contains(name)) {
+      writer.add(name, tensor);
+      continue;
+    }
+    selection.process(name, tensor.read(), [&, &name = name](const View& matrix) {
+      const Weight weight = pack_as(dtype, matrix, vector_named(vector));
+      writer.add(name, store::parts_of(weight));
+      return format_of(weight);
+    });
+  }
+  writer.write(output, is_npy(input) ? store::Kind::weight : store::Kind::checkpoint);
+  std::cerr << "packed " << selection.size() << " of " << file.tensors.size() << " tensors into "
+            << output << '\n';
+}
+
+}  // namespace sievelet::cli
