@@ -14,6 +14,7 @@ from ._products import linear, spmm
 from ._quantize import Quantized, dequantize, quantize
 from ._runtime import devices, set_num_threads
 from ._weights import Matrix, Weight, pack, prune, read_matrix
+from .onnx import from_onnx
 
 __version__: str = _native.VERSION
 
@@ -30,6 +31,7 @@ __all__ = [
     "detect",
     "devices",
     "explain",
+    "from_onnx",
     "linear",
     "load",
     "nms",

@@ -1,0 +1,56 @@
+"""The right side of a MatMul as a `Weight`."""
+
+from onnx import NodeProto
+
+from .._arguments import Array
+from .._quantize import Quantized
+from .._weights import Weight, pack
+from ._model import BYTE_TYPES, Model, attribute, inputs_of
+
+
+class Weights:
+    """Packs each matrix once, however many nodes dequantize or transpose it."""
+
+    def __init__(self, model: Model, device: str) -> None:
+        self._model = model
+        self._device = device
+        self._packed: dict[object, Weight | None] = {}
+
+    def _untransposed(self, name: str) -> tuple[str, bool]:
+        """The tensor behind any Transpose, and whether that is `[N, K]` in place of `[K, N]`."""
+        flipped = False
+        while node := self._model.made_by(name, "Transpose", "Identity"):
+            flipped ^= node.op_type == "Transpose" and attribute(node, "perm", [1, 0]) != [0, 1]
+            name = node.input[0]
+        return name, flipped
+
+    def floats(self, name: str) -> Weight:
+        name, flipped = key = self._untransposed(name)
+        if (weight := self._packed.get(key)) is None:
+            weight = self._packed[key] = pack(self._matrix(name, flipped), device=self._device)
+        return weight
+
+    def integers(self, name: str) -> Weight | None:
+        """None unless it is dequantized from bytes, with one grid for the whole or for each N."""
+        name, flipped = self._untransposed(name)
+        node = self._model.made_by(name, "DequantizeLinear")
+        if node is None or attribute(node, "block_size", 0):
+            return None
+        key = (*inputs_of(node, 3), attribute(node, "axis", 1) % 2, flipped)
+        if key not in self._packed:
+            self._packed[key] = self._pack_integers(node, flipped)
+        return self._packed[key]
+
+    def _pack_integers(self, node: NodeProto, flipped: bool) -> Weight | None:
+        values = self._matrix(node.input[0], flipped)
+        grid = [self._model.constant(name).reshape(-1) for name in node.input[1:] if name]
+        along_depth = attribute(node, "axis", 1) % 2 == int(flipped)
+        if values.dtype.name not in BYTE_TYPES or (along_depth and any(p.size > 1 for p in grid)):
+            return None
+        return pack(Quantized(values, *grid, axis=0), device=self._device)
+
+    def _matrix(self, name: str, flipped: bool) -> Array:
+        values = self._model.constant(name)
+        if values.ndim != 2:
+            raise ValueError(f"{name!r} has shape {list(values.shape)}; expected a matrix")
+        return values if flipped else values.T
