@@ -115,6 +115,20 @@ def test_any_instance_can_be_filled(tmp_path, target):
     assert attention.q_proj.input_multiplier is attention.k_proj.input_multiplier is not None
 
 
+def test_caches_need_not_match(tmp_path):
+    model, _ = convert(mlp())
+    model.register_buffer("grown", torch.arange(5), persistent=False)
+    model.register_buffer("dropped", torch.arange(5), persistent=False)
+    sv.torch.save(model, tmp_path)
+    with torch.device("meta"):
+        empty = mlp()
+        empty.register_buffer("grown", torch.arange(2), persistent=False)
+        empty.table = torch.ones(2)
+    with pytest.warns(UserWarning, match="table: not a buffer"):
+        sv.torch.load(empty, tmp_path)
+    assert empty.grown.tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_file_of_weights_packed_without_their_model(tmp_path):
     model, x = nn.Sequential(nn.Embedding(8, 128), *mlp()), torch.arange(8)
     state = model.state_dict()
