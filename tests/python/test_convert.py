@@ -34,6 +34,18 @@ def test_a_layer_is_exactly_the_library_call(device):
     assert "2 of 2 layers converted" in str(report)
 
 
+@pytest.mark.parametrize("options", [{}, {"weights": "float16", "sparsity": 0.5}])
+def test_parameters_mapped_at_odd_addresses(options):
+    model, x = mlp(), torch.randn(64, 128)
+    expected = convert(mlp(), calibration=[x], method="magnitude", **options)[0](x)
+    for parameter in model.parameters():
+        memory = bytearray(b"x" + parameter.detach().numpy().tobytes())
+        parameter.data = torch.frombuffer(memory, dtype=torch.float32, offset=1).view_as(parameter)
+    assert (
+        error(convert(model, calibration=[x], method="magnitude", **options)[0](x), expected) < 0.01
+    )
+
+
 def test_a_lone_layer_comes_back_converted():
     layer, report = convert(nn.Linear(8, 4))
     assert report[0].converted

@@ -28,6 +28,13 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError("a converted layer has no gradient; train the model before converting")
 
 
+def _as_bias(bias: Tensor | None) -> nn.Parameter | None:
+    """The same parameter where it will do, so that its ties hold."""
+    if bias is not None and bias.data_ptr() % bias.element_size():
+        bias = bias.detach().clone()  # a mapped checkpoint may start its floats at any byte
+    return bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+
+
 class PackedLayer(nn.Module):
     """What the linear layer and the convolution have in common."""
 
@@ -52,8 +59,7 @@ class PackedLayer(nn.Module):
         self.out_features, self.in_features = stored.packed.shape
         #: The float type that the model takes the weight to have.
         self.dtype: torch.dtype = original.weight.dtype
-        is_plain = bias is not None and not isinstance(bias, nn.Parameter)
-        self.register_parameter("bias", nn.Parameter(bias) if is_plain else bias)  # type: ignore
+        self.register_parameter("bias", _as_bias(bias))
         self.register_buffer("input_multiplier", multiplier)
         self._set_grid(grid)
         self._describe_weight()
@@ -167,6 +173,7 @@ class PackedLayer(nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self.bias = _as_bias(self.bias)
         self._share()
 
     def _adopt(self, packed: Weight, prefix: str, state_dict: Mapping[str, Any]) -> None:
