@@ -28,6 +28,12 @@ def rng():
     return np.random.default_rng(20240607)
 
 
+@pytest.fixture
+def fresh_compiler():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real inputs and known answers, which is not part of the repository."""

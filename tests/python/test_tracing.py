@@ -12,11 +12,7 @@ from torch.utils._pytree import tree_map_only
 import sievelet as sv
 from support import crowded_boxes, on
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.manual_seed(0)
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def dense(device, rows=24, depth=40, **options):

@@ -144,7 +144,9 @@ def _label(node: Node) -> str:
     """The path of the module that made the call, or else the node's name."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     names = re.findall(r"\w+", paths[-1]) if paths else []
-    return ".".join(name for name in names[2:] if name != "_modules") or node.name
+    return (
+        ".".join(name for name in names[2:] if name not in ("_modules", "_orig_mod")) or node.name
+    )
 
 
 def layers_of(graph: Graph) -> list[Layer]:

@@ -1,0 +1,144 @@
+"""`torch.compile(backend="sievelet")` as users call it, and on the models of `transformers`."""
+
+import logging
+import unittest
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import sievelet as sv
+import transformers
+from compiling import Fused, awkward_tokens, quantized_after_a_kernel
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+#: The first has sizes unlike each other and the model's, or PyTorch would take them to stay equal.
+SIZES = [(batch, length) for length in range(13, 3, -1) for batch in range(11, 1, -1)]
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.up, self.down = norm, nn.Linear(32, 48), nn.Linear(48, 32)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+def converted(model, device, **options):
+    return sv.torch.convert(model.to(device).eval(), min_speedup=0, progress=False, **options)[0]
+
+
+def assert_near(got, expected, share=0.02):
+    """A rounding less before a quantizer moves a few values by a step."""
+    assert got.shape == expected.shape
+    assert (got - expected).float().norm() <= share * expected.float().norm()
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_a_hundred_sizes_take_one_compilation(device, mode):
+    calibration = [torch.randn(64, 32, device=device)]
+    model = converted(
+        Block(nn.LayerNorm(32)), device, activations="static", calibration=calibration
+    )
+    compiled = torch.compile(model, backend="sievelet", fullgraph=True, dynamic=True, mode=mode)
+    compiled(torch.randn(*SIZES[0], 32, device=device))
+    counters.clear()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in SIZES * 3 if mode else SIZES:  # to warm up, record and replay
+            x = torch.randn(*size, 32, device=device)
+            assert_near(compiled(x), model(x))
+    assert device == "cpu" or not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_repeated_layers_share_code_and_never_weights(device, mode):
+    x = torch.randn(5, 32, device=device)
+    for _ in range(2):  # the second time from Inductor's cache
+        torch.compiler.reset()
+        counters.clear()
+        layers = [converted(Block(nn.Identity()), device) for _ in range(12)]
+        expected = [layer(x) for layer in layers]
+        for layer in layers:
+            layer.compile(backend="sievelet", fullgraph=True, mode=mode)
+        for layer, result in [*zip(layers, expected, strict=True)] * 3:
+            assert_near(layer(x), result)
+        assert counters["stats"]["unique_graphs"] == 1
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
+
+    layers[0].load_state_dict(layers[1].state_dict())
+    assert_near(layers[0](x), expected[1])
+
+
+def test_options_reach_inductor_and_the_log_says_what_was_fused():
+    model, x, seen = converted(Block(nn.Identity()), "cpu"), torch.randn(5, 32), []
+    options = {"post_grad_custom_pre_pass": seen.append}
+    with unittest.TestCase().assertLogs("sievelet", logging.INFO) as logs:
+        assert_near(torch.compile(model, backend="sievelet", options=options)(x), model(x))
+    assert len(seen) == 1
+    assert sv.torch.explain(model, x) in logs.output[0]
+
+
+@pytest.mark.gpu
+def test_generated_quantizing_is_exact():
+    run, x = quantized_after_a_kernel("cuda"), awkward_tokens("cuda")
+    got = torch.compile(run, backend="sievelet", fullgraph=True)(x)
+    torch.testing.assert_close(got, run(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_explain_names_each_layer_and_what_ends_its_chain():
+    model = converted(nn.Sequential(Block(nn.Identity()), nn.Softmax(-1)), "cpu")
+    expected = """\
+0.up: [48, 32] int8 dense
+  fused: gelu
+  ends: another product reads the result
+0.down: [32, 48] int8 dense
+  fused: add
+  ends: the result has 2 readers: amax, sub"""
+    for each in (model, torch.compile(model, backend="sievelet")):
+        assert sv.torch.explain(each, torch.randn(5, 32)) == expected
+    assert sv.torch.explain(torch.relu, torch.randn(5)) == "no products"
+    with pytest.raises(TypeError, match="model is a str"):
+        sv.torch.explain("model")
+
+
+SMALL = {"vocab_size": 50, "hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+MODELS = {
+    "bert": ({"intermediate_size": 256}, ["one product for 3 layers", "fused: gelu", "fused: add"]),
+    "llama": ({"intermediate_size": 256}, ["one product for 3 layers", "one gated product with"]),
+    "gpt2": ({}, ["fused: gelu", "fused: add"]),
+}
+
+
+def hidden_states(kind, device, dtype=torch.float32):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind][0])
+    model = converted(transformers.AutoModel.from_config(config).to(dtype), device)
+    return lambda ids: model(ids).last_hidden_state
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@torch.no_grad()
+def test_transformers_fuse_and_take_any_size(kind):
+    run = hidden_states(kind, "cpu")
+    fused = Fused(run, dynamic=True, generates_quantizing=True)
+    for size in SIZES:
+        ids = torch.randint(50, size)
+        assert_near(fused.compiled(ids), run(ids))
+    assert fused.graphs == 1
+    assert all(note in fused.notes for note in MODELS[kind][1]), fused.notes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", MODELS)
+def test_transformers_compile_with_gradients_left_on(kind):
+    run = hidden_states(kind, "cuda", torch.float16)
+    compiled = torch.compile(run, backend="sievelet", fullgraph=True, dynamic=True)
+    compiled(torch.randint(50, SIZES[0], device="cuda"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in SIZES:
+            ids = torch.randint(50, size, device="cuda")
+            assert_near(compiled(ids), run(ids))
