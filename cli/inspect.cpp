@@ -5,6 +5,7 @@
 #include "commands.hpp"
 #include "describe.hpp"
 #include "formats/json.hpp"
+#include "graph/dimensions.hpp"
 #include "store/graph_file.hpp"
 #include "workbench/inputs.hpp"
 
@@ -44,6 +45,14 @@ class Table {
 void print_metadata(const std::map<std::string, std::string>& metadata) {
   for (const auto& [key, value] : metadata) {
     std::cout << "metadata " << printable(key) << ": " << formats::quoted_name(value) << '\n';
+  }
+}
+
+void print_ports(const char* kind, std::span<const Graph::Port> ports) {
+  for (const Graph::Port& port : ports) {
+    if (port.counts_rows_of) continue;
+    std::cout << kind << ' ' << printable(port.name) << ": " << port.dtype << ' '
+              << graph::describe(port.shape) << '\n';
   }
 }
 
@@ -88,7 +97,11 @@ void InspectCommand::run() const {
             << '\n';
   print_metadata(archive.metadata());
   print_entries(archive);
-  if (graph) std::cout << '\n' << graph->explain();
+  if (!graph) return;
+  std::cout << '\n';
+  print_ports("input", graph->inputs());
+  print_ports("output", graph->outputs());
+  std::cout << graph->explain();
 }
 
 }  // namespace sievelet::cli

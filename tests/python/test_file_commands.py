@@ -81,6 +81,7 @@ def test_inspect(graph, tmp_path):
     text = sievelet(f"inspect graph.safetensors --device {graph.device}").stdout
     assert text.startswith("graph.safetensors: a graph, format 1\n")
     assert re.search(r"\nfc +\[5, 8\] +105  weight: int8, dense\n", text)
+    assert "input skip: float32 [rows, 5]\noutput y: float32 [rows, 5]\n" in text
     assert text.endswith(graph.explain())
 
     text = run("sievelet", "inspect", FIXTURES / "checkpoint-1.safetensors").stdout

@@ -90,6 +90,14 @@ def test_a_sparse_matrix_is_never_spelled_out(path):
     assert (y[0], y[-1], np.count_nonzero(y)) == (2 * (size - 1), 3, 2)
 
 
+def test_a_wide_sparse_int8_weight_takes_no_memory_for_its_zeros(path, sparse):
+    sv.save(path, sparse)
+    rewrite(path, tensors={"weight.header": np.int64([1, 20, 2**30, 8, 0])})
+    wide = sv.load(path)
+    assert wide.shape == (20, 2**30)
+    assert wide.nbytes < 2 * sparse.nbytes
+
+
 def test_a_sparse_file_is_compact(rng, path):
     weight = rng.standard_normal((256, 512), np.float32)
     sv.save(path, sv.pack(sv.quantize(weight * sv.prune(weight, 0.75, vector=32), axis=0)))
