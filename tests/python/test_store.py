@@ -92,9 +92,9 @@ def test_a_sparse_matrix_is_never_spelled_out(path):
 
 def test_a_wide_sparse_int8_weight_takes_no_memory_for_its_zeros(path, sparse):
     sv.save(path, sparse)
-    rewrite(path, tensors={"weight.header": np.int64([1, 20, 2**30, 8, 0])})
+    rewrite(path, tensors={"weight.header": np.int64([1, 20, 10**9, 8, 0])})
     wide = sv.load(path)
-    assert wide.shape == (20, 2**30)
+    assert wide.shape == (20, 10**9)
     assert wide.nbytes < 2 * sparse.nbytes
 
 

@@ -53,7 +53,7 @@ def _gelu_input(model: Model, curve: NodeProto) -> str | None:
     total = model.made_by(_unscaled(model, curve.input[0], math.sqrt(2 / math.pi)) or "", "Add")
     for x, cubic in itertools.permutations(total.input if total else [], 2):
         if _is_product(model, cubic, 0.044715, [x] * 3):
-            return x
+            return str(x)
     return None
 
 

@@ -29,12 +29,14 @@ def import_model(
     _forms.quantize_from(model, inputs or [])
     inputs, outputs = model.cut(inputs, outputs)
     model.check_nodes()
-    to_qdq: list[Rule] = [
+    rules: list[Rule] = [
         _forms.expand_gemm,
         _forms.scale_integer_product,
         _forms.expand_integer_product,
+        ActivationFinder(),
+        Tabulator(),
     ]
-    for rule in (*to_qdq, ActivationFinder(), Tabulator()):
+    for rule in rules:
         model.rewrite(rule)
         model.cut(inputs, outputs)
     check_supported(model)

@@ -47,7 +47,8 @@ class Weights:
         along_depth = attribute(node, "axis", 1) % 2 == int(flipped)
         if values.dtype.name not in BYTE_TYPES or (along_depth and any(p.size > 1 for p in grid)):
             return None
-        return pack(Quantized(values, *grid, axis=0), device=self._device)
+        scale, zero_point = [*grid, 0][:2]
+        return pack(Quantized(values, scale, zero_point, axis=0), device=self._device)
 
     def _matrix(self, name: str, flipped: bool) -> Array:
         values = self._model.constant(name)
