@@ -97,7 +97,7 @@ std::span<std::byte> bytes_of(Call& call, nb::handle workspace, Device device) {
 }
 
 /// `results` has an array or None for each output; a new array takes the place of each None.
-void run(const Graph& graph, nb::handle framework, const nb::list& arrays, nb::list results,
+void run(const Graph& graph, nb::handle framework, const nb::list& arrays, const nb::list& results,
          nb::handle workspace, bool fuse) {
   Call call(framework);
   const Device device = graph.device();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/checks.hpp"
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "graph/boxes.hpp"
@@ -164,6 +165,7 @@ size_t Runner::lay_out(std::span<const View> outputs, std::span<std::byte> works
 
 std::byte* Runner::reserve(size_t bytes) {
   const size_t offset = regions_.reserve(1, bytes);
+  if (regions_.bytes() >> 60 != 0) fail("the call needs more than 2^60 bytes, which is the limit");
   return offset + bytes <= workspace_.size() ? workspace_.data() + offset : nowhere;
 }
 
@@ -251,6 +253,7 @@ size_t Runner::plan(const Kernel& kernel, Launch& launch) {
   }
   launch.y = views_[kernel.result];
   if (kernel.weight) return plan_product(kernel, launch);
+  check_extents("the result", launch.y.shape);
   return node.op == Operator::quantize_dynamic ? quantize_dynamic_workspace(views_[kernel.x.values])
                                                : 0;
 }
