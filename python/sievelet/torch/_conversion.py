@@ -20,7 +20,7 @@ from ._planning import Planner
 from ._pruning import order_rows, prune_weight
 from ._report import Row, float_rows
 from ._smoothing import choose_smoothing, static_grid
-from ._stored import Grid, Stored
+from ._stored import Grid, Stored, aligned
 from ._walk import Layer, survey
 
 #: The statistics that are held at once may take this, or this share of the layers' weights.
@@ -29,6 +29,8 @@ _STATISTICS_SHARE = 1 / 8
 #: Enough to tell strong channels from weak ones.
 _POWER_BATCHES = 4
 _RANDOM_TOKENS = 32
+#: Widened at a time, so that measuring an error takes little memory.
+_FLOAT32_ROWS = 1024
 
 
 @dataclass
@@ -167,10 +169,10 @@ class Conversion:
         ]
 
     def _pruned(self, layer: Layer, statistics: Statistics | None) -> tuple[Tensor, Tensor | None]:
-        """The weight in float32, and what to add to the bias."""
+        """The weight, and what to add to the bias."""
         plan = self.plans[layer]
         if not plan.prunes:
-            return layer.matrix.float(), None
+            return layer.matrix, None
         prune = partial(prune_weight, layer.matrix, plan.sparsity, self.options.pattern)
         if statistics is None:
             return prune(method="magnitude")
@@ -210,6 +212,7 @@ class Conversion:
 
     def _packed(self, layer: Layer, weight: Tensor) -> Weight:
         vector, dtype = self.plans[layer].vector, self.options.weights
+        weight = aligned(weight)
         try:
             if dtype == "int8":
                 return pack(quantize(weight, axis=0), vector=vector)
@@ -220,10 +223,11 @@ class Conversion:
     def _replace(
         self, layer: Layer, weight: Tensor, shift: Tensor | None, taken: _Input
     ) -> list[Row]:
-        stored = Stored(self._packed(layer, weight / taken.factor))
+        is_smoothed = isinstance(taken.factor, Tensor)
+        stored = Stored(self._packed(layer, weight / taken.factor if is_smoothed else weight))
         rows = list(float_rows(layer))
         x = taken.sample
-        exact = x @ layer.matrix.float().T
+        exact = torch.cat([x @ part.float().T for part in layer.matrix.split(_FLOAT32_ROWS)], 1)
         for module in layer.modules:
             bias = module.bias if shift is None else (module.bias + shift).to(module.bias.dtype)
             packed = packed_layer(module, stored, bias, taken.grid, taken.multiplier)

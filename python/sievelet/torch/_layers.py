@@ -11,7 +11,7 @@ from .._files import weight_from
 from .._products import linear, spmm
 from .._quantize import quantize
 from .._weights import Weight
-from ._stored import Grid, Stored, join, shared_multiplier
+from ._stored import Grid, Stored, aligned, join, shared_multiplier
 from ._walk import CONVOLUTIONS, is_transposed
 from ._weight_view import WeightView
 
@@ -30,8 +30,7 @@ class _NoGradient(torch.autograd.Function):
 
 def _as_bias(bias: Tensor | None) -> nn.Parameter | None:
     """The same parameter where it will do, so that its ties hold."""
-    if bias is not None and bias.data_ptr() % bias.element_size():
-        bias = bias.detach().clone()  # a mapped checkpoint may start its floats at any byte
+    bias = None if bias is None else aligned(bias)
     return bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
 
 

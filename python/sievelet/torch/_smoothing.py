@@ -60,7 +60,7 @@ def _error(
         rounded = dequantize(quantize(x, axis=0))
     total = 0.0
     for weight in weights:
-        rows = weight[:: max(1, len(weight) // _TRIAL_ROWS)] / multiplier
+        rows = weight[:: max(1, len(weight) // _TRIAL_ROWS)].float() / multiplier
         exact = x @ rows.T
         error = rounded @ dequantize(quantize(rows, axis=0)).T - exact
         total += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
@@ -107,7 +107,7 @@ def choose_smoothing(
 ) -> Smoothing | None:
     """Smoothing of the given strength, or without one the best, if any is worth its cost."""
     input_range = torch.maximum(statistics.high, -statistics.low)
-    weight_range = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0)
+    weight_range = torch.stack([weight.abs().amax(0).float() for weight in weights]).amax(0)
     if strength is not None:
         multiplier = _multiplier(input_range, weight_range, strength)
         return Smoothing(strength, multiplier, _absorbed(source, multiplier))

@@ -55,6 +55,11 @@ def shared_multiplier(multiplier: Tensor | None) -> Tensor | None:
     return known
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A mapped checkpoint may start its floats at any byte, where native code cannot read them."""
+    return tensor.detach().clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
 class Stored:
     """Holds a packed weight. Tied layers share one, so that they stay tied when they move."""
 
