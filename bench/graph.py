@@ -188,7 +188,9 @@ def feed_forward(kind: str, block: Callable[[Tensor], tuple[sv.Graph, Tensor]]) 
         fused, unfused = (functools.partial(run_block, fuse=fuse) for fuse in (True, False))
         work = f"{tokens:,} tokens"
         table.add(work, device_us(fused, sets), {"fuse=False": device_us(unfused, sets)})
-        ours, theirs = (statistics.median(each_us(call, sets * 5)) for call in (fused, unfused))
+        turns = each_us(run_block, [(*one, fuse) for fuse in (True, False) for one in sets] * 10)
+        rounds = [turns[i : i + len(sets)] for i in range(0, len(turns), len(sets))]
+        ours, theirs = (statistics.median(map(statistics.median, rounds[i::2])) for i in (0, 1))
         table.add(f"{work}, host clock", ours, {"fuse=False": theirs})
     return table
 

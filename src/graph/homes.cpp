@@ -1,6 +1,7 @@
 // Which of the workspace's buffers each result lies in.
 #include <algorithm>
 
+#include "core/program.hpp"
 #include "graph/schedule.hpp"
 
 namespace sievelet::graph {
@@ -37,6 +38,16 @@ void place_outputs(const Definition& definition, std::span<const ValueId> output
   }
 }
 
+/// A reshape would have to copy padded rows, and narrow ones would grow by too much.
+void choose_padding(const Definition& definition, Schedule& schedule) {
+  for (const Kernel& kernel : schedule.kernels) {
+    Home& home = schedule.homes[schedule.homes[kernel.result].root];
+    if (definition.producer(kernel.result).op == Operator::reshape) home.pads_rows = false;
+    if (!kernel.weight || kernel.feature_major) continue;
+    home.pads_rows = home.output < 0 && kernel.weight->shape()[0] > piece;
+  }
+}
+
 }  // namespace
 
 void assign_homes(const Definition& definition, std::span<const ValueId> outputs,
@@ -47,6 +58,7 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
     homes.push_back({is_view(node.op) ? homes[node.inputs[0]].root : value});
   }
   place_outputs(definition, outputs, homes);
+  choose_padding(definition, schedule);
 
   const size_t end = schedule.kernels.size();
   std::vector<size_t> last_read(homes.size());

@@ -26,6 +26,11 @@ constexpr size_t largest_usual_workspace = 64 << 20;
 
 int64_t tokens_in(const Shape& shape) { return leading(shape, -1).elements(); }
 
+Shape stored_shape(Shape shape, const Home& home) {
+  if (home.pads_rows) shape[-1] = round_up(shape[-1], piece);
+  return shape;
+}
+
 bool is_row_major(const View& view) {
   return view.shape.elements() <= 1 || merged_stride(view, 0, view.shape.rank()) == 1;
 }
@@ -181,7 +186,7 @@ void Runner::reserve_buffers() {
       const int64_t elements =
           kernel.feature_major
               ? Shape{round_up(tokens_in(view.shape), token_padding), view.shape[-1]}.elements()
-              : view.shape.elements();
+              : stored_shape(view.shape, home).elements();
       size_t& bytes = buffer_bytes_[home.buffer];
       bytes = std::max<size_t>(bytes, elements * size_of(view.dtype));
     }
@@ -198,7 +203,8 @@ void Runner::place(ValueId value) {
     if (outputs_[home.output].value == value) return void(view = destination);
     if (is_row_major(destination)) return make_row_major(view, destination.data);
   }
-  make_row_major(view, home.buffer < 0 ? nowhere : buffers_[home.buffer]);
+  view.data = home.buffer < 0 ? nowhere : buffers_[home.buffer];
+  view.strides = row_major_strides(stored_shape(view.shape, home));
 }
 
 /// Whether a value that has none in this call may have some in a smaller one.

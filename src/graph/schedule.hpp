@@ -31,9 +31,10 @@ struct Kernel {
 
 /// Where a value lies.
 struct Home {
-  ValueId root = none;  ///< itself, or what it is a view of
-  int buffer = -1;      ///< in the workspace
-  int output = -1;      ///< the caller's array that it is written to, if its strides allow
+  ValueId root = none;     ///< itself, or what it is a view of
+  int buffer = -1;         ///< in the workspace
+  int output = -1;         ///< the caller's array that it is written to, if its strides allow
+  bool pads_rows = false;  ///< to whole pieces, which a product stores much faster
 };
 
 struct Schedule {
