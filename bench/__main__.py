@@ -14,7 +14,7 @@ import sievelet as sv
 from .report import Table
 
 GPU_SUITES = ["int8", "sparse", "nms"]
-OTHER_SUITES = ["clasp", "graph", "models", "transformers", "plans", "cpu"]
+OTHER_SUITES = ["clasp", "convert", "graph", "models", "transformers", "plans", "cpu"]
 
 
 def main() -> None:

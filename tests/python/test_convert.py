@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize, prune
 import sievelet as sv
 from sievelet import _native, _progress
 from sievelet.torch import _conversion
+from test_distilbert import MODEL, SENTENCES
 from tiny_models import convert, error, language_model, mlp, token_batches, with_outliers
 
 
@@ -350,3 +351,17 @@ def test_gpu_memory_is_about_half_and_never_both():
     convert(model)
     assert torch.cuda.memory_allocated() - start <= 0.52 * before
     assert torch.cuda.max_memory_allocated() - start <= 1.25 * before
+
+
+def test_a_trained_classifier_keeps_its_answers():
+    transformers = pytest.importorskip("transformers")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
+    except OSError as failure:
+        pytest.skip(f"{MODEL} cannot be downloaded: {failure}")
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    expected = model(**batch).logits
+    _, report = sv.torch.convert(model)
+    assert [row.name for row in report if not row.converted] == ["classifier"]
+    assert error(model(**batch).logits, expected) < 0.03
