@@ -17,8 +17,8 @@ set_source_files_properties(core/names.cpp PROPERTIES
 target_compile_options(sievelet PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-semantic-interposition>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr;-Xcompiler=-Wall>")
-# AVX2, AVX-512 with and without VNNI, NEON, and one fallback.
-target_compile_definitions(sievelet PRIVATE HWY_WANT_AVX3_DL
+# AVX2, AVX-512, NEON, and one fallback. Dot products of bytes are detected apart from these.
+target_compile_definitions(sievelet PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)>")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-mprefer-vector-width=512>")

@@ -1,6 +1,12 @@
 #include <hwy/targets.h>
 #include <omp.h>
 
+#if HWY_ARCH_X86
+#include <cpuid.h>
+#elif HWY_ARCH_ARM_A64 && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <atomic>
 #include <fstream>
 
@@ -13,6 +19,21 @@ namespace sievelet {
 namespace {
 
 std::atomic<int> chosen_threads = 0;
+std::atomic<bool> allows_dot_products = true;
+
+/// Highway's targets that can use VNNI or `sdot` on this processor, which Highway 1.0 does not say.
+int64_t targets_with_dot_products() {
+#if HWY_ARCH_X86
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool wide = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (c & bit_AVX512VNNI) != 0;
+  const bool narrow = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVXVNNI) != 0;
+  return (wide ? HWY_AVX3 | HWY_AVX3_DL : 0) | (narrow ? HWY_AVX2 : 0);
+#elif HWY_ARCH_ARM_A64 && defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? HWY_NEON : 0;
+#else
+  return 0;
+#endif
+}
 
 void multiply(const Context&, const Product& product, const Program& program) {
   if (product.plan.kernel == Kernel::cpu_dense) return cpu::dense(product, program);
@@ -51,11 +72,23 @@ int cpu::thread_limit() {
   return chosen_threads > 0 ? chosen_threads.load() : omp_get_max_threads();
 }
 
-void cpu::limit_to_avx2(bool limits) { hwy::DisableTargets(limits ? HWY_AVX2 - 1 : 0); }
+bool cpu::has_dot_products(int64_t target) {
+  static const int64_t targets = targets_with_dot_products();
+  return allows_dot_products && (targets & target) != 0;
+}
+
+void cpu::allow_dot_products(bool allows) { allows_dot_products = allows; }
+
+void cpu::limit_to_avx2(bool limits) {
+  hwy::DisableTargets(limits ? HWY_AVX2 - 1 : 0);
+  allow_dot_products(!limits);
+}
 
 std::string cpu::describe() {
-  return join(processor_model(), ", ", hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()),
-              " kernels, ", thread_limit(), thread_limit() == 1 ? " thread" : " threads");
+  const int64_t target = hwy::SupportedAndGeneratedTargets().front();
+  return join(processor_model(), ", ", hwy::TargetName(target), " kernels",
+              has_dot_products(target) ? " with int8 dot products, " : ", ", thread_limit(),
+              thread_limit() == 1 ? " thread" : " threads");
 }
 
 const Backend& cpu::backend() {

@@ -1,273 +1,205 @@
 // The dense int8 product on the CPU.
 //
-// A vector of weights is 4 bytes of K for each of its features. With VNNI one instruction takes it
-// whole. Elsewhere its even and its odd bytes are widened to 16 bits, where nothing saturates.
+// A patch of tokens, over a stretch of K, stays in the L1 while a tile's weights for that stretch
+// stream past from the L2, where the tile's sums are too.
 #include <algorithm>
 #include <cstring>
 
 #include "core/workspace.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/lookahead.hpp"
+#include "cpu/tiles.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/dense.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "cpu/byte_products-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+constexpr int feature_step = 2 * panels::features;
+constexpr int most_features = 768;
+constexpr int most_sums = 50 << 10;
+constexpr int padding = 16;  // keeps the rows of sums out of each other's cache sets
+constexpr int quad_bytes = panels::features * panels::depth;
 
-/// Tokens and features of one task. Its sums, and its tokens over a stretch of K, stay in the L2.
-constexpr int task_tokens = 96;
-constexpr int task_features = 256;
-constexpr int token_words = task_tokens * 256;
-
-#if HWY_TARGET == HWY_SCALAR
-constexpr int lanes = 1;
-#else
-using Sums = hn::CappedTag<int32_t, panels::features>;
-constexpr int lanes = hn::MaxLanes(Sums());
-#endif
-
-/// Two vectors of features times this many tokens fill the registers.
-constexpr int most_rows = lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
-
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
-#define SIEVELET_HAS_VNNI 1
-#else
-#define SIEVELET_HAS_VNNI 0
-#endif
-
-/// Words that hold 4 bytes of K of one token: as unsigned bytes, or as even and odd pairs.
-constexpr int words_per_quad = SIEVELET_HAS_VNNI ? 1 : 2;
-
-template <class Byte>
-HWY_INLINE void arrange_quad(uint32_t quad, uint32_t* __restrict to) {
-  constexpr bool is_signed = std::is_signed_v<Byte>;
-  if constexpr (SIEVELET_HAS_VNNI) {
-    *to = is_signed ? quad ^ 0x80808080 : quad;
-  } else {
-    for (int odd = 0; odd < 2; ++odd) {
-      const uint32_t pair = quad >> 8 * odd & 0x00FF00FF;
-      to[odd] = is_signed ? pair | (pair & 0x00800080) * 0x1FE : pair;
-    }
-  }
-}
-
-/// What follows the last byte meets weights of zero.
-template <class Byte>
-void arrange_token(const uint8_t* from, int64_t bytes, uint32_t* __restrict to) {
-  uint32_t quad = 0;
-  for (int64_t i = 0; i < bytes / 4; ++i) {
-    std::memcpy(&quad, from + 4 * i, 4);
-    arrange_quad<Byte>(quad, to + i * words_per_quad);
-  }
-  if (bytes % 4 == 0) return;
-  std::memcpy(&quad, from + bytes / 4 * 4, bytes % 4);
-  arrange_quad<Byte>(quad, to + bytes / 4 * words_per_quad);
-}
-
-struct Patch {
-  const int8_t* weights[2];
-  const uint32_t* tokens;
-  int64_t token_pitch;
-  int quads;
-  int32_t* sums;
-};
-
-#if HWY_TARGET == HWY_SCALAR
-
-template <int Rows>
-void multiply_patch(const Patch& patch) {
-  for (int64_t i = 0; i < int64_t{2} * Rows; ++i) {
-    uint32_t sum = patch.sums[i / 2 * task_features + i % 2];
-    for (int64_t k = 0; k < int64_t{4} * patch.quads; ++k) {
-      const uint32_t pair = patch.tokens[i / 2 * patch.token_pitch + k / 4 * 2 + k % 2];
-      sum +=
-          static_cast<int16_t>(pair >> k % 4 / 2 * 16) * patch.weights[i % 2][k / 4 * 64 + k % 4];
-    }
-    patch.sums[i / 2 * task_features + i % 2] = static_cast<int32_t>(sum);
-  }
-}
-
-#else
-
-using Vector = hn::Vec<Sums>;
-
-/// Adds the products within each 32-bit lane. Highway 1.0 has no portable name for this.
-HWY_INLINE Vector add_products(Vector sum, Vector tokens, Vector weights) {
-#if SIEVELET_HAS_VNNI
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(tokens.raw), "v"(weights.raw));
-  return sum;
-#else
-  const hn::Repartition<int16_t, Sums> halves;
-  Vector other = hn::Zero(Sums());
-  const Vector one = hn::ReorderWidenMulAccumulate(Sums(), hn::BitCast(halves, tokens),
-                                                   hn::BitCast(halves, weights), other, other);
-  sum = hn::Add(sum, hn::RearrangeToOddPlusEven(one, other));
-#if HWY_ARCH_X86 && HWY_TARGET != HWY_EMU128
-  asm("" : "+v"(sum.raw));  // or GCC reorders the additions, and runs out of registers
-#endif
-  return sum;
-#endif
-}
-
-HWY_INLINE Vector load_weights(const int8_t* from, [[maybe_unused]] int odd) {
-  const auto bytes = hn::Load(hn::Repartition<int8_t, Sums>(), from);
-#if SIEVELET_HAS_VNNI
-  return hn::BitCast(Sums(), bytes);
-#else
-  const auto pairs = hn::BitCast(hn::Repartition<int16_t, Sums>(), bytes);
-  return hn::BitCast(Sums(), hn::ShiftRight<8>(odd != 0 ? pairs : hn::ShiftLeft<8>(pairs)));
-#endif
-}
-
-template <int Rows>
-void multiply_patch(const Patch& patch) {
-  Vector sums[Rows][2];
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < int64_t{2} * Rows; ++i) {
-    sums[i / 2][i % 2] = hn::Load(Sums(), patch.sums + i / 2 * task_features + i % 2 * lanes);
-  }
-  for (int64_t quad = 0; quad < patch.quads; ++quad) {
-    const int64_t along = quad * panels::features * panels::depth;
-    __builtin_prefetch(patch.weights[0] + along + 1024);
-    __builtin_prefetch(patch.weights[1] + along + 1024);
-#pragma GCC unroll 2
-    for (int odd = 0; odd < words_per_quad; ++odd) {
-      const Vector left = load_weights(patch.weights[0] + along, odd);
-      const Vector right = load_weights(patch.weights[1] + along, odd);
-#pragma GCC unroll 12
-      for (int row = 0; row < Rows; ++row) {
-        const uint32_t word = patch.tokens[row * patch.token_pitch + quad * words_per_quad + odd];
-        const Vector token = hn::Set(Sums(), static_cast<int32_t>(word));
-        sums[row][0] = add_products(sums[row][0], token, left);
-        sums[row][1] = add_products(sums[row][1], token, right);
-      }
-    }
-  }
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < int64_t{2} * Rows; ++i) {
-    hn::Store(sums[i / 2][i % 2], Sums(), patch.sums + i / 2 * task_features + i % 2 * lanes);
-  }
-}
-
-#endif
-
-template <int Rows = most_rows>
-void multiply_rows(int rows, const Patch& patch) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_rows<Rows - 1>(rows, patch);
-  }
-  multiply_patch<Rows>(patch);
-}
-
-/// With a fused gate, the second half of a task's features are the gate's rows for the first.
-class Task {
+/// With a fused gate, a token's sums for the gate follow those for the weight.
+template <class Method>
+class DenseTask {
  public:
-  Task(const Product& product, const SumTile& tile) : product_(product), tile_(tile) {}
+  DenseTask(const Product& product, const Tile& tile)
+      : product_(product),
+        layout_(product.layout),
+        tile_(tile),
+        passes_(product.fused_gate != 0 ? 2 : 1),
+        width_(round_up(tile.features.count, feature_step)),
+        pitch_(passes_ * width_ + padding) {}
 
   void run(const Program& program) {
-    const int passes = product_.fused_gate != 0 ? 2 : 1;
-    for (int pass = 0; pass < passes; ++pass) start_sums(pass);
-    const int stretch = token_words / round_up(tile_.rows, most_rows) / words_per_quad * 4;
-    for (int64_t depth = 0; depth < product_.layout.depth; depth += stretch) {
+    for (int pass = 0; pass < passes_; ++pass) find_excesses(pass);
+    std::fill_n(token_excesses_, tile_.tokens.count, 0);
+    const Patches patches(tile_.tokens.count, Method::most_rows);
+    for (int64_t depth = 0; depth < layout_.depth; depth += Method::stretch) {
       const auto bytes =
-          static_cast<int>(std::min<int64_t>(stretch, product_.layout.depth - depth));
-      arrange_tokens(depth, bytes);
-      for (int pass = 0; pass < passes; ++pass) multiply_stretch(pass, depth, bytes);
+          static_cast<int>(std::min<int64_t>(Method::stretch, layout_.depth - depth));
+      for (int patch = 0; patch < patches.count(); ++patch) {
+        const Span rows = patches[patch];
+        arrange_patch(rows, depth, bytes);
+        const auto multiply = with_constant<Method::most_rows>(
+            rows.count, [](auto size) { return &DenseTask::multiply_patch<size()>; });
+        const bool is_last = depth + bytes == layout_.depth;
+        (this->*multiply)(
+            depth, ceil_div(bytes, 4), sums_ + rows.first * pitch_,
+            is_last ? Lookahead(program, tile_.tokens.first + rows.first, tile_.features.first)
+                    : Lookahead());
+        if (is_last) finish_patch(program, rows);
+      }
     }
-    tile_.sums = sums_;
-    tile_.row_stride = task_features;
-    tile_.gate_offset = task_features / 2;
-    finish(program, tile_);
   }
 
  private:
   [[nodiscard]] int first_feature(int pass) const {
-    return tile_.column + pass * product_.fused_gate;
-  }
-  [[nodiscard]] int32_t* sums_of(int pass, int64_t row) {
-    return sums_ + row * task_features + int64_t{pass} * task_features / 2;
-  }
-  static int64_t pitch_of(int bytes) { return int64_t{ceil_div(bytes, 4)} * words_per_quad; }
-
-  /// VNNI wants unsigned tokens, so signed ones gain 128, which is taken off in advance.
-  void start_sums(int pass) {
-    const Layout& layout = product_.layout;
-    const auto* totals = array_at<const uint32_t>(product_.weights, layout.sums);
-    const auto* zero_points = array_at<const uint32_t>(product_.weights, layout.zero_points);
-    const uint32_t gain = SIEVELET_HAS_VNNI && product_.x.dtype == DType::int8 ? 128 : 0;
-    const int columns = round_up(tile_.columns, 2 * lanes);
-    for (int i = 0, feature = first_feature(pass); i < columns; ++i, ++feature) {
-      sums_of(pass, 0)[i] =
-          static_cast<int32_t>(0 - gain * (totals[feature] + zero_points[feature] * layout.depth));
-    }
-    for (int row = 1; row < tile_.rows; ++row) {
-      std::copy_n(sums_of(pass, 0), columns, sums_of(pass, row));
-    }
+    return tile_.features.first + pass * product_.fused_gate;
   }
 
-  void arrange_tokens(int64_t depth, int bytes) {
-    const Activations& x = product_.x;
-    for (int64_t row = 0; row < tile_.rows; ++row) {
-      (x.dtype == DType::int8
-           ? arrange_token<int8_t>
-           : arrange_token<uint8_t>)(x.data + (tile_.row + row) * x.row_bytes + depth, bytes,
-                                     tokens_ + row * pitch_of(bytes));
-    }
-  }
-
-  void multiply_stretch(int pass, int64_t depth, int bytes) {
-    const auto* values = array_at<const int8_t>(product_.weights, product_.layout.values);
-    const auto weights_of = [&](int column) {
-      return values + panels::offset(first_feature(pass) + column, depth, product_.layout.depth);
+  /// Tokens of the wrong signedness move by 128, which adds as many times a feature's total.
+  void find_excesses(int pass) {
+    const auto of_features = [&](size_t offset) {
+      return array_at<const uint32_t>(product_.weights, offset) + first_feature(pass);
     };
-    // Rows are shared out evenly: a last patch of one or two would be bound by the weights.
-    const int rows = ceil_div(tile_.rows, ceil_div(tile_.rows, most_rows));
-    for (int column = 0; column < tile_.columns; column += 2 * lanes) {
-      for (int row = 0; row < tile_.rows; row += rows) {
-        multiply_rows(std::min(rows, tile_.rows - row),
-                      {{weights_of(column), weights_of(column + lanes)},
-                       tokens_ + row * pitch_of(bytes),
-                       pitch_of(bytes),
-                       ceil_div(bytes, 4),
-                       sums_of(pass, row) + column});
+    const uint32_t* totals = of_features(layout_.sums);
+    const uint32_t* zero_points = of_features(layout_.zero_points);
+    const uint32_t move = lowest_of(Method::token_type) - lowest_of(product_.x.dtype);
+    const uint32_t depth = layout_.depth;
+    uint32_t* excesses = feature_excesses_ + pass * width_;
+    for (int i = 0, width = width_; i < width; ++i)
+      excesses[i] = move * (totals[i] + zero_points[i] * depth);
+    for (int first = 0; first < width_ && Method::adds_pair_products; first += panels::features) {
+      const auto* pairs =
+          array_at<const uint32_t>(product_.weights + layout_.values,
+                                   panels::pair_products(first_feature(pass) + first, depth));
+      for (int i = 0; i < panels::features; ++i) excesses[first + i] += pairs[i];
+    }
+  }
+
+  /// Tokens are stored quad by quad. What follows the last byte meets weights of zero.
+  void arrange_patch(Span rows, int64_t depth, int bytes) {
+    const Activations x = product_.x;
+    const uint32_t flip = x.dtype == Method::token_type ? 0 : 0x80808080;
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const uint8_t* from = x.data + (tile_.tokens.first + rows.first + row) * x.row_bytes + depth;
+      for (int at = 0; at < bytes + 63; at += 64)
+        __builtin_prefetch(from + rows.count * x.row_bytes + at, 0, 2);
+      int32_t* to = tokens_ + row * Method::words;
+      WordVector excess = hn::Zero(Words());
+      const auto arrange = [&](int size) HWY_ATTR {
+        uint32_t quad = 0;
+        std::memcpy(&quad, from, size);
+        excess = hn::Add(excess, Method::arrange(static_cast<int32_t>(quad ^ flip), to));
+      };
+      for (int quad = 0; quad < bytes / 4; ++quad, from += 4, to += rows.count * Method::words)
+        arrange(4);
+      if (bytes % 4 != 0) arrange(bytes % 4);
+      token_excesses_[rows.first + row] += hn::GetLane(excess);
+    }
+  }
+
+  template <int Rows>
+  void multiply_patch(int64_t depth, int quads, int32_t* sums, Lookahead lookahead) const {
+    constexpr int step = Method::vectors_for(Rows) * word_lanes;
+    const auto* values =
+        array_at<const int8_t>(product_.weights, layout_.values) + depth * panels::features;
+    const int64_t panel_bytes = panels::offset(panels::features, 0, layout_.depth);
+    const auto weights_of = [&](uint32_t feature) {
+      return values + feature / panels::features * panel_bytes +
+             feature % panels::features * panels::depth;
+    };
+    for (int pass = 0; pass < passes_; ++pass) {
+      const int first = first_feature(pass);
+      for (int feature = first; feature < first + width_; feature += step, sums += step) {
+        if (pass == 0) lookahead.advance<Rows>(step);
+        multiply_vectors<Rows>({weights_of(feature), weights_of(feature + word_lanes)}, panel_bytes,
+                               quads, depth > 0, sums);
       }
     }
   }
 
-  alignas(64) int32_t sums_[task_tokens * task_features];
-  alignas(64) uint32_t tokens_[token_words];
+  template <int Rows, int Vectors = Method::vectors_for(Rows)>
+  HWY_INLINE void multiply_vectors(const int8_t* const (&weights)[2], int64_t panel_bytes,
+                                   int quads, bool begun, int32_t* kept) const {
+    const auto place_of = [kept, pitch = pitch_](int64_t i) {
+      return kept + i / Vectors * pitch + i % Vectors * word_lanes;
+    };
+    WordVector sums[Rows][Vectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      sums[i / Vectors][i % Vectors] = begun ? hn::Load(Words(), place_of(i)) : hn::Zero(Words());
+      __builtin_prefetch(place_of(i) + Vectors * word_lanes);
+    }
+    constexpr int panels_at_once = ceil_div(Vectors * word_lanes, panels::features);
+    const int32_t* tokens = tokens_;
+    if (quads <= 0) __builtin_unreachable();  // or GCC keeps two copies of each sum
+    for (int64_t along = 0; along < int64_t{quads} * quad_bytes; along += quad_bytes) {
+      for (int i = 0; i < panels_at_once; ++i) {
+        __builtin_prefetch(weights[i] + panels_at_once * panel_bytes + along, 0, 2);
+      }
+      Method::multiply({weights[0] + along, weights[1] + along}, tokens, sums);
+      tokens += Rows * Method::words;
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      hn::Store(sums[i / Vectors][i % Vectors], Words(), place_of(i));
+    }
+  }
+
+  void finish_patch(const Program& program, Span rows) {
+    const int64_t pitch = pitch_;
+    for (int row = rows.first; row < rows.first + rows.count; ++row) {
+      int32_t* sums = sums_ + row * pitch;
+      const uint32_t excess = token_excesses_[row];
+      for (int i = 0; i < pitch - padding; ++i)
+        sums[i] = static_cast<int32_t>(sums[i] - excess - feature_excesses_[i]);
+    }
+    finish(program, {tile_.tokens.first + rows.first, rows.count, tile_.features.first,
+                     tile_.features.count, sums_ + rows.first * pitch, pitch, 1, width_});
+  }
+
+  alignas(64) int32_t sums_[most_sums];
+  alignas(64) int32_t tokens_[Method::stretch / 4 * Method::most_rows * Method::words];
+  // What the method adds to the sums beyond the products.
+  alignas(64) uint32_t feature_excesses_[most_features];
+  uint32_t token_excesses_[most_sums / feature_step];
   const Product& product_;
-  SumTile tile_;
+  const Layout& layout_;
+  const Tile tile_;
+  const int passes_;
+  const int width_;
+  const int64_t pitch_;
 };
 
-void multiply_dense(const Product& product, const Program& program) {
+template <class Method>
+void multiply_by(const Product& product, const Program& program) {
+  const int passes = product.fused_gate != 0 ? 2 : 1;
+  // A tile's weights for one stretch take at most this much of the L2.
+  constexpr int weight_bytes = 256 << 10;
+  const Axis features{program.columns, feature_step,
+                      std::min(most_features, weight_bytes / Method::stretch) / passes};
+  const int64_t patches = most_sums / (passes * features.widest() + padding) / Method::most_rows;
+  const Axis tokens{program.rows, Method::most_rows, patches * Method::most_rows};
   // Even a single token has to stream the weights.
   const double work = (program.rows + 2.0) * product.layout.features * product.layout.depth / 32;
-  const int threads = threads_for(work);
-  const int down = ceil_div(program.rows, task_tokens);
-  const int rows = ceil_div(program.rows, down);
-  int columns = product.fused_gate != 0 ? task_features / 2 : task_features;
-  while (columns > 64 &&
-         int64_t{down} * ceil_div(program.columns, columns) < int64_t{6} * threads && threads > 1) {
-    columns /= 2;
-  }
-  const int64_t across = ceil_div(program.columns, columns);
-  parallel_for(down * across, threads, [&](int64_t index) {
-    SumTile tile{.row = static_cast<int32_t>(index % down * rows),
-                 .column = static_cast<int32_t>(index / down * columns)};
-    tile.rows = std::min(rows, program.rows - tile.row);
-    tile.columns = std::min(columns, program.columns - tile.column);
-    if (tile.rows > 0) Task(product, tile).run(program);
-  });
+  for_each_tile(1, tokens, features, threads_for(work),
+                [&](const Tile& tile) { DenseTask<Method>(product, tile).run(program); });
 }
 
-#undef SIEVELET_HAS_VNNI
+void multiply_dense(const Product& product, const Program& program) {
+  if (has_dot_products(HWY_TARGET)) return multiply_by<PreferredMethod>(product, program);
+  multiply_by<FallbackMethod>(product, program);
+}
 
 }  // namespace
 }  // namespace sievelet::cpu::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// The epilogue on the CPU: a program over runs of a row, while its sums are still in the cache.
+// The epilogue on the CPU: a program over a tile's rows, while its sums are still in the cache.
 #include <algorithm>
 #include <cstring>
 
@@ -15,132 +15,249 @@ HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int width = 64;
-using Run = float[width];
+/// Columns that an instruction is interpreted for at once, and that a row is taken in.
+constexpr int run_width = 64;
+constexpr int most_columns = 1024;
+using Run = float[run_width];
 
-/// One run of columns, in each row of a tile.
+/// Adding this changes no value, nor the sign of a zero.
+constexpr float nothing = -0.0F;
+
+enum class Start : uint8_t { bits, biased, scaled };
+
+/// One row's head, and the ReLU and the addition that most often follow it.
+struct Opening {
+  const float* sums;
+  const float* scales;
+  const float* biases;
+  const float* addends;
+  float row_scale;
+  float row_bias;
+};
+
+/// `to` may be where the sums or the addends are.
+template <Start start, bool rectifies, bool adds>
+void open(const Opening& row, int count, float* to) {
+  const auto [sums, scales, biases, addends, row_scale, row_bias] = row;
+#pragma omp simd
+  for (int i = 0; i < count; ++i) {
+    float value = sums[i];
+    if constexpr (start == Start::biased) value = value + biases[i] + row_bias;
+    if constexpr (start == Start::scaled) {
+      value = scaled(value, row_scale, scales[i], biases[i]) + row_bias;
+    }
+    if constexpr (rectifies) value = larger(value, 0);
+    if constexpr (adds) value += addends[i];
+    to[i] = value;
+  }
+}
+
+using Opener = void (*)(const Opening&, int, float*);
+
+template <Start start>
+Opener opener_for(bool rectifies, bool adds) {
+  if (rectifies) return adds ? open<start, true, true> : open<start, true, false>;
+  return adds ? open<start, false, true> : open<start, false, false>;
+}
+
+Opener opener_for(const Head& head, bool rectifies, bool adds) {
+  if (head.scales) return opener_for<Start::scaled>(rectifies, adds);
+  const bool has_bias = head.rows.bias.data != nullptr || head.columns.bias.data != nullptr;
+  return has_bias ? opener_for<Start::biased>(rectifies, adds)
+                  : opener_for<Start::bits>(rectifies, adds);
+}
+
+bool is_float_run(const Source& source) {
+  return source.data != nullptr && source.dtype == DType::float32 && source.column_stride == 1;
+}
+
+/// Some columns, in each row of a tile. Arrays of float32 are read and written in place.
 class Finisher {
  public:
   Finisher(const Program& program, const SumTile& tile, int32_t column)
       : program_(program),
         tile_(tile),
         column_(column),
-        count_(std::min(width, tile.column + tile.columns - column)) {
-    if (program.gated) read_terms(gate_pass);
-    read_terms(value_pass);
+        count_(std::min(most_columns, tile.column + tile.columns - column)),
+        rest_(program.instructions),
+        end_(rest_ + program.instruction_count) {
+    const bool rectifies = rest_ < end_ && rest_->op == Op::relu;
+    if (rectifies) ++rest_;
+    if (rest_ < end_ && rest_->op == Op::add && is_plain_load(*rest_)) {
+      addend_ = &program.sources[rest_++->source];
+    }
+    if (program.gated) prepare(gate_pass, false, false);
+    prepare(value_pass, rectifies, addend_ != nullptr);
+    if (rest_ == end_) return;
+    // The last run is interpreted whole.
+    const int padding = round_up(count_, run_width) - count_;
+    for (float* row : {values_, gates_}) std::fill_n(row + count_, padding, 0.0F);
+    for (float* run : {operands_, loaded_}) std::fill_n(run, run_width, 0.0F);
   }
 
-  void finish_row(int32_t row) {
-    if (program_.gated) {
-      read_sums(gate_pass, row, operands_);
-      activate(program_.gate_activation, operands_);
-    }
-    read_sums(value_pass, row, values_);
-    for (int at = 0; at < program_.instruction_count; ++at) {
-      const Instruction instruction = program_.instructions[at];
-      if (instruction.load != Load::none) load_operands(instruction, row);
-      execute(program_, instruction, values_, operands_);
-    }
+  HWY_INLINE void finish_row(int32_t row) {
     const Source& out = program_.out;
-    write_floats(out.data, out.dtype, program_.offset(out, row, column_), out.column_stride, count_,
-                 values_);
+    const int64_t offset = program_.offset(out, row, column_);
+    if (rest_ == end_ && is_float_run(out)) {
+      return open_row(value_pass, row, static_cast<float*>(out.data) + offset);
+    }
+    if (program_.gated) open_row(gate_pass, row, gates_);
+    open_row(value_pass, row, values_);
+    if (rest_ < end_) interpret(row);
+    write_floats(out.data, out.dtype, offset, out.column_stride, count_, values_);
   }
 
  private:
   /// What a head has along the columns.
-  struct ColumnTerms {
-    alignas(64) Run scale = {};
-    alignas(64) Run bias = {};
-    alignas(64) uint32_t zero_point[width] = {};
-    alignas(64) uint32_t sum[width] = {};
+  struct Columns {
+    Opener open;
+    const float* scales;
+    const float* biases;
+    alignas(64) float scale_room[most_columns];
+    alignas(64) float bias_room[most_columns];
+    alignas(64) uint32_t zero_points[most_columns];
+    alignas(64) uint32_t sums[most_columns];
   };
 
-  void read(const Source& source, int32_t row, Run& to) const {
-    if (source.data == nullptr) return std::fill(to, to + width, source.constant);
-    read_floats(source.data, source.dtype, program_.offset(source, row, column_),
-                source.column_stride, count_, to);
+  [[nodiscard]] bool is_plain_load(const Instruction& instruction) const {
+    return instruction.load == Load::set && !is_byte(program_.sources[instruction.source].dtype);
+  }
+
+  HWY_NOINLINE void read(const Source& source, int32_t row, int first, int count, float* to) const {
+    if (source.data == nullptr) return std::fill(to, to + count, source.constant);
+    read_floats(source.data, source.dtype, program_.offset(source, row, column_ + first),
+                source.column_stride, count, to);
+  }
+
+  /// The columns where they lie, or else in `room`.
+  HWY_INLINE const float* columns_of(const Source& source, int32_t row, float* room) const {
+    if (is_float_run(source)) {
+      return static_cast<const float*>(source.data) + program_.offset(source, row, column_);
+    }
+    read(source, row, 0, count_, room);
+    return room;
   }
 
   template <class T>
-  [[nodiscard]] T read_one(const Source& source, int32_t row, int32_t column = 0) const {
-    if (source.data == nullptr) return static_cast<T>(source.constant);
-    return load_as<T>(source.data, source.dtype, program_.offset(source, row, column));
+  [[nodiscard]] HWY_INLINE T read_one(const Source& source, int32_t row, T otherwise) const {
+    if (source.data == nullptr) return otherwise;
+    return load_as<T>(source.data, source.dtype, program_.offset(source, row, 0));
   }
 
-  void read_terms(Pass pass) {
-    const Head& head = program_.heads[pass];
-    ColumnTerms& terms = terms_[pass];
-    if (head.scales) read(head.columns.scale, tile_.row, terms.scale);
-    read(head.columns.bias, tile_.row, terms.bias);
-    for (int i = 0; i < count_ && head.corrects_rows; ++i) {
-      terms.sum[i] = read_one<int32_t>(head.columns.sum, tile_.row, column_ + i);
-    }
-    for (int i = 0; i < count_ && head.corrects_columns; ++i) {
-      terms.zero_point[i] = read_one<int32_t>(head.columns.zero_point, tile_.row, column_ + i);
-    }
+  [[nodiscard]] int32_t read_integer(const Source& source, int32_t row) const {
+    return read_one(source, row, static_cast<int32_t>(source.constant));
   }
 
-  void read_sums(Pass pass, int32_t row, Run& __restrict values) const {
+  void read_integers(const Source& source, uint32_t* to) const {
+    if (source.data == nullptr) return std::fill(to, to + count_, int32_t(source.constant));
+    const int64_t first = program_.offset(source, tile_.row, column_);
+    const auto read_all = [&](DType dtype, int64_t stride) HWY_ATTR {
+      for (int i = 0, count = count_; i < count; ++i) {
+        to[i] = load_as<int32_t>(source.data, dtype, first + i * stride);
+      }
+    };
+    if (source.dtype == DType::int32 && source.column_stride == 1) return read_all(DType::int32, 1);
+    read_all(source.dtype, source.column_stride);
+  }
+
+  void prepare(Pass pass, bool rectifies, bool adds) {
     const Head& head = program_.heads[pass];
-    const ColumnTerms& terms = terms_[pass];
+    Columns& columns = columns_[pass];
+    columns.open = opener_for(head, rectifies, adds);
+    columns.scales = columns.scale_room;
+    columns.biases = columns.bias_room;
+    if (head.scales) columns.scales = columns_of(head.columns.scale, tile_.row, columns.scale_room);
+    if (head.scales || head.columns.bias.data != nullptr) {
+      columns.biases = columns_of(head.columns.bias, tile_.row, columns.bias_room);
+    } else if (head.rows.bias.data != nullptr) {
+      std::fill_n(columns.bias_room, count_, nothing);
+    }
+    if (!head.corrects_rows && !head.corrects_columns) return;
+    read_integers(head.corrects_rows ? head.columns.sum : Source{}, columns.sums);
+    read_integers(head.corrects_columns ? head.columns.zero_point : Source{}, columns.zero_points);
+  }
+
+  /// A row's sums less the zero points' part: where they lie, or else in `sum_room_`.
+  HWY_INLINE const float* sums_of(Pass pass, int32_t row) {
+    const int count = count_;
+    const float* sums = sum_room_;
+    const int64_t offset = (row - tile_.row) * tile_.row_stride +
+                           (column_ - tile_.column) * tile_.column_stride +
+                           (pass == gate_pass ? tile_.gate_offset : 0);
     if (tile_.sums == nullptr) {
-      std::fill(values, values + width, 0.0F);
+      std::fill_n(sum_room_, count, 0.0F);
+    } else if (tile_.column_stride == 1) {
+      sums = static_cast<const float*>(tile_.sums) + offset;
     } else {
-      const int64_t offset = (row - tile_.row) * tile_.row_stride +
-                             (column_ - tile_.column) * tile_.column_stride +
-                             (pass == gate_pass ? tile_.gate_offset : 0);
-      const auto* from = static_cast<const char*>(tile_.sums) + offset * sizeof(float);
-      if (tile_.column_stride == 1 && count_ == width) {
-        std::memcpy(values, from, sizeof(Run));
-      } else {
-        for (int i = 0; i < count_; ++i) {
-          std::memcpy(values + i, from + i * tile_.column_stride * sizeof(float), sizeof(float));
-        }
-      }
+      read_run<DType::float32>(tile_.sums, offset, tile_.column_stride, count, sum_room_);
     }
-    if (head.corrects_rows || head.corrects_columns) {
-      const uint32_t zero_point = read_one<int32_t>(head.rows.zero_point, row);
-      const uint32_t sum = read_one<int32_t>(head.rows.sum, row);
-      for (int i = 0; i < width; ++i) {
-        values[i] = bits_as<float>(bits_as<uint32_t>(values[i]) - zero_point * terms.sum[i] -
-                                   sum * terms.zero_point[i]);
-      }
+    const Head& head = program_.heads[pass];
+    if (!head.corrects_rows && !head.corrects_columns) return sums;
+    const Columns& columns = columns_[pass];
+    const uint32_t zero_point = read_integer(head.rows.zero_point, row);
+    const uint32_t sum = read_integer(head.rows.sum, row);
+#pragma omp simd
+    for (int i = 0; i < count; ++i) {
+      sum_room_[i] = bits_as<float>(bits_as<uint32_t>(sums[i]) - zero_point * columns.sums[i] -
+                                    sum * columns.zero_points[i]);
     }
-    if (head.scales) {
-      const auto scale = read_one<float>(head.rows.scale, row);
-      for (int i = 0; i < width; ++i) {
-        values[i] = scaled(values[i], scale, terms.scale[i], terms.bias[i]);
+    return sum_room_;
+  }
+
+  HWY_INLINE void open_row(Pass pass, int32_t row, float* to) {
+    const Terms& terms = program_.heads[pass].rows;
+    const Columns& columns = columns_[pass];
+    // A gated program starts by multiplying, so it has no addend, and `gates_` is free otherwise.
+    const float* addends = addend_ == nullptr ? nullptr : columns_of(*addend_, row, gates_);
+    columns.open(
+        {sums_of(pass, row), columns.scales, columns.biases, addends,
+         read_one(terms.scale, row, terms.scale.constant), read_one(terms.bias, row, nothing)},
+        count_, to);
+  }
+
+  HWY_NOINLINE void interpret(int32_t row) {
+    for (int first = 0; first < count_; first += run_width) {
+      Run& values = *reinterpret_cast<Run*>(values_ + first);
+      if (program_.gated) {
+        std::copy_n(gates_ + first, run_width, operands_);
+        activate(program_.gate_activation, operands_);
       }
-    } else if (head.columns.bias.data != nullptr) {
-      for (int i = 0; i < width; ++i) values[i] += terms.bias[i];
-    }
-    if (head.rows.bias.data != nullptr) {
-      const auto bias = read_one<float>(head.rows.bias, row);
-      for (float& value : values) value += bias;
+      for (const Instruction* next = rest_; next < end_; ++next) {
+        const Instruction instruction = *next;
+        if (instruction.load != Load::none) load_operands(instruction, row, first);
+        execute(program_, instruction, values, operands_);
+      }
     }
   }
 
-  void load_operands(const Instruction instruction, int32_t row) {
+  void load_operands(const Instruction instruction, int32_t row, int first) {
     const Source& source = program_.sources[instruction.source];
-    if (instruction.load == Load::set && !is_byte(source.dtype))
-      return read(source, row, operands_);
-    read(source, row, loaded_);
-    for (int i = 0; i < width; ++i) operands_[i] = combine(instruction, operands_[i], loaded_[i]);
+    const int count = std::min(run_width, count_ - first);
+    if (is_plain_load(instruction)) return read(source, row, first, count, operands_);
+    read(source, row, first, count, loaded_);
+    for (int i = 0; i < run_width; ++i) {
+      operands_[i] = combine(instruction, operands_[i], loaded_[i]);
+    }
   }
 
-  ColumnTerms terms_[2];
-  alignas(64) Run values_ = {};
-  alignas(64) Run operands_ = {};
-  alignas(64) Run loaded_ = {};
+  Columns columns_[2];
+  alignas(64) float sum_room_[most_columns];
+  alignas(64) float values_[most_columns];
+  alignas(64) float gates_[most_columns];
+  alignas(64) Run operands_;
+  alignas(64) Run loaded_;
   const Program& program_;
   const SumTile& tile_;
   const int32_t column_;
   const int count_;
+  const Instruction* rest_;  ///< those that the opening leaves
+  const Instruction* const end_;
+  const Source* addend_ = nullptr;
 };
 
 void finish_tile(const Program& program, const SumTile& tile) {
-  for (int32_t column = tile.column; column < tile.column + tile.columns; column += width) {
-    Finisher finisher(program, tile, column);
+  for (int64_t done = 0; done < tile.columns; done += most_columns) {
+    Finisher finisher(program, tile, static_cast<int32_t>(tile.column + done));
     for (int32_t row = tile.row; row < tile.row + tile.rows; ++row) finisher.finish_row(row);
   }
 }

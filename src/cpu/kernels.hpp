@@ -20,6 +20,11 @@ struct SumTile {
 /// Runs the epilogue on a tile, and stores it.
 void finish(const Program& program, const SumTile& tile);
 
+/// Whether the processor has a dot product of bytes for this Highway target, and may use it.
+bool has_dot_products(int64_t target);
+/// For tests, which reach the kernels without them too.
+void allow_dot_products(bool allows);
+
 void dense(const Product& product, const Program& program);
 void sparse(const Product& product, const Program& program);
 void sparse_by_token(const Product& product, const Program& program);

@@ -78,15 +78,15 @@ HWY_EXPORT(sum_row);
 
 namespace {
 
-/// A line's worth, so that threads which write columns do not share lines.
+/// A line's worth, so that threads which write columns do not share lines, if there are enough.
 constexpr int64_t rows_per_task = 64;
 
 template <class Body>
 void for_each_row(int64_t rows, double elements, const Body& body) {
-  parallel_for(ceil_div(rows, rows_per_task), threads_for(elements), [&](int64_t task) {
-    const int64_t first = task * rows_per_task;
-    body(first, std::min(rows, first + rows_per_task));
-  });
+  const int threads = threads_for(elements / 2);
+  const int64_t each = std::clamp<int64_t>(ceil_div(rows, threads), 1, rows_per_task);
+  parallel_for(ceil_div(rows, each), threads,
+               [&](int64_t task) { body(task * each, std::min(rows, (task + 1) * each)); });
 }
 
 double elements_of(const Activations& x) { return static_cast<double>(x.rows) * x.columns; }

@@ -1,187 +1,191 @@
 // Column-vector and CSR products on the CPU, for every type: vectors run along the tokens.
 //
-// A task turns a stretch of x into float32, and each kept column is then a plain load from it.
-// Integer products are exact in float32 too: their sums move to int32 before they reach 2^24.
+// A task copies a stretch of its tokens as float32, so that they lie close in the cache, and each
+// kept column is then a few plain loads.
 #include <algorithm>
 
 #include "cpu/kernels.hpp"
-#include "cpu/strip_reader.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/tiles.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/sparse.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "cpu/strips-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Floats = hn::CappedTag<float, 16>;
-using Integers = hn::RebindToSigned<Floats>;
-constexpr int lanes = hn::MaxLanes(Floats());
-
-constexpr int task_features = 512;
-constexpr int stretch = 1024;  // of K
-constexpr int batch = 128;     // kept columns: their tokens stay in the L1 for all of a strip
-constexpr int most_vectors = 4;
-constexpr int most_rows = lanes == 16 || HWY_ARCH_ARM_A64 ? 8 : 4;
+constexpr int most_rows = has_32_registers ? 8 : 4;
+constexpr int most_tile_features = 1024;
+constexpr int most_sums = 48 << 10;
+constexpr int most_token_floats = 64 << 10;  // half of an L2
+constexpr int near_token_floats = 6 << 10;   // three quarters of an L1
+constexpr int most_weight_floats = 8 << 10;
 
 /// Vectors of tokens that fit in the registers beside this many rows.
-constexpr int vectors_for(int rows) { return rows >= most_rows ? 3 : most_vectors; }
-
-/// Some rows of a strip, over a batch of its columns.
-struct Patch {
-  const float* weights;
-  int strip;
-  const int32_t* places;  ///< where each column's tokens are
-  int count;
-  const float* tokens;
-  float* sums;
-  bool integers;
-};
-
-template <int Rows, int Vectors>
-void multiply_patch(const Patch& patch) {
-  hn::Vec<Floats> sums[Rows * Vectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) sums[i] = hn::Zero(Floats());
-  for (int64_t kept = 0; kept < patch.count; ++kept) {
-    hn::Vec<Floats> tokens[Vectors];
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < Vectors; ++v) {
-      tokens[v] = hn::Load(Floats(), patch.tokens + patch.places[kept] + v * lanes);
-    }
-#pragma GCC unroll 24
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const auto weight = hn::Set(Floats(), patch.weights[kept * patch.strip + i / Vectors]);
-      sums[i] = hn::MulAdd(weight, tokens[i % Vectors], sums[i]);
-    }
-  }
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < int64_t{Rows} * Vectors; ++i) {
-    float* to = patch.sums + i * lanes;
-    const auto before = hn::Load(Floats(), to);
-    const auto exact = hn::Add(hn::BitCast(Integers(), before), hn::ConvertTo(Integers(), sums[i]));
-    hn::Store(patch.integers ? hn::BitCast(Floats(), exact) : hn::Add(before, sums[i]), Floats(),
-              to);
-  }
+constexpr int vectors_for(int rows) {
+  return rows >= most_rows ? 3 : rows > 1 || lanes == 16 ? 4 : 8;
 }
 
-using PatchKernel = void (*)(const Patch&);
-
-template <int Rows = most_rows, int Vectors = vectors_for(Rows)>
-PatchKernel kernel_for(int rows, int vectors) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return kernel_for<Rows / 2>(rows, vectors);
-  }
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return kernel_for<Rows, Vectors - 1>(rows, vectors);
-  }
-  return multiply_patch<Rows, Vectors>;
+/// The columns of K that are copied at once. A strip that fits the registers loads a token for
+/// every product or two, so it gains from the L1 wherever that holds enough of its columns.
+int stretch_for(const Layout& layout, int tokens) {
+  constexpr int least_kept = 16;
+  const int near = near_token_floats / tokens;
+  const double density = 1.0 * layout.steps * layout.strip / layout.features / layout.depth;
+  const bool stays_near = layout.strip <= 2 && near * density >= least_kept;
+  const int most = stays_near ? near : most_token_floats / tokens;
+  return ceil_div(layout.depth, ceil_div(layout.depth, most));
 }
 
-struct Extent {
-  int matrix;
-  int feature;
-  int features;
-  int token;
-  int tokens;
-};
+template <class Index, int Rows, int Vectors>
+HWY_INLINE void multiply_patch(const float* weights, int64_t strip, const Index* columns, int count,
+                               int64_t depth, const float* tokens, const PatchSums& kept) {
+  Accumulators<Rows, Vectors> sums(kept);
+  for (int i = 0; i < count; ++i, weights += strip) {
+    const float* column = tokens + (columns[i] - depth) * (Vectors * lanes);
+    asm("" : "+r"(column));  // one address for all the loads, which x86 then keeps fused
+    FloatVector values[Vectors];
+#pragma GCC unroll 8
+    for (int64_t v = 0; v < Vectors; ++v) values[v] = hn::Load(Floats(), column + v * lanes);
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const FloatVector weight = hn::Set(Floats(), weights[row]);
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) sums.add(row, v, weight, values[v]);
+    }
+  }
+  sums.store();
+}
 
-template <class Index>
-class Task {
+class FeatureTask {
  public:
-  Task(const Product& product, const Extent& extent)
+  FeatureTask(const Product& product, const Tile& tile, int stretch)
       : product_(product),
         layout_(product.layout),
-        extent_(extent),
-        pitch_(round_up(extent.tokens, lanes)),
-        rows_(std::min(layout_.strip, most_rows)),
-        kernel_(kernel_for(rows_, pitch_ / lanes)) {}
+        tile_(tile),
+        stretch_(stretch),
+        pitch_(round_up(tile.tokens.count, lanes)),
+        offsets_(array_at<const int64_t>(product.weights, layout_.offsets) +
+                 tile.features.first / layout_.strip) {}
 
   void run(const Program& program) {
-    std::fill_n(sums_, round_up(extent_.features, layout_.strip) * pitch_, 0.0F);
-    for (int depth = 0; depth < layout_.depth; depth += stretch) {
+    const Multiply multiply = layout_.short_indices() ? choose<uint16_t>() : choose<int32_t>();
+    // Enough features to fill an epilogue's rows either way round, and few enough for the L1.
+    const int group = std::max(layout_.strip, 32);
+    for (int64_t depth = 0; depth < layout_.depth; depth += stretch_) {
       read_tokens(depth);
-      for (int row = 0; row < extent_.features; row += layout_.strip) multiply_strip(row, depth);
-    }
-    const auto [matrix, feature, features, token, tokens] = extent_;
-    finish(program, product_.features_are_columns
-                        ? SumTile{matrix * product_.x.columns + token, tokens, feature, features,
-                                  sums_, 1, pitch_}
-                        : SumTile{matrix * layout_.features + feature, features, token, tokens,
-                                  sums_, pitch_, 1});
-  }
-
- private:
-  void read_tokens(int depth) {
-    const Activations& x = product_.x;
-    const int count = std::min(stretch, x.rows - depth);
-    if (extent_.tokens < pitch_) std::fill_n(tokens_, count * pitch_, 0.0F);
-    for (int64_t row = 0; row < count; ++row) {
-      read_floats(x.data + extent_.matrix * x.matrix_bytes + (depth + row) * x.row_bytes, x.dtype,
-                  extent_.token, 1, extent_.tokens, tokens_ + row * pitch_);
-    }
-  }
-
-  void multiply_strip(int row, int depth) {
-    const auto* offsets = array_at<const int64_t>(product_.weights, layout_.offsets) +
-                          (extent_.feature + row) / layout_.strip;
-    const auto* columns = array_at<const Index>(product_.weights, layout_.indices);
-    const Index* begin = columns + offsets[0];
-    const Index* end = columns + offsets[1];
-    if (depth > 0) begin = std::lower_bound(begin, end, depth);
-    if (depth + stretch < layout_.depth) end = std::lower_bound(begin, end, depth + stretch);
-    for (; begin < end; begin += std::min<int64_t>(batch, end - begin)) {
-      const auto count = static_cast<int>(std::min<int64_t>(batch, end - begin));
-      int32_t places[batch];
-      for (int i = 0; i < count; ++i) places[i] = (begin[i] - depth) * pitch_;
-      const float* weights =
-          read_vectors(product_, extent_.feature + row, begin - columns, count, weights_);
-      for (int64_t within = 0; within < layout_.strip; within += rows_) {
-        kernel_({weights + within, layout_.strip, places, count, tokens_,
-                 sums_ + (row + within) * pitch_, is_byte(layout_.dtype)});
+      for (int first = 0; first < tile_.features.count; first += group) {
+        const Span features{first, std::min(group, tile_.features.count - first)};
+        float* sums = sums_ + (stretch_ < layout_.depth ? first * pitch_ : 0);
+        (this->*multiply)(features, depth, sums);
+        if (depth + stretch_ >= layout_.depth) finish(program, sum_tile(features, sums));
       }
     }
   }
 
-  alignas(64) float sums_[task_features * most_vectors * lanes];
-  alignas(64) float tokens_[stretch * most_vectors * lanes];
-  alignas(64) float weights_[batch * 128];
+ private:
+  using Multiply = void (FeatureTask::*)(Span, int64_t, float*);
+
+  template <class Index, int Rows = most_rows>
+  [[nodiscard]] Multiply choose() const {
+    if constexpr (Rows > 1) {
+      if (layout_.strip < Rows) return choose<Index, Rows / 2>();
+    }
+    return with_constant<vectors_for(Rows)>(static_cast<int>(pitch_ / lanes), [](auto vectors) {
+      return &FeatureTask::multiply_strips<Index, Rows, vectors()>;
+    });
+  }
+
+  [[nodiscard]] SumTile sum_tile(Span features, const float* sums) const {
+    const int32_t feature = tile_.features.first + features.first;
+    const auto [token, tokens] = tile_.tokens;
+    if (product_.features_are_columns) {
+      const int32_t row = tile_.matrix * product_.x.columns + token;
+      return {row, tokens, feature, features.count, sums, 1, pitch_};
+    }
+    const int32_t row = tile_.matrix * layout_.features + feature;
+    return {row, features.count, token, tokens, sums, pitch_, 1};
+  }
+
+  void read_tokens(int64_t depth) {
+    const Activations x = product_.x;
+    const auto [token, tokens] = tile_.tokens;
+    const int64_t count = std::min<int64_t>(stretch_, x.rows - depth);
+    const int64_t size = size_of(x.dtype);
+    const uint8_t* from =
+        x.data + tile_.matrix * x.matrix_bytes + depth * x.row_bytes + token * size;
+    for (float* to = tokens_; to < tokens_ + count * pitch_; to += pitch_, from += x.row_bytes) {
+      // The hardware does not follow such long strides.
+      for (int at = 0; at < tokens * size + 63; at += 64)
+        __builtin_prefetch(from + 8 * x.row_bytes + at);
+      hn::Store(hn::Zero(Floats()), Floats(), to + pitch_ - lanes);
+      read_row(from, x.dtype, tokens, to);
+    }
+  }
+
+  template <class Index, int Rows, int Vectors>
+  void multiply_strips(Span features, int64_t depth, float* sums) {
+    constexpr int64_t pitch = int64_t{Vectors} * lanes;
+    const int height = Rows < most_rows ? Rows : layout_.strip;
+    // A batch's tokens stay in the L1 for all of a tall strip.
+    const int batch = std::min(most_exact_products / 2, most_weight_floats / height);
+    const bool integers = is_byte(layout_.dtype);
+    const bool is_whole = stretch_ >= layout_.depth;
+    const auto* columns = array_at<const Index>(product_.weights, layout_.indices);
+    const int end = features.first + features.count;
+    for (int strip = features.first / height; strip * height < end;
+         ++strip, sums += height * pitch) {
+      int64_t next = depth == 0 ? offsets_[strip] : next_[strip];
+      int left =
+          count_before(columns + next, offsets_[strip + 1] - next, depth + stretch_, layout_);
+      if (!is_whole) next_[strip] = next + left;
+      for (bool begun = depth > 0; left > 0 || !begun; begun = true) {
+        const int count = std::min(batch, left);
+        const float* weights =
+            read_vectors(product_, tile_.features.first + strip * height, next, count, weights_);
+        for (int64_t row = 0; row < height; row += Rows) {
+          multiply_patch<Index, Rows, Vectors>(weights + row, height, columns + next, count, depth,
+                                               tokens_,
+                                               {sums + row * pitch, pitch, begun, integers});
+        }
+        next += count;
+        left -= count;
+      }
+    }
+  }
+
+  alignas(64) float sums_[most_sums];
+  alignas(64) float tokens_[most_token_floats];
+  alignas(64) float weights_[most_weight_floats];
+  int64_t next_[most_tile_features];  ///< each strip's first unused column
   const Product& product_;
   const Layout& layout_;
-  const Extent extent_;
-  const int pitch_;
-  const int rows_;
-  const PatchKernel kernel_;
+  const Tile tile_;
+  const int stretch_;
+  const int64_t pitch_;
+  const int64_t* offsets_;
 };
 
 void multiply_sparse(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
   const Activations& x = product.x;
-  const int tokens = vectors_for(layout.strip) * lanes;
-  const int64_t token_tiles = ceil_div(x.columns, tokens);
-  const int threads =
-      threads_for(static_cast<double>(layout.steps * layout.strip + layout.features) *
-                  ceil_div(x.columns, lanes) * x.batch);
-  int features = task_features;
-  while (features > 128 && threads > 1 &&
-         x.batch * token_tiles * ceil_div(layout.features, features) < int64_t{4} * threads) {
-    features /= 2;
-  }
-  const int64_t feature_tiles = ceil_div(layout.features, features);
-  parallel_for(x.batch * token_tiles * feature_tiles, threads, [&](int64_t index) {
-    const auto token = static_cast<int>(index % token_tiles * tokens);
-    const auto feature = static_cast<int>(index / token_tiles % feature_tiles * features);
-    const Extent extent{static_cast<int>(index / token_tiles / feature_tiles), feature,
-                        std::min(features, layout.features - feature), token,
-                        std::min(tokens, x.columns - token)};
-    if (layout.short_indices()) return Task<uint16_t>(product, extent).run(program);
-    Task<int32_t>(product, extent).run(program);
-  });
+  const int width = vectors_for(layout.strip) * lanes;
+  const Axis tokens{x.columns, width, width};
+  const int pitch = round_up(std::min(width, x.columns), lanes);
+  const int stretch = stretch_for(layout, pitch);
+  // Over a single stretch no sums wait, so there a tile may have any number of features.
+  const int held =
+      std::min(most_tile_features, most_sums / pitch) / feature_padding * feature_padding;
+  const Axis features{layout.features, std::max(layout.strip, 16),
+                      stretch < layout.depth ? held : round_up(layout.features, feature_padding)};
+  const double work = static_cast<double>(layout.steps * layout.strip + layout.features) *
+                      ceil_div(x.columns, lanes) * x.batch;
+  for_each_tile(x.batch, tokens, features, threads_for(work),
+                [&](const Tile& tile) { FeatureTask(product, tile, stretch).run(program); });
 }
 
 }  // namespace

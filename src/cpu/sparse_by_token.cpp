@@ -1,176 +1,209 @@
 // Tall strips times token-major x on the CPU: vectors run along a strip's features.
 //
 // A kept column is then one broadcast from each token's row, so neither x nor the result is
-// transposed, and a single token reads nothing but the kept weights.
+// transposed, and a single token reads nothing but the kept weights. A patch of tokens, over a
+// stretch of K, stays in the L1 while a group of strips streams past from the L2.
 #include <algorithm>
+#include <span>
 
 #include "cpu/kernels.hpp"
-#include "cpu/strip_reader.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/lookahead.hpp"
+#include "cpu/tiles.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/sparse_by_token.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "cpu/strips-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
+constexpr int most_rows = has_32_registers ? 12 : 6;
+constexpr int most_features = 1024;
+constexpr int most_strips = most_features / least_token_major_strip;
+constexpr int most_sums = 48 << 10;
+constexpr int most_weight_floats = 64 << 10;  // half of an L2
 
-using Floats = hn::CappedTag<float, 16>;
-using Integers = hn::RebindToSigned<Floats>;
-constexpr int lanes = hn::MaxLanes(Floats());
+/// Of K. The padding keeps a patch's rows out of each other's cache sets.
+constexpr int most_stretch = 4608 / most_rows;
+constexpr int pitch = most_stretch + 16;
 
-constexpr int task_tokens = 48;
-constexpr int task_features = 768;
-constexpr int most_rows = lanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
-
-/// Of K. A patch's tokens stay in the L1 for all of a task's strips, and an integer sum of this
-/// many products is exact in float32. The padding keeps rows out of each other's cache sets.
-constexpr int stretch = 256;
-constexpr int pitch = stretch + 16;
-
-/// Some features of a strip, for a few tokens.
-struct Patch {
-  const float* weights;
-  int strip;
-  const int32_t* columns;
+/// A strip's kept columns within one stretch.
+struct Segment {
+  int64_t first;
   int count;
-  const float* tokens;
-  float* sums;
-  bool integers;
+  const float* weights;
+  const uint16_t* columns;  ///< counted from the stretch's start
 };
 
 template <int Rows, int Vectors>
-void multiply_patch(const Patch& patch) {
-  hn::Vec<Floats> sums[Rows * Vectors];
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < int64_t{Rows} * Vectors; ++i) {
-    const float* before = patch.sums + i / Vectors * task_features + i % Vectors * lanes;
-    sums[i] = patch.integers ? hn::Zero(Floats()) : hn::Load(Floats(), before);
-  }
-  const float* weights = patch.weights;
-  for (int64_t kept = 0; kept < patch.count; ++kept, weights += patch.strip) {
-    const float* column = patch.tokens + patch.columns[kept];
-    hn::Vec<Floats> features[Vectors];
-#pragma GCC unroll 2
+HWY_INLINE void multiply_patch(const float* weights, int64_t strip, const Segment& segment,
+                               const float* tokens, const PatchSums& kept) {
+  Accumulators<Rows, Vectors> sums(kept);
+  const uint16_t* end = segment.columns + segment.count;
+  for (const uint16_t* next = segment.columns; next < end; ++next, weights += strip) {
+    const float* column = tokens + *next;
+    FloatVector features[Vectors];
+#pragma GCC unroll 4
     for (int64_t v = 0; v < Vectors; ++v) {
       features[v] = hn::LoadU(Floats(), weights + v * lanes);
-      __builtin_prefetch(weights + v * lanes + 512);
+      if (v * lanes % 16 == 0) __builtin_prefetch(weights + v * lanes + 512);
     }
-#pragma GCC unroll 24
-    for (int64_t i = 0; i < int64_t{Rows} * Vectors; ++i) {
-      sums[i] = hn::MulAdd(hn::Set(Floats(), column[i / Vectors * pitch]), features[i % Vectors],
-                           sums[i]);
+#pragma GCC unroll 12
+    for (int row = 0; row < Rows; ++row) {
+      const FloatVector token = hn::Set(Floats(), column[int64_t{row} * pitch]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums.add(row, v, token, features[v]);
     }
   }
-#pragma GCC unroll 24
-  for (int64_t i = 0; i < int64_t{Rows} * Vectors; ++i) {
-    float* to = patch.sums + i / Vectors * task_features + i % Vectors * lanes;
-    if (patch.integers) {
-      const auto before = hn::BitCast(Integers(), hn::Load(Floats(), to));
-      sums[i] = hn::BitCast(Floats(), hn::Add(before, hn::ConvertTo(Integers(), sums[i])));
+  sums.store();
+}
+
+template <int Rows, int Vectors>
+void multiply_segments(std::span<const Segment> segments, int64_t strip, const float* tokens,
+                       PatchSums sums, Lookahead lookahead) {
+  for (const Segment& segment : segments) {
+    for (int first = 0; first < strip; first += Vectors * lanes, sums.data += Vectors * lanes) {
+      lookahead.advance<Rows>(Vectors * lanes);
+      multiply_patch<Rows, Vectors>(segment.weights + first, strip, segment, tokens, sums);
     }
-    hn::Store(sums[i], Floats(), to);
   }
 }
 
-template <int Rows = most_rows>
-void multiply_rows(int rows, const Patch& patch) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_rows<Rows - 1>(rows, patch);
-  }
-  if (patch.strip == lanes) return multiply_patch<Rows, 1>(patch);
-  Patch part = patch;
-  for (int first = 0; first < patch.strip; first += 2 * lanes) {
-    part.weights = patch.weights + first;
-    part.sums = patch.sums + first;
-    multiply_patch<Rows, 2>(part);
-  }
+/// A few tokens take more of a strip at once, for enough chains to hide the adder's latency.
+auto kernel_for(int rows, int strip) {
+  return with_constant<most_rows>(rows, [strip](auto size) {
+    if constexpr (lanes == least_token_major_strip) {
+      if (strip == lanes) return multiply_segments<size(), 1>;
+    }
+    if constexpr (size() <= most_rows / 3) {
+      if (strip >= 4 * lanes) return multiply_segments<size(), 4>;
+    }
+    return multiply_segments<size(), 2>;
+  });
 }
 
 class TokenTask {
  public:
-  TokenTask(const Product& product, const SumTile& tile)
-      : product_(product), strip_(product.layout.strip), tile_(tile) {}
+  TokenTask(const Product& product, const Tile& tile, int stretch)
+      : product_(product),
+        layout_(product.layout),
+        tile_(tile),
+        patches_(tile.tokens.count, most_rows),
+        stretch_(stretch),
+        strips_(ceil_div(tile.features.count, layout_.strip)),
+        offsets_(array_at<const int64_t>(product.weights, layout_.offsets) +
+                 tile.features.first / layout_.strip) {}
 
   void run(const Program& program) {
-    const Activations& x = product_.x;
-    const int strips = ceil_div(tile_.columns, strip_);
-    const int64_t* offsets =
-        array_at<const int64_t>(product_.weights, product_.layout.offsets) + tile_.column / strip_;
-    std::copy_n(offsets, strips, next_);
-    for (int64_t row = 0; row < tile_.rows; ++row)
-      std::fill_n(sums_ + row * task_features, strips * strip_, 0.0F);
-    for (int depth = 0; depth < x.columns; depth += stretch) {
-      for (int64_t row = 0; row < tile_.rows; ++row) {
-        read_floats(x.data + (tile_.row + row) * x.row_bytes, x.dtype, depth, 1,
-                    std::min(stretch, x.columns - depth), tokens_ + row * pitch);
+    for (int strip = 0; strip < strips_; ++strip) segments_[strip] = {.first = offsets_[strip]};
+    for (int64_t depth = 0; depth < layout_.depth; depth += stretch_) {
+      if (layout_.short_indices()) {
+        multiply_stretch<uint16_t>(program, depth);
+      } else {
+        multiply_stretch<int32_t>(program, depth);
       }
-      for (int strip = 0; strip < strips; ++strip) multiply_strip(strip, offsets[strip + 1], depth);
     }
-    tile_.sums = sums_;
-    tile_.row_stride = task_features;
-    finish(program, tile_);
   }
 
  private:
   template <class Index>
-  int read_columns(int64_t first, int64_t end, int depth) {
-    const Index* columns = array_at<const Index>(product_.weights, product_.layout.indices) + first;
-    int count = 0;
-    for (; count < end - first && columns[count] - depth < stretch; ++count)
-      columns_[count] = columns[count] - depth;
-    return count;
-  }
-
-  void multiply_strip(int strip, int64_t end, int depth) {
-    const int64_t first = next_[strip];
-    const int count = product_.layout.short_indices() ? read_columns<uint16_t>(first, end, depth)
-                                                      : read_columns<int32_t>(first, end, depth);
-    if (count == 0) return;
-    next_[strip] += count;
-    const float* weights =
-        read_vectors(product_, tile_.column + strip * strip_, first, count, weights_);
-    const int rows = ceil_div(tile_.rows, ceil_div(tile_.rows, most_rows));
-    for (int64_t row = 0; row < tile_.rows; row += rows) {
-      multiply_rows(
-          static_cast<int>(std::min<int64_t>(rows, tile_.rows - row)),
-          {weights, strip_, columns_, count, tokens_ + row * pitch,
-           sums_ + row * task_features + int64_t{strip} * strip_, is_byte(product_.layout.dtype)});
+  void multiply_stretch(const Program& program, int64_t depth) {
+    const auto* columns = array_at<const Index>(product_.weights, layout_.indices);
+    int total = 0;
+    for (int strip = 0; strip < strips_; ++strip) {
+      Segment& segment = segments_[strip];
+      segment.first += segment.count;
+      segment.count = count_before(columns + segment.first, offsets_[strip + 1] - segment.first,
+                                   depth + stretch_, layout_);
+      total += segment.count;
+    }
+    // Converted weights that serve a single patch had better not leave the L1.
+    const bool is_fleeting = patches_.count() == 1 && layout_.dtype != DType::float32;
+    const int room = most_weight_floats / layout_.strip;
+    const int share = is_fleeting ? room / 16 : ceil_div(total, ceil_div(total + 1, room));
+    for (int first = 0, end = 0; first < strips_; first = end) {
+      for (int used = 0; end < strips_ && used <= share && used + segments_[end].count <= room;
+           ++end) {
+        read_segment(end, columns, depth, used);
+        used += segments_[end].count;
+      }
+      multiply_group(program, {first, end - first}, depth);
     }
   }
 
-  alignas(64) float sums_[task_tokens * task_features];
-  alignas(64) float tokens_[task_tokens * pitch];
-  alignas(64) float weights_[stretch * 128];
-  int32_t columns_[stretch];
-  int64_t next_[task_features / least_token_major_strip];  ///< each strip's first unused column
+  /// `used` kept columns of the group come before this strip's.
+  template <class Index>
+  void read_segment(int strip, const Index* columns, int64_t depth, int64_t used) {
+    Segment& segment = segments_[strip];
+    const Index* from = columns + segment.first;
+    uint16_t* to = columns_ + used;
+#pragma omp simd
+    for (int i = 0; i < segment.count; ++i) to[i] = static_cast<uint16_t>(from[i] - depth);
+    segment.columns = to;
+    segment.weights = read_vectors(product_, tile_.features.first + strip * layout_.strip,
+                                   segment.first, segment.count, weights_ + used * layout_.strip);
+  }
+
+  void read_tokens(Span tokens, int64_t depth) {
+    const Activations& x = product_.x;
+    const auto count = static_cast<int>(std::min<int64_t>(stretch_, x.columns - depth));
+    for (int64_t row = 0; row < tokens.count; ++row) {
+      read_row(x.data + (tokens.first + row) * x.row_bytes + depth * size_of(x.dtype), x.dtype,
+               count, tokens_ + row * pitch);
+    }
+  }
+
+  void multiply_group(const Program& program, Span strips, int64_t depth) {
+    const int height = layout_.strip;
+    const int64_t width = int64_t{strips_} * height;
+    const int feature = strips.first * height;
+    const int features = std::min(strips.count * height, tile_.features.count - feature);
+    const int column = tile_.features.first + feature;
+    const bool is_last = depth + stretch_ >= layout_.depth;
+    for (int patch = 0; patch < patches_.count(); ++patch) {
+      const auto [first, rows] = patches_[patch];
+      const int32_t token = tile_.tokens.first + first;
+      if (patches_.count() > 1 || strips.first == 0) read_tokens({token, rows}, depth);
+      float* sums = sums_ + (stretch_ < layout_.depth ? first * width : 0) + feature;
+      kernel_for(rows, height)({segments_ + strips.first, size_t(strips.count)}, height, tokens_,
+                               {sums, width, depth > 0, is_byte(layout_.dtype)},
+                               is_last ? Lookahead(program, token, column) : Lookahead());
+      if (is_last) finish(program, {token, rows, column, features, sums, width});
+    }
+  }
+
+  alignas(64) float sums_[most_sums];
+  alignas(64) float weights_[most_weight_floats];
+  alignas(64) float tokens_[most_rows * pitch];
+  uint16_t columns_[most_weight_floats / least_token_major_strip];
+  Segment segments_[most_strips];
   const Product& product_;
-  const int strip_;
-  SumTile tile_;
+  const Layout& layout_;
+  const Tile tile_;
+  const Patches patches_;
+  const int stretch_;
+  const int strips_;
+  const int64_t* offsets_;
 };
 
 void multiply_by_token(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
-  const int threads =
-      threads_for((program.rows + 4.0) *
-                  static_cast<double>(layout.steps * layout.strip + layout.features) / 16);
-  const int64_t down = ceil_div(program.rows, task_tokens);
-  const auto rows = static_cast<int>(ceil_div(program.rows, down));
-  // As few tiles across as give every thread the same number of tasks, or many.
-  int64_t across = ceil_div(program.columns, task_features);
-  while (down * across % threads != 0 && down * across < int64_t{8} * threads) ++across;
-  const auto columns = static_cast<int>(round_up(ceil_div(program.columns, across), layout.strip));
-  parallel_for(down * ceil_div(program.columns, columns), threads, [&](int64_t index) {
-    SumTile tile{.row = static_cast<int32_t>(index % down * rows),
-                 .column = static_cast<int32_t>(index / down * columns)};
-    tile.rows = std::min(rows, program.rows - tile.row);
-    tile.columns = std::min(columns, program.columns - tile.column);
-    if (tile.rows > 0) TokenTask(product, tile).run(program);
-  });
+  const int most = std::min(is_byte(layout.dtype) ? most_exact_products : most_stretch,
+                            most_weight_floats / layout.strip);
+  const int stretch =
+      std::min(most, round_up(ceil_div(layout.depth, ceil_div(layout.depth, most)), 16));
+  const Axis features{program.columns, layout.strip, most_features};
+  // Over a single stretch no sums wait, so there a tile may have more tokens.
+  const int64_t patches = stretch < layout.depth ? most_sums / features.widest() / most_rows : 32;
+  const Axis tokens{program.rows, most_rows, patches * most_rows};
+  const double work = (program.rows + 4.0) *
+                      static_cast<double>(layout.steps * layout.strip + layout.features) / 16;
+  for_each_tile(1, tokens, features, threads_for(work),
+                [&](const Tile& tile) { TokenTask(product, tile, stretch).run(program); });
 }
 
 }  // namespace

@@ -195,6 +195,7 @@ class Packer {
         }
       }
     }
+    if (layout().format == Format::panels) packing::add_pair_products(layout(), to);
     return upload();
   }
 

@@ -7,7 +7,7 @@
 namespace sievelet {
 
 enum class Format : uint8_t {
-  panels,  ///< dense int8 for the CPU: [N / 16][K / 4][16 features][4 bytes]
+  panels,  ///< dense int8 for the CPU: [N / 16][K / 4 + 1][16 features][4 bytes]
   strips,  ///< kept columns and their vectors, strip by strip; on a GPU only CSR
   blocks,  ///< dense int8 for a GPU
   bands,   ///< for gathering from a dense tile of x in shared memory
@@ -24,13 +24,18 @@ inline constexpr int depth_tile = 128;
 /// A gate is packed below its weight, from the next multiple of this many rows.
 inline constexpr int feature_padding = 128;
 
+/// A last quad of each feature holds the wrapping int32 sum of its `w[2i] * w[2i + 1]`.
 namespace panels {
 inline constexpr int features = 16;
 inline constexpr int depth = 4;
 
 constexpr int64_t offset(int64_t feature, int64_t column, int64_t columns) {
-  const int64_t quad = feature / features * ceil_div(columns, depth) + column / depth;
+  const int64_t quad = feature / features * (ceil_div(columns, depth) + 1) + column / depth;
   return (quad * features + feature % features) * depth + column % depth;
+}
+
+constexpr int64_t pair_products(int64_t feature, int64_t columns) {
+  return offset(feature, round_up(columns, depth), columns);
 }
 }  // namespace panels
 

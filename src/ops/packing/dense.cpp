@@ -10,9 +10,22 @@ int64_t dense_offset(const Layout& layout, int64_t feature, int64_t column) {
 }
 
 size_t dense_bytes(const Layout& layout) {
-  const bool on_cpu = layout.format == Format::panels;
-  return size_t(round_up(layout.features, on_cpu ? 2 * panels::features : blocks::features)) *
-         round_up(layout.depth, on_cpu ? panels::depth : depth_tile);
+  if (layout.format == Format::panels) {
+    return panels::offset(round_up(layout.features, 2 * panels::features), 0, layout.depth);
+  }
+  return size_t(round_up(layout.features, blocks::features)) * round_up(layout.depth, depth_tile);
+}
+
+void add_pair_products(const Layout& layout, uint8_t* values) {
+  for (int64_t first = 0; first < layout.features; first += panels::features) {
+    const auto* quad = array_at<const int8_t>(values, panels::offset(first, 0, layout.depth));
+    auto* sums = array_at<uint32_t>(values, panels::pair_products(first, layout.depth));
+    for (int64_t column = 0; column < layout.depth; column += panels::depth) {
+      for (int i = 0; i < panels::features; ++i, quad += panels::depth) {
+        sums[i] += quad[0] * quad[1] + quad[2] * quad[3];
+      }
+    }
+  }
 }
 
 void unpack_dense(const Layout& layout, const uint8_t* bytes, float* dense) {

@@ -39,6 +39,8 @@ void count_steps(Layout& layout, int64_t steps);
 /// Where a dense format keeps one value, counted from `layout.values`.
 int64_t dense_offset(const Layout& layout, int64_t feature, int64_t column);
 size_t dense_bytes(const Layout& layout);
+/// Fills in the last quad of each feature of `panels`, from the others.
+void add_pair_products(const Layout& layout, uint8_t* values);
 
 // A packer is given strips of `layout.strip` rows and fills in the rest of `layout`. An unpacker
 // adds the values, less any zero point, into a row-major `[features, depth]` array.
