@@ -44,10 +44,12 @@ def cpu_us(call: Callable[[], object]) -> float:
     return statistics.median(times[1:]) * 1e6
 
 
-def with_avx2(call: Callable[[], object]) -> float:
+def held_to_avx2(call: Callable[[], object]) -> dict[str, float]:
+    """A column for our own time with AVX2 alone, if the processor has more."""
+    usual = sv.devices()
     _native.limit_to_avx2(True)
     try:
-        return cpu_us(call)
+        return {} if sv.devices() == usual else {"sievelet, AVX2": cpu_us(call)}
     finally:
         _native.limit_to_avx2(False)
 
@@ -125,13 +127,11 @@ def layer_tables() -> list[Table]:
         for result in (ours[1]().numpy(), integers()):
             check(torch.from_numpy(result), dense(), 0.03)
         work = f"{rows} × {features} × {depth}"
-        others = {"ONNX Runtime, int8": cpu_us(integers), "sievelet, AVX2": with_avx2(ours[1])}
+        others = {"ONNX Runtime, int8": cpu_us(integers)} | held_to_avx2(ours[1])
         int8.add(work, cpu_us(ours[1]), peer | others)
         for density, table in sparse.items():
             check(ours[density](), torch_layer(x, pruned[density], bias, skip), 1e-5)
-            table.add(
-                work, cpu_us(ours[density]), peer | {"sievelet, AVX2": with_avx2(ours[density])}
-            )
+            table.add(work, cpu_us(ours[density]), peer | held_to_avx2(ours[density]))
         for name, call in (("int8", ours[1]), ("density 0.25", ours[0.25])) if rows == 1024 else ():
             sv.set_num_threads(1)
             alone = cpu_us(call)
@@ -153,11 +153,8 @@ def csr_table(options: argparse.Namespace) -> Table:
         check(ours(), weight @ x, 1e-5)
         in_torch = functools.partial(torch.mm, weight.to_sparse_csr(), x)
         in_scipy = functools.partial(scipy.sparse.csr_array(weight.numpy()).dot, x.numpy())
-        peers = {
-            "scipy or torch": min(cpu_us(in_torch), cpu_us(in_scipy)),
-            "sievelet, AVX2": with_avx2(ours),
-        }
-        table.add(path.stem, cpu_us(ours), peers)
+        peer = {"scipy or torch": min(cpu_us(in_torch), cpu_us(in_scipy))}
+        table.add(path.stem, cpu_us(ours), peer | held_to_avx2(ours))
     return table
 
 
@@ -179,9 +176,7 @@ def nms_table(options: argparse.Namespace) -> Table:
         if not torch.equal(ours(), kept):
             raise AssertionError(f"{name}: the boxes differ from torchvision's")
         table.add(
-            name,
-            cpu_us(ours),
-            {"torchvision or ONNX Runtime": min(times), "sievelet, AVX2": with_avx2(ours)},
+            name, cpu_us(ours), {"torchvision or ONNX Runtime": min(times)} | held_to_avx2(ours)
         )
     return table
 
