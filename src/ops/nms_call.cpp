@@ -114,7 +114,7 @@ std::string NmsCall::explain() const {
               "\nkernel: ",
               device_.is_cuda() ? join("one launch, ", plan.teams, " x ", plan.team_size,
                                        " blocks, in waves of ", plan.team_size * nms_group)
-                                : "a thread for each image",
+                                : "threads share the images, or the classes of a few",
               "\nworkspace: ", workspace_bytes(), " bytes\n");
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/nms_image.hpp"
 #include "core/workspace.hpp"
+#include "plan/nms_cpu.hpp"
 
 namespace sievelet {
 namespace {
@@ -46,28 +47,33 @@ void place_arrays(NmsPlan& plan, const Needs& needs) {
 
 NmsPlan plan_nms(const DeviceFacts& device, const NmsJob& job) {
   NmsPlan plan{.teams = team_count(device, job.images)};
-  const bool on_cpu = device.architecture == Architecture::cpu;
-  if (!on_cpu) {
-    const int64_t groups = ceil_div(int64_t{job.box_count} * job.class_count, nms_group);
-    plan.team_size = static_cast<int>(
-        std::clamp<int64_t>(groups, 1, std::min(device.processors / plan.teams, max_team_size)));
-    plan.clustered = device.architecture == Architecture::sm90 && plan.team_size <= 12 &&
-                     plan.teams * plan.team_size <= device.processors / 2;
+  if (device.architecture == Architecture::cpu) {
+    plan.team_bytes = CpuNmsScratch(CpuNmsSize::of(job)).bytes;
+    return plan;
   }
+  const int64_t groups = ceil_div(int64_t{job.box_count} * job.class_count, nms_group);
+  plan.team_size = static_cast<int>(
+      std::clamp<int64_t>(groups, 1, std::min(device.processors / plan.teams, max_team_size)));
+  plan.clustered = device.architecture == Architecture::sm90 && plan.team_size <= 12 &&
+                   plan.teams * plan.team_size <= device.processors / 2;
   place_arrays(plan, {.lists = job.lists(),
-                      .summaries = job.summarizes() && !on_cpu ? job.box_count : 0,
+                      .summaries = job.summarizes() ? job.box_count : 0,
                       .candidates = job.candidates(),
                       .kept = job.soft ? job.candidates() : std::min(job.candidates(), job.max_out),
-                      .key_arrays = on_cpu       ? 1
-                                    : job.cuts() ? 3
-                                                 : 2,
+                      .key_arrays = job.cuts() ? 3 : 2,
                       .candidate_bytes =
                           job.is_double() ? sizeof(Candidate<double>) : sizeof(Candidate<float>)});
   return plan;
 }
 
 size_t most_nms_bytes(const DeviceFacts& device, int64_t images, int64_t boxes, int64_t labels) {
-  const Needs needs{.lists = std::max<int64_t>(labels, NmsJob::max_levels),
+  const int64_t lists = std::max<int64_t>(labels, NmsJob::max_levels);
+  if (device.architecture == Architecture::cpu) {
+    // Soft-NMS takes less.
+    const CpuNmsScratch scratch({lists, boxes * labels, boxes * labels, true, true, false});
+    return team_count(device, images) * scratch.bytes;
+  }
+  const Needs needs{.lists = lists,
                     .summaries = boxes,
                     .candidates = boxes * labels,
                     .kept = boxes * labels,

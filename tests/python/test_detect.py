@@ -57,6 +57,29 @@ def test_yolo(device, rng, multi_label, agnostic, boxes, top_k):
             assert (field[image, len(keep) :] == padding).all()
 
 
+@pytest.mark.parametrize("activation", [None, "sigmoid", "softmax"])
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("has_objectness", [False, True])
+def test_a_threshold_drops_only_the_scores_up_to_it(
+    device, rng, activation, multi_label, has_objectness
+):
+    scores = rng.normal(0, 2, (40, 300)).astype(np.float32)
+    scores[:3, 5] = -np.inf, 50, -200
+    options = {"activation": activation, "multi_label": multi_label, "max_out": scores.size}
+    if has_objectness:
+        options["objectness"] = on(device, rng.normal(0, 2, 40), "float32")
+    # Empty boxes suppress nothing.
+    arguments = on(device, np.zeros((40, 4)), "float32"), on(device, scores)
+    every = sv.detect(*arguments, score_threshold=None, **options)
+    ranked = host(every.scores)[: int(every.count)].astype(np.float32)
+    for score in ranked[[1, 20, len(ranked) // 2]]:
+        for threshold in (score, np.nextafter(score, np.float32(-np.inf))):
+            found = sv.detect(*arguments, score_threshold=float(threshold), **options)
+            assert np.array_equal(
+                host(found.scores)[: int(found.count)], ranked[ranked > threshold]
+            )
+
+
 def test_objectness_background_and_counts(device):
     boxes = on(device, [[[0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9]]] * 2, "float32")
     scores = on(device, [[[0.9, 0.5], [0.1, 0.75], [0.2, 1]]] * 2, "float16")
