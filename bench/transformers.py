@@ -35,7 +35,8 @@ class Bert(nn.Module):
         return (torch.randint(30000, (tokens // 128, 128)),)
 
     def forward(self, ids: Tensor) -> Any:
-        return self.model(ids).last_hidden_state
+        # Compiled, the whole model makes a mask of ones, which rules out the fused attention.
+        return self.model.encoder(self.model.embeddings(ids)).last_hidden_state
 
 
 class Llama(nn.Module):

@@ -8,6 +8,7 @@
 #include "core/checks.hpp"
 #include "core/workspace.hpp"
 #include "matrix/strips.hpp"
+#include "ops/weight.hpp"
 #include "sievelet/prune.hpp"
 
 namespace sievelet::python {
@@ -97,6 +98,8 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("vector", &Weight::vector)
       .def_prop_ro("density", &Weight::density)
       .def_prop_ro("has_gate", &Weight::has_gate)
+      .def_prop_ro("prefers_feature_major",
+                   [](const Weight& w) { return w.packed().prefers_feature_major(); })
       .def_prop_ro("nbytes", [](const Weight& w) { return w.buffer().size(); })
       .def("to_dense", unpack_weight)
       .def("relocated", [](const Weight& w, nb::handle framework, nb::handle buffer) {

@@ -55,6 +55,7 @@ class Weight:
     vector: int
     density: float
     has_gate: bool
+    prefers_feature_major: bool
     nbytes: int
     def to_dense(self, framework: Framework, gate: bool, /) -> tuple[Any, ...]: ...
     def relocated(self, framework: Framework, buffer: Any, /) -> Weight: ...

@@ -230,6 +230,22 @@ def test_layers_share_an_input_only_where_it_is_prepared_alike():
     assert fused.operators.count("quantize") == 3
 
 
+def test_sparse_layers_hand_over_feature_major(device):
+    floats = torch.randn(3, 32, 32, device=device).half() / 4
+    weights = [sv.pack(w * sv.prune(w, 0.5, vector=4), vector=1) for w in floats]
+
+    def run(x):
+        hidden = sv.linear(sv.linear(x, weights[0]).relu(), weights[1]).relu()
+        return sv.linear(hidden, weights[2]) + x
+
+    fused = Fused(run, dynamic=True)
+    for size in [(3, 8), (5, 7)]:
+        fused.check(torch.randn(*size, 32, device=device).half(), tolerance=1e-2)
+    assert (fused.notes.count("stays feature-major"), fused.graphs) == (2, 1)
+    assert fused.operators.count("product") == 3
+    assert "clone" not in fused.operators
+
+
 def test_quantizing_for_inductor_is_exact(device):
     fused = Fused(quantized_after_a_kernel(device), generates_quantizing=True)
     fused.check(awkward_tokens(device), tolerance=0)

@@ -23,10 +23,18 @@ def interpreter(rewrite: Callable[[torch.fx.Graph], object]) -> Any:
     """A backend that rewrites the graph that Inductor would see, and runs it node by node."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
+    from torch._inductor import inductor_prims
     from torch._inductor.decomposition import select_decomp_table
+
+    def fma(a: Any, b: Any, c: Any) -> Any:
+        """Outside Inductor's kernels its own rounds twice."""
+        return (a.double() * b + c).to(a.dtype)
 
     def compiler(module: torch.fx.GraphModule, _: Any) -> Any:
         rewrite(module.graph)
+        for node in module.graph.nodes:
+            if node.target is inductor_prims.fma:
+                node.target = fma
         module.recompile()
         return make_boxed_func(module)
 

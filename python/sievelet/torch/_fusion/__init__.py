@@ -5,7 +5,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import chains, quantizing, siblings
+from . import chains, handover, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
@@ -28,6 +28,8 @@ def fuse(graph: Graph, generates_quantizing: bool | None = None) -> list[Layer]:
     if generates_quantizing is None:
         generates_quantizing = all(layer.is_on_gpu for layer in layers)
     quantizing.place(layers, generates_quantizing)
+    graph.eliminate_dead_code()
+    handover.hand_over(layers)
     graph.eliminate_dead_code()
     graph.lint()
     return layers

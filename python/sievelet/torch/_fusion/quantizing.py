@@ -5,14 +5,13 @@ import operator
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..._arguments import dtype_name
 from .. import _calls, _operators
+from . import arithmetic
 from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, fake, is_elementwise
 
 _QUANTIZING = (_operators.quantize, _operators.quantize_dynamic, operator.getitem)
@@ -39,30 +38,6 @@ def share_inputs(layers: list[Layer]) -> None:
             layer.change(x=shared)
 
 
-def _quotient(x: Tensor, scale: Tensor | float) -> Tensor:
-    """`x / scale`, correctly rounded to float32.
-
-    Inductor divides approximately on a GPU. A quotient of float32s is further from any rounding
-    boundary than a product with the reciprocal errs in float64, so that product rounds as it does.
-    """
-    return (x.double() * (1 / (scale.double() if isinstance(scale, Tensor) else scale))).float()
-
-
-def _on_grid(x: Tensor, scale: Tensor | float, zero_point: int, dtype: torch.dtype) -> Tensor:
-    steps = _quotient(x, scale).round()
-    limits = torch.iinfo(dtype)
-    within = steps.clamp(limits.min - zero_point, limits.max - zero_point)
-    return (torch.where(steps.isnan(), 0, within) + zero_point).to(dtype).contiguous()
-
-
-def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`quantize` along every axis but the last, as src/core/grid.hpp has it."""
-    reach = x.float().abs().amax(-1, keepdim=True)
-    scale = _quotient(reach, 127).clamp(min=torch.finfo(torch.float32).tiny)
-    scale = torch.where(reach < torch.inf, torch.where(reach == 0, 1, scale), torch.nan)
-    return _on_grid(x, scale, 0, torch.int8), scale.squeeze(-1)
-
-
 def _is_generated(x: Node) -> bool:
     """Whether Inductor writes the kernel that computes `x`, and so can add to it."""
     while x.target in (PERMUTE, *RESHAPES):
@@ -76,7 +51,7 @@ def _place_dynamic(x: Node, readers: list[Layer], generates: bool) -> str | None
     first = min(layer.node for layer in readers)
     axes = tuple(range(fake(x).ndim - 1))
     if generates:
-        values, scale = add_traced(first, _per_token, x)
+        values, scale = add_traced(first, arithmetic.per_token, x)
     else:
         both = add_node(first, _operators.quantize_dynamic, x, list(axes), "int8", True)
         values, scale = (add_node(first, operator.getitem, both, index) for index in (0, 1))
@@ -90,12 +65,12 @@ def _place_static(values: Node, generates: bool) -> str:
         return "by the product before" if _is_product(values) else "already"
     arrays: Any = values.args[0]
     x, scale, zero_point, _, dtype = _calls.decode(arrays, str(values.args[1]))
-    if not (generates and len(arrays) == 1 and _is_generated(x)):
+    if not (generates and len(arrays) == 1 and arithmetic.is_safe(scale)):
         return "in one pass"
-    grid = {"zero_point": int(zero_point), "dtype": getattr(torch, dtype)}
-    function = functools.partial(_on_grid, scale=float(np.float32(scale)), **grid)
+    grid = {"scale": scale, "zero_point": int(zero_point), "dtype": getattr(torch, dtype)}
+    function = functools.partial(arithmetic.on_grid, **grid)
     values.replace_all_uses_with(add_traced(values, function, x))
-    return "in the kernel that computes it"
+    return "in the kernel that computes it" if _is_generated(x) else "in one pass"
 
 
 def _is_product(node: Node) -> bool:
@@ -106,7 +81,9 @@ def _is_product(node: Node) -> bool:
 
 def _takes_tokens_as_they_are(layer: Layer) -> bool:
     """The others quantize as they transpose `x`, in the one pass that they need anyway."""
-    is_transposed = layer.call.feature_major or (layer.is_on_gpu and layer.weight.vector != 0)
+    is_transposed = layer.call.feature_major or (
+        layer.is_on_gpu and layer.weight.prefers_feature_major
+    )
     return "int8" in layer.weight.dtype and layer.weight.shape[1] > 0 and not is_transposed
 
 
