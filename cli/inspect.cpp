@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <iostream>
-#include <ranges>
 
 #include "commands.hpp"
 #include "describe.hpp"
@@ -17,9 +16,9 @@ using formats::printable;
 /// Rows are printed as they come, because checking a large file takes a while.
 class Table {
  public:
-  template <class Names>
-  explicit Table(const Names& names) {
-    for (const std::string& name : names) width_ = std::max(width_, printable(name).size());
+  template <class Rows, class Name>
+  Table(const Rows& rows, Name name) {
+    for (const auto& row : rows) width_ = std::max(width_, printable(row.*name).size());
     width_ = std::min<size_t>(width_, 80);
     print("name", "shape", "bytes", "format");
   }
@@ -59,7 +58,7 @@ void print_ports(const char* kind, std::span<const Graph::Port> ports) {
 /// Each weight is read, and so checked.
 void print_entries(const store::ArchiveReader& archive) {
   const auto& entries = archive.entries();
-  const Table table(std::views::transform(entries, &store::Entry::name));
+  const Table table(entries, &store::Entry::name);
   std::map<std::pair<bool, std::string>, std::string> first_names;
   for (const store::Entry& entry : entries) {
     const auto [first, is_new] =
@@ -85,7 +84,7 @@ void InspectCommand::run() const {
   if (!store::is_archive(plain)) {
     std::cout << file << ": " << plain.tensors.size() << " tensors, not packed\n";
     print_metadata(plain.metadata);
-    const Table table(std::views::keys(plain.tensors));
+    const Table table(plain.tensors, &decltype(plain.tensors)::value_type::first);
     for (const auto& [name, tensor] : plain.tensors) table.add(name, tensor);
     return;
   }

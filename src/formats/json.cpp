@@ -25,7 +25,7 @@ bool nests_too_deeply(std::string_view text) {
 
 }  // namespace
 
-Json Json::parse(std::string place, std::string_view text) {
+Json Json::parse(const std::string& place, std::string_view text) {
   if (nests_too_deeply(text)) fail(place, " nests more than ", max_depth, " levels, the limit");
   try {
     return {std::make_shared<const nlohmann::json>(nlohmann::json::parse(text)), place};

@@ -18,7 +18,7 @@ namespace sievelet::formats {
 class Json {
  public:
   /// `place` starts every message, as in "model.safetensors: header".
-  static Json parse(std::string place, std::string_view text);
+  static Json parse(const std::string& place, std::string_view text);
 
   [[nodiscard]] Json operator[](const std::string& key) const;
   /// Empty where the key is missing or null.
