@@ -7,6 +7,7 @@ from . import _native
 from ._arguments import Array, PathLike, check_path
 from ._frameworks import NUMPY, Framework, Torch, device_name, framework_of
 from ._graph import Graph
+from ._progress import progress
 from ._weights import Weight
 
 
@@ -58,20 +59,28 @@ def load(path: PathLike, device: Any = None) -> Any:
     A dict's arrays are PyTorch's, on `device`, if that is a `torch.device`, and otherwise numpy's.
     A file that is damaged or of a newer format raises a `ValueError` that gives the reason.
     """
+    return read(path, device, shows_progress=False)
+
+
+def read(path: PathLike, device: Any, shows_progress: bool) -> Any:
     check_path(path)
     framework = Torch() if type(device).__module__ == "torch" else NUMPY
     name = device_name(framework, "cpu" if device is None else device)
     archive = _native.Archive(path)
     if archive.kind == "graph":
         return Graph._wrapping(archive.read_graph(name))
-    entries = _read_entries(archive, framework, name)
+    entries = _read_entries(archive, framework, name, shows_progress)
     return entries.popitem()[1] if archive.kind == "weight" else entries
 
 
-def _read_entries(archive: _native.Archive, framework: Framework, device: str) -> dict[str, Any]:
+def _read_entries(
+    archive: _native.Archive, framework: Framework, device: str, shows_progress: bool
+) -> dict[str, Any]:
     entries = {}
     objects: dict[tuple[bool, str], Any] = {}
-    for index, (name, is_weight, stored) in enumerate(archive.entries):
+    for index, (name, is_weight, stored) in enumerate(
+        progress(archive.entries, "loading", shows_progress)
+    ):
         if (is_weight, stored) not in objects:
             objects[is_weight, stored] = (
                 Weight(*archive.read_weight(framework, index, device), framework)

@@ -104,7 +104,7 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     elif not path.is_file():
         state = f"holds neither {FILE_NAME} nor config.json" if path.exists() else "does not exist"
         raise ValueError(f"{path} {state}; expected a saved model")
-    entries = _files.load(path, device)
+    entries = _files.read(path, device, progress)
     if not isinstance(entries, dict):
         raise ValueError(f"{path} holds a {type(entries).__name__}; expected a model's tensors")
     version = entries.get(VERSION_KEY)
