@@ -1,0 +1,147 @@
+"""What compressing trained models costs in accuracy, and gains in speed: tables and a plot.
+
+Accuracy is measured on the CPU back end. Speed and fine-tuning need a GPU, and are left blank
+without one. Every result is kept in `--cache`, so a run can be resumed, or shared among machines.
+"""
+
+import argparse
+import functools
+import json
+import re
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sievelet as sv
+
+from . import transformers as timed
+from .accuracy_report import Result, plot, tables
+from .accuracy_settings import SETTINGS, Setting
+from .accuracy_tasks import Scores, Sst2
+
+EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "distil.py"
+DISTILLING_STEPS = 1500
+TIMED_TOKENS = 4096
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def read(self, setting: Setting, kind: str) -> Any:
+        path = self.folder / f"{setting.key}.{kind}.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def write(self, setting: Setting, kind: str, value: Any) -> None:
+        (self.folder / f"{setting.key}.{kind}.json").write_text(json.dumps(value))
+
+
+def student_of(task: Sst2, pruning: dict[str, Any], cache: Cache) -> Any:
+    """The model that the example distils, or None if that would take hours for want of a GPU."""
+    path = cache.folder / "student-{sparsity}-{vector}-{scores}.pt".format(**pruning)
+    if not path.exists():
+        if not torch.cuda.is_available():
+            return None
+        example = runpy.run_path(str(EXAMPLE))
+        pruning = pruning | {"sparsity": {example["ENCODER"]: pruning["sparsity"]}}
+        student = example["distil"](task.load().cuda(), task.training, DISTILLING_STEPS, **pruning)
+        torch.save(student.cpu().state_dict(), path)
+    model = task.load()
+    model.load_state_dict(torch.load(path))
+    return model
+
+
+def score(setting: Setting, task: Any, cache: Cache) -> Scores | None:
+    model = student_of(task, setting.distilled, cache) if setting.distilled else task.load()
+    if model is None:
+        return None
+    found: Scores = {}
+    if setting.conversion is not None:
+        calibration = task.calibration() if setting.calibrated else None
+        model, report = sv.torch.convert(
+            model, calibration=calibration, skip=task.skip, min_speedup=0, **setting.conversion
+        )
+        found["sparsities"] = {
+            row.name: 1 - model.get_submodule(row.name).stored.packed.density
+            for row in report
+            if row.converted
+        }
+    with torch.no_grad():
+        if setting.conversion and not setting.conversion.get("permute", True):
+            found["errors"] = task.layer_errors(model)
+        return found | task.score(model)
+
+
+def timed_case(setting: Setting, cache: Cache) -> timed.Case | None:
+    """The setting's formats on random weights. How their values were found changes no time."""
+    if setting.conversion is None:
+        return timed.Case(setting.task.timed, TIMED_TOKENS)
+    names = ("weights", "activations", "sparsity", "vector")
+    formats = {name: setting.conversion[name] for name in names if name in setting.conversion}
+    if setting.distilled:
+        formats["sparsity"] = setting.distilled["sparsity"]
+    if "allocation" in setting.conversion:
+        if (scores := cache.read(setting, "scores")) is None:
+            return None
+        formats["sparsity"] = scores["sparsities"]
+    if "sparsity" in formats:
+        formats |= {"method": "magnitude", "permute": False}
+    return timed.Case(setting.task.timed, TIMED_TOKENS, formats)
+
+
+def measure_speeds(settings: Sequence[Setting], cache: Cache) -> None:
+    """Keeps each setting's time with that of its peer in the same run."""
+    wanted = [(setting, case) for setting in settings if (case := timed_case(setting, cache))]
+    cases: list[timed.Case] = []
+    for _, case in wanted:
+        for each in (timed.Case(case.model, case.tokens), case):
+            if each not in cases:
+                cases.append(each)
+    with timed.workers(cases) as pool:
+        for started in [w.submit(timed.prepare, c) for w, c in zip(pool, cases, strict=True)]:
+            started.result()
+        times = [worker.submit(timed.measure).result() for worker in pool]
+    for setting, case in wanted:
+        peer = timed.Case(case.model, case.tokens)
+        speed = {"ours": times[cases.index(case)], "peer": times[cases.index(peer)]}
+        cache.write(setting, "speed", speed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
+    parser.add_argument("keys", nargs="*", help="regular expressions for the settings to measure")
+    parser.add_argument("--only", choices=["scores", "speed", "report"], help="do no more")
+    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds text/")
+    parser.add_argument("--cache", type=Path, default=Path("build/accuracy"))
+    parser.add_argument("--plot", type=Path, default=Path("docs/accuracy.svg"))
+    options = parser.parse_args()
+    chosen = [s for key in options.keys or [".*"] for s in SETTINGS if re.fullmatch(key, s.key)]
+    if not chosen:
+        parser.error(f"no setting matches; there are {' '.join(s.key for s in SETTINGS)}")
+    if options.only in (None, "scores") and not (options.shared / "text").is_dir():
+        parser.error(f"there is no folder {options.shared / 'text'}; see docs/accuracy.md")
+    cache = Cache(options.cache)
+
+    @functools.cache
+    def task_of(kind: Any) -> Any:
+        return kind(options.shared / "text")
+
+    for setting in chosen if options.only in (None, "scores") else ():
+        if cache.read(setting, "scores") is None:
+            print(setting.key, flush=True)
+            if scores := score(setting, task_of(setting.task), cache):
+                cache.write(setting, "scores", scores)
+    if options.only in (None, "speed") and torch.cuda.is_available():
+        measure_speeds([s for s in chosen if cache.read(s, "speed") is None], cache)
+    if options.only in (None, "report"):
+        results = [Result(s, cache.read(s, "scores"), cache.read(s, "speed")) for s in SETTINGS]
+        print(tables(results))
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The tables and the plot of `bench.accuracy`."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .accuracy_settings import Setting
+
+_MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D"}
+
+
+class Result(NamedTuple):
+    setting: Setting
+    scores: dict[str, Any] | None
+    speed: dict[str, float] | None
+
+    @property
+    def quality(self) -> float | None:
+        return self.scores[self.setting.task.measure] if self.scores else None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.speed["peer"] / self.speed["ours"] if self.speed else None
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    ruled = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in ruled)
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def _change(result: Result, dense: Result) -> str:
+    if result.quality is None or dense.quality is None or result is dense:
+        return ""
+    if result.setting.task.measure == "accuracy":
+        return f"{result.quality - dense.quality:+.2f}"
+    return f"{result.quality / dense.quality - 1:+.2%}"
+
+
+def _accuracy_against_speed(results: Sequence[Result]) -> str:
+    dense = {r.setting.task: r for r in results if r.setting.conversion is None}
+    lines = [["", "model", "setting", "accuracy or perplexity", "change", "divergence", "speed"]]
+    for number, result in enumerate(results, 1):
+        setting = result.setting
+        lines.append(
+            [
+                str(number),
+                setting.task.title,
+                ": ".join(dict.fromkeys([setting.family, setting.label])),
+                _cell(result.quality, "{:.2f}"),
+                _change(result, dense[setting.task]),
+                _cell((result.scores or {}).get("divergence"), "{:.4f}"),
+                _cell(result.speedup, "{:.2f}×"),
+            ]
+        )
+    return _markdown(lines)
+
+
+def _layer_errors(results: Sequence[Result]) -> str:
+    errors = {
+        r.setting.conversion["method"]: r.scores["errors"]
+        for r in results
+        if r.setting.conversion and r.scores and "errors" in r.scores
+    }
+    lines = [["method", "median error", "against magnitude: best layer", "median", "worst"]]
+    for method, found in errors.items() if "magnitude" in errors else ():
+        ratios = [error / errors["magnitude"][name] for name, error in found.items()]
+        summaries = (f"{summary(ratios):.2f}" for summary in (min, statistics.median, max))
+        lines.append([method, f"{statistics.median(found.values()):.1%}", *summaries])
+    return _markdown(lines)
+
+
+def tables(results: Sequence[Result]) -> str:
+    return f"{_accuracy_against_speed(results)}\n\n{_layer_errors(results)}"
+
+
+def plot(results: Sequence[Result], path: Path) -> None:
+    """A panel for each task. Points bear the numbers of their rows in the table."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    points = [(n, r) for n, r in enumerate(results, 1) if r.quality and r.speedup]
+    if not points:
+        return
+    tasks = list(dict.fromkeys(result.setting.task for result in results))
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    panels = dict(zip(tasks, figure.subplots(1, len(tasks), width_ratios=[5, 2]), strict=True))
+    for task, panel in panels.items():
+        panel.set(title=task.title, xlabel="speed against float16 on an H100", ylabel=task.measure)
+        panel.margins(0.12, 0.08)
+        panel.grid(alpha=0.25)
+    legend = {}
+    for number, result in points:
+        panel, family = panels[result.setting.task], result.setting.family
+        point = result.speedup, result.quality
+        (legend[family],) = panel.plot(*point, _MARKERS[family], markersize=5)
+        panel.annotate(str(number), point, (5, -3), textcoords="offset points", fontsize=8)
+    panels[tasks[0]].legend(legend.values(), legend.keys())
+    # Text stays text, and the same results give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "sievelet"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,145 @@
+"""The trained models of `bench.accuracy`, their data, and how each is scored."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from sievelet._progress import progress
+
+Scores = dict[str, Any]
+
+
+class RandomDistilBert(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.distilbert = transformers.DistilBertModel(transformers.DistilBertConfig())
+
+    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        return (torch.randint(30000, (tokens // 128, 128)),)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.distilbert(ids).last_hidden_state
+
+
+class RandomGpt2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.transformer = transformers.GPT2Model(transformers.GPT2Config(use_cache=False))
+
+    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
+        return (torch.randint(50000, (tokens // 1024, 1024)),)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.transformer(ids).last_hidden_state
+
+
+class Sst2:
+    """DistilBERT on SST-2. Training phrases calibrate and train, but for the last thousand, on
+    which choices are made. The dev set is only ever scored."""
+
+    title = "DistilBERT, SST-2"
+    checkpoint = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    measure = "accuracy"
+    skip = ("pre_classifier", "classifier")
+    timed = RandomDistilBert
+
+    def __init__(self, text: Path) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
+        self.dev, self.labels = self._read(text / "sst2-dev.tsv")
+        phrases, _ = self._read(text / "sst2-train.tsv")
+        self.training, self.held_out = phrases[:-1000], self._long(phrases[-1000:])[:200]
+
+    def _read(self, path: Path) -> tuple[list[list[int]], Tensor]:
+        rows = [line.split("\t") for line in path.read_text("utf-8-sig").splitlines()[1:]]
+        tokens = self.tokenizer([sentence for sentence, _ in rows]).input_ids
+        return tokens, torch.tensor([int(label) for _, label in rows])
+
+    @staticmethod
+    def _long(phrases: list[list[int]]) -> list[list[int]]:
+        """Most phrases are a few words, unlike the sentences that the model is for."""
+        return [tokens for tokens in phrases if len(tokens) >= 16]
+
+    def load(self) -> Any:
+        return transformers.AutoModelForSequenceClassification.from_pretrained(self.checkpoint)
+
+    def calibration(self) -> list[Any]:
+        phrases = sorted(self._long(self.training)[:320], key=len)
+        return [
+            self.tokenizer.pad({"input_ids": phrases[first : first + 40]}, return_tensors="pt")
+            for first in range(0, len(phrases), 40)
+        ]
+
+    @staticmethod
+    def _predict(model: Any, sentences: list[list[int]]) -> Tensor:
+        """Log-probabilities. Sentences of one length go together, so that nothing is padded."""
+        found = torch.empty(len(sentences), 2)
+        for length in progress(sorted(set(map(len, sentences))), "scoring"):
+            chosen = [index for index, tokens in enumerate(sentences) if len(tokens) == length]
+            found[chosen] = model(torch.tensor([sentences[i] for i in chosen])).logits
+        return found.log_softmax(1)
+
+    @functools.cached_property
+    def _dense(self) -> tuple[Any, Tensor]:
+        model = self.load()
+        return model, self._predict(model, self.held_out)
+
+    def score(self, model: Any) -> Scores:
+        right = self._predict(model, self.dev).argmax(1) == self.labels
+        ours, dense = self._predict(model, self.held_out), self._dense[1]
+        divergence = nn.functional.kl_div(ours, dense, reduction="batchmean", log_target=True)
+        return {"accuracy": 100 * float(right.float().mean()), "divergence": float(divergence)}
+
+    def layer_errors(self, model: Any) -> dict[str, float]:
+        """Each encoder layer's relative output error, on the dense model's held-out inputs to it.
+        The rows must be in their first order."""
+        dense, errors = self._dense[0], {}
+        phrases = torch.tensor([tokens[:15] for tokens in self.held_out])
+        phrases = nn.functional.pad(phrases, (0, 1), value=self.tokenizer.sep_token_id)
+
+        def compare(name: str, _: nn.Module, inputs: tuple[Tensor], exact: Tensor) -> None:
+            errors[name] = float((model.get_submodule(name)(*inputs) - exact).norm() / exact.norm())
+
+        hooks = [
+            module.register_forward_hook(functools.partial(compare, name))
+            for name, module in dense.named_modules()
+            if isinstance(module, nn.Linear) and name not in self.skip
+        ]
+        dense(phrases)
+        for hook in hooks:
+            hook.remove()
+        return errors
+
+
+class WikiText:
+    """GPT-2 on WikiText-2. The validation split calibrates, and the test split is scored."""
+
+    title = "GPT-2, WikiText-2"
+    checkpoint = "openai-community/gpt2"
+    measure = "perplexity"
+    skip = ()
+    timed = RandomGpt2
+
+    def __init__(self, text: Path) -> None:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
+
+        def windows(split: str, count: int) -> Tensor:
+            words = (text / f"wikitext2-{split}.txt").read_text("utf-8-sig")
+            ids = tokenizer(words, truncation=True, max_length=count * 1024).input_ids
+            return torch.tensor(ids).view(count, 1, 1024)
+
+        self.test, self.validation = windows("test", 32), windows("valid", 2)
+
+    def load(self) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, use_cache=False)
+
+    def calibration(self) -> list[Any]:
+        return [{"input_ids": ids, "logits_to_keep": 1} for ids in self.validation]
+
+    def score(self, model: Any) -> Scores:
+        losses = [float(model(ids, labels=ids).loss) for ids in progress(self.test, "scoring")]
+        return {"perplexity": math.exp(sum(losses) / len(losses))}
