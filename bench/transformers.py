@@ -5,7 +5,7 @@ The architectures are the `transformers` library's, and their weights are random
 
 import argparse
 import contextlib
-import copy
+import gc
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -49,8 +49,8 @@ class Llama(nn.Module):
             intermediate_size=14336,
             num_attention_heads=32,
             num_key_value_heads=8,
-            attn_implementation="sdpa",
         )
+        config._attn_implementation = "sdpa"
         self.layer = modeling_llama.LlamaDecoderLayer(config, 0)
 
     def inputs(self, tokens: int) -> tuple[Tensor, ...]:
@@ -71,7 +71,7 @@ class Case:
 
 
 _SPARSE = {"sparsity": 0.75, "method": "magnitude", "permute": False}
-BERT = {
+BERT: dict[str, dict[str, Any]] = {
     "int8, dynamic": {},
     "int8, static": {"activations": "static"},
     "75% sparse, V = 32, int8, dynamic": {**_SPARSE, "vector": 32},
@@ -85,11 +85,21 @@ WORK |= {f"Llama layer, int8, dynamic, T = {n}": Case(Llama, n, {}) for n in (1,
 _prepared: list[Any] = []
 
 
-def _converted(model: Any, case: Case) -> Any:
-    options = dict(case.conversion or {}, min_speedup=0, progress=False)
+def _allocated() -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+def _convert(model: Any, case: Case) -> float:
+    """Returns what PyTorch's allocator holds for the layers, over what they took in float16."""
+    options: dict[str, Any] = {"min_speedup": 0, "progress": False, **(case.conversion or {})}
     if options.get("activations") == "static":
         options["calibration"] = [model.inputs(case.tokens)]
-    return sv.torch.convert(model, **options)[0]
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    floats: int = sum(tensor.nbytes for layer in layers for tensor in layer.parameters())
+    others = _allocated() - floats
+    sv.torch.convert(model, **options)
+    return (_allocated() - others) / floats
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
@@ -104,35 +114,24 @@ def prepare(case: Case) -> str:
     with torch.device("cuda"):
         model = case.model().half().eval()
         inputs = model.inputs(case.tokens)
-        floats = copy.deepcopy(model)
-        if case.conversion is not None:
-            model = _converted(model, case)
+        floats = model(*inputs)
+        memory = 1 if case.conversion is None else _convert(model, case)
     backend = "inductor" if case.conversion is None else "sievelet"
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     _prepared[:] = compiled, inputs
+    result = compiled(*inputs)
     # One rounding less before a quantizer moves some values by a step, so it is no closer.
-    if not (error := _error(compiled(*inputs), model(*inputs))) < 0.08:
+    if not (error := _error(result, model(*inputs))) < 0.05:
         raise AssertionError(f"the compiled model is off by {error}")
-    if "sparsity" in (case.conversion or {}):
-        return ""
-    return f"{_error(compiled(*inputs), floats(*inputs)):.1%} from float16"
+    is_pruned = "sparsity" in (case.conversion or {})
+    accuracy = "" if is_pruned else f"; {_error(result, floats):.1%} from float16's result"
+    return f"{memory:.3f} of the memory{accuracy}"
 
 
 @torch.no_grad()
 def measure() -> float:
     compiled, inputs = _prepared
     return device_us(compiled, [inputs])
-
-
-def memory(case: Case) -> float:
-    """The bytes that PyTorch's allocator holds for the converted layers, over those in float16."""
-    with torch.device("cuda"):
-        model = case.model().half().eval()
-        layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-        floats = sum(tensor.nbytes for layer in layers for tensor in layer.parameters())
-        others = torch.cuda.memory_allocated() - floats
-        model = _converted(model, case)
-        return float((torch.cuda.memory_allocated() - others) / floats)
 
 
 @contextlib.contextmanager
@@ -153,6 +152,5 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
     table = Table("Transformers with random weights, in CUDA graphs")
     for index, (work, case) in enumerate(WORK.items(), len(peers)):
         peer = times[peers.index(Case(case.model, case.tokens))]
-        note = f"{memory(case):.3f} of the memory; {notes[index]}".rstrip("; ")
-        table.add(work, times[index], {"`torch.compile`, float16": peer}, note)
+        table.add(work, times[index], {"`torch.compile`, float16": peer}, notes[index])
     yield table

@@ -148,7 +148,10 @@ def _recognise(array: Any) -> Framework:
 def is_traced(array: Any) -> bool:
     """Whether PyTorch is tracing the call, which must then go through `torch.ops.sievelet`."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling() and isinstance(array, torch.Tensor)
+    try:
+        return torch is not None and torch.compiler.is_compiling() and torch.is_tensor(array)
+    except AttributeError:  # before PyTorch 2.3
+        return False
 
 
 def framework_of(array: Any) -> Framework:

@@ -101,6 +101,9 @@ def test_explain_names_each_layer_and_what_ends_its_chain():
   ends: the result has 2 readers: amax, sub"""
     for each in (model, torch.compile(model, backend="sievelet")):
         assert sv.torch.explain(each, torch.randn(5, 32)) == expected
+    x = torch.randn(5, 32)
+    branches = sv.torch.explain(lambda x: torch.cond(x.sum() > 0, model, model, (x,)), x)
+    assert branches.count("fused: gelu") == 2
     assert sv.torch.explain(torch.relu, torch.randn(5)) == "no products"
     with pytest.raises(TypeError, match="model is a str"):
         sv.torch.explain("model")

@@ -123,6 +123,16 @@ def test_steps_join_through_the_views_round_a_convolution(device, channels_last)
     assert fused.graphs == 1
 
 
+def test_a_size_that_depends_on_the_data_is_no_obstacle():
+    w = weight()
+
+    def run(x):
+        return (sv.linear(x[x[..., 0] > 0].sin(), w).view(-1, 4, 6) + x[0, 0, :6]).relu()
+
+    fused = Fused(run, generates_quantizing=True).check(torch.randn(3, 7, 40))
+    assert "fused: add, relu" in fused.check(-torch.rand(3, 7, 40)).notes
+
+
 def test_a_result_keeps_the_strides_that_an_operand_gave_it():
     w = weight()
     fused = Fused(lambda x, r: (r.T + sv.linear(x, w)).T.view(-1))

@@ -22,7 +22,7 @@ def describe(layers: "Sequence[Layer]") -> str:
 def interpreter(rewrite: Callable[[torch.fx.Graph], object]) -> Any:
     """A backend that rewrites the graph that Inductor would see, and runs it node by node."""
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch._inductor import inductor_prims
     from torch._inductor.decomposition import select_decomp_table
 
@@ -30,12 +30,13 @@ def interpreter(rewrite: Callable[[torch.fx.Graph], object]) -> Any:
         """Outside Inductor's kernels its own rounds twice."""
         return (a.double() * b + c).to(a.dtype)
 
-    def compiler(module: torch.fx.GraphModule, _: Any) -> Any:
-        rewrite(module.graph)
-        for node in module.graph.nodes:
-            if node.target is inductor_prims.fma:
-                node.target = fma
-        module.recompile()
+    def compiler(module: Any, _: Any) -> Any:
+        for each in module.modules():  # branches and loops have graphs of their own
+            rewrite(each.graph)
+            for node in each.graph.nodes:
+                if node.target is inductor_prims.fma:
+                    node.target = fma
+            each.recompile()
         return make_boxed_func(module)
 
     return aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
@@ -60,7 +61,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         with torch.no_grad():
             torch.compile(run, backend=backend, dynamic=False)()
     finally:
-        torch._dynamo.reset_code(run.__code__)
+        torch._dynamo.eval_frame.remove_from_cache(run)
     return (
-        "\n(graph break)\n".join(describe(layers) for layers in graphs if layers) or "no products"
+        "\n(another graph)\n".join(describe(layers) for layers in graphs if layers) or "no products"
     )

@@ -39,6 +39,12 @@ def values_of(operand: Any) -> Any:
     return operand[0] if isinstance(operand, tuple) else operand
 
 
+def _torch_type(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise TypeError(f"dtype is {name!r}; expected a name such as 'float16'")
+    return dtype
+
+
 def _define(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
@@ -57,7 +63,7 @@ def _product(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> An
     )
 
 
-def _product_shape(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> Tensor:
+def _product_shape(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> Any:
     feature_major, x, _, steps, transpose_out, dtype = decode(arrays, call)
     x = values_of(x)
     rows = read_layout(layout).shape[0]
@@ -73,7 +79,7 @@ def _product_shape(weight: Tensor, layout: str, arrays: list[Tensor], call: str)
         dtype = steps[-1][-1]
     default = x.dtype if x.is_floating_point() else torch.float32
     return x.new_empty(
-        torch.broadcast_shapes(shape, *shapes), dtype=getattr(torch, dtype) if dtype else default
+        torch.broadcast_shapes(shape, *shapes), dtype=_torch_type(dtype) if dtype else default
     )
 
 
@@ -84,7 +90,7 @@ def _quantize(arrays: list[Tensor], call: str) -> Any:
 
 def _converted_shape(arrays: list[Tensor], call: str) -> Tensor:
     values, *_, dtype = decode(arrays, call)
-    return arrays[0].new_empty(values.shape, dtype=getattr(torch, dtype))
+    return arrays[0].new_empty(values.shape, dtype=_torch_type(dtype))
 
 
 def _quantize_dynamic(x: Tensor, axes: list[int], dtype: str, symmetric: bool) -> list[Any]:
@@ -94,7 +100,7 @@ def _quantize_dynamic(x: Tensor, axes: list[int], dtype: str, symmetric: bool) -
 def _quantize_dynamic_shapes(
     x: Tensor, axes: list[int], dtype: str, symmetric: bool
 ) -> list[Tensor]:
-    values = x.new_empty(x.shape, dtype=getattr(torch, dtype))
+    values = x.new_empty(x.shape, dtype=_torch_type(dtype))
     scale = x.new_empty([x.shape[axis] for axis in axes], dtype=torch.float32)
     return [values, scale] if symmetric else [values, scale, values.new_empty(scale.shape)]
 

@@ -15,6 +15,9 @@ from . import _calls, _operators
 
 def _encode(*arguments: Any) -> tuple[list[Tensor], str]:
     arrays, call = _calls.encode(arguments)
+    for array in arrays:
+        if not isinstance(array, Tensor | np.ndarray):
+            raise TypeError(f"an argument is a {type(array).__name__}; expected a tensor")
     return [torch.as_tensor(a) if isinstance(a, np.ndarray) else a for a in arrays], call
 
 

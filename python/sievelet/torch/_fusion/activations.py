@@ -66,7 +66,7 @@ def _smooth(start: Node) -> tuple[Node, list[Call]] | None:
         if node is None:
             return None
         with np.errstate(all="ignore"):
-            known[node] = _ANALYTIC[node.target](*map_arg(node.args, known.get))
+            known[node] = _ANALYTIC[node.target](*map_arg(node.args, known.__getitem__))
         del waiting[node]
         # With no other reader waiting, everything since `start` flows into this node alone.
         for expected, calls in [] if waiting else _ACTIVATIONS:

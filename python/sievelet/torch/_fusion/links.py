@@ -12,7 +12,7 @@ from .graphs import CAST, PERMUTE, RESHAPES, aten, fake, name_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-_BINARY = {
+_BINARY: dict[Any, str] = {
     aten.add.Tensor: "add",
     aten.sub.Tensor: "sub",
     aten.mul.Tensor: "mul",

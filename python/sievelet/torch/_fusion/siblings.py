@@ -193,6 +193,9 @@ def join(layers: list[Layer]) -> list[Layer]:
             if not any(layer in run for run in found):
                 layer.notes.append(f"not one product with the others that read x: {_APART}")
         runs += found
-    joined = [_join(run, bias) for run, bias in zip(runs, _joined_biases(runs), strict=True)]
+    joined: list[Layer] = []
+    for device in dict.fromkeys(run[0].weight.device for run in runs):
+        here = [run for run in runs if run[0].weight.device == device]
+        joined += map(_join, here, _joined_biases(here))
     remaining = [layer for layer in layers if not any(layer in run for run in runs)]
     return sorted([*remaining, *joined], key=operator.attrgetter("node"))
