@@ -54,6 +54,14 @@ def misaligned(tensor):
     return view.copy_(tensor)
 
 
+class Foreign:
+    """Speaks DLPack and nothing else."""
+
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+        self.__dlpack_device__ = array.__dlpack_device__
+
+
 class Guarded:
     """A poisoned output with guard bytes before and after it."""
 

@@ -5,15 +5,7 @@ import pytest
 import torch
 
 import sievelet as sv
-from support import crowded_boxes
-
-
-class Foreign:
-    """Speaks DLPack and nothing else."""
-
-    def __init__(self, array):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = array.__dlpack_device__
+from support import Foreign, crowded_boxes
 
 
 def converters(name):

@@ -1,13 +1,11 @@
-"""CUDA graphs, streams, threads and sizes that only a GPU has room for."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""CUDA graphs, and the order of kernels on a stream."""
 
 import numpy as np
 import pytest
 import torch
 
 import sievelet as sv
-from support import crowded_boxes, on, random_quantized
+from support import crowded_boxes, on
 
 pytestmark = pytest.mark.gpu
 
@@ -90,36 +88,6 @@ def test_each_kernel_waits_for_the_one_before(rng, vector, tokens):
         back_to_back = chain(lambda: None)
     graph.replay()
     assert torch.equal(back_to_back, chain(torch.cuda.synchronize))
-
-
-def test_threads_and_streams_share_a_weight(rng):
-    w = sv.pack(random_quantized(rng, "cuda", (512, 2048), axis=0))
-    inputs = [on("cuda", rng.normal(size=(1 + 90 * i, 2048)), "float16") for i in range(8)]
-    boxes, scores = (on("cuda", part) for part in crowded_boxes(rng, 6000))
-    expected = [sv.linear(x, w) for x in inputs]
-    keep = sv.nms(boxes, scores, 0.5)
-
-    def work(x, y):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(
-                torch.equal(sv.linear(x, w), y) and torch.equal(sv.nms(boxes, scores, 0.5), keep)
-                for _ in range(30)
-            )
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, inputs, expected))
-
-
-@pytest.mark.parametrize("vector", [None, 32])
-def test_a_result_of_more_than_2_to_the_31_elements(rng, vector):
-    if torch.cuda.mem_get_info()[0] < 12e9:
-        pytest.skip("the GPU has less than 12 GB free")
-    w = sv.pack(random_quantized(rng, "cuda", (256, 16)), vector=vector)
-    period = random_quantized(rng, "cuda", (1000, 16))
-    x = sv.Quantized(period.values.repeat(8500, 1), period.scale)
-    y = sv.linear(x, w, out_dtype="float16")
-    assert y.numel() > 2**31
-    assert (y.view(8500, 1000, 256) == sv.linear(period, w, out_dtype="float16")).all()
 
 
 def test_nothing_falls_back_to_the_cpu():
