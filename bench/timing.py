@@ -13,6 +13,9 @@ T = TypeVar("T")
 #: Three times an H100's L2.
 ROTATED_BYTES = 150e6
 
+#: A GPU lowers its clocks under load, and what ran before should not slow what is timed.
+_REST_SECONDS = 0.02
+
 
 def rotate(make: Callable[[], T], nbytes: int) -> list[T]:
     """Enough sets of inputs, of `nbytes` each, that none is still cached when its turn comes."""
@@ -32,6 +35,7 @@ def device_us(call: Callable[..., object], sets: Sequence[Sequence[Any]]) -> flo
             call(*arguments)
         graph.capture_end()
     torch.cuda.synchronize()
+    time.sleep(_REST_SECONDS)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(14)]
     for start, stop in zip(events[::2], events[1::2], strict=True):
         start.record()

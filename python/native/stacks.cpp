@@ -48,7 +48,7 @@ struct Units {
       offsets = layout.depth_tiles();
       by_step = {{&Layout::values, bands::step_bytes},
                  {&Layout::indices, bands::step_bytes / size_of(layout.dtype) / layout.strip},
-                 {&Layout::step_tiles, 4}};
+                 {&Layout::band_steps, sizeof(bands::Step)}};
     }
   }
 };
@@ -90,6 +90,8 @@ std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, 
   if (!is_dense(given.format)) {
     const Units units(given);
     part.layout.offsets += first / units.rows * units.offsets * sizeof(uint32_t);
+    part.layout.band_starts += first / units.rows * sizeof(uint32_t);
+    part.layout.first_step += static_cast<uint32_t>(first / units.rows * given.longest);
   }
   part.has_gate = gated;
   if (gated) part.rows /= 2;
@@ -100,11 +102,12 @@ std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, 
 std::optional<Weight> stack_kind(const Weight& weight) {
   if (!has_windows(weight.packed())) return std::nullopt;
   Packed kind = resized(weight.packed(), 0);
-  for (size_t Layout::*start :
-       {&Layout::values, &Layout::indices, &Layout::offsets, &Layout::order, &Layout::step_tiles,
-        &Layout::scales, &Layout::zero_points, &Layout::sums, &Layout::bytes}) {
+  for (size_t Layout::*start : {&Layout::values, &Layout::indices, &Layout::offsets, &Layout::order,
+                                &Layout::band_steps, &Layout::band_starts, &Layout::scales,
+                                &Layout::zero_points, &Layout::sums, &Layout::bytes}) {
     kind.layout.*start = 0;
   }
+  kind.layout.first_step = kind.layout.fullest = 0;
   return weight_of(kind);
 }
 
@@ -161,22 +164,25 @@ class Stacker {
 
   void join_steps(const Units& units) {
     std::vector<uint32_t> offsets = {0};
-    std::vector<uint32_t> firsts;  // a weight that is a window already starts at a later step
     for (const Weight& weight : weights_) {
       const Packed& part = weight.packed();
       std::vector<uint32_t> own(size_t(part.rows / units.rows) * units.offsets + 1);
       copy(own.data(), part.data + part.layout.offsets, own.size() * sizeof(uint32_t));
-      const uint32_t shift = offsets.back() - firsts.emplace_back(own[0]);
+      const uint32_t shift = offsets.back() - own[0];
       for (size_t i = 1; i < own.size(); ++i) offsets.push_back(own[i] + shift);
     }
     for (const Region& region : units.by_step) {
-      auto first = firsts.begin();
-      join(region, stack_.layout.steps, [&](const Layout& part) {
-        return Span{*first++, part.steps};
+      join(region, stack_.layout.steps, [](const Layout& part) {
+        return Span{part.first_step, part.steps};
       });
     }
     std::vector<int32_t> order;
     for (int32_t row = 0; row < stack_.rows; row += units.rows) order.push_back(row);
+    std::vector<uint32_t> starts;
+    for (size_t i = 0; i <= order.size(); ++i)
+      starts.push_back(uint32_t(i * stack_.layout.longest));
+    stack_.layout.first_step = 0;
+    stack_.layout.band_starts = image_.append(starts);
     stack_.layout.offsets = image_.append(offsets);
     stack_.layout.order = image_.append(order);
   }

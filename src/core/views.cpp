@@ -16,6 +16,12 @@ int checked_axis(const Shape& shape, int axis) {
   return axis < 0 ? axis + shape.rank() : axis;
 }
 
+[[gnu::cold]] int64_t refuse_unless_empty(const Shape& shape) {
+  if (std::ranges::find(shape, 0) != shape.end()) return 0;
+  if (std::ranges::min(shape) < 0) fail("shape ", shape, " has a negative extent");
+  fail("shape ", shape, " has more than 2^56 elements, which is the limit");
+}
+
 }  // namespace
 
 void Shape::refuse_rank() {
@@ -23,14 +29,13 @@ void Shape::refuse_rank() {
 }
 
 int64_t Shape::elements() const {
-  if (std::find(begin(), end(), 0) != end()) return 0;
+  // A call counts dozens of shapes, so the usual way through has no branches.
   int64_t product = 1;
+  bool suspect = false;
   for (const int64_t extent : *this) {
-    if (extent < 0) fail("shape ", *this, " has a negative extent");
-    if (__builtin_mul_overflow(product, extent, &product) || product > int64_t{1} << 56) {
-      fail("shape ", *this, " has more than 2^56 elements, which is the limit");
-    }
+    suspect |= __builtin_mul_overflow(product, extent, &product) || extent < 0;
   }
+  if (suspect || product > int64_t{1} << 56) return refuse_unless_empty(*this);
   return product;
 }
 

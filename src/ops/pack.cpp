@@ -211,6 +211,7 @@ class Packer {
         choose_format(architecture_, layout().dtype, packed_.vector, widening);
     layout().format = format;
     layout().strip = strip;
+    layout().band_group = architecture_ == Architecture::sm90 ? bands::per_block : 1;
     matrix = regrouped(std::move(matrix), strip);
     if (format == Format::strips) packing::pack_strips(matrix, zero_points_, layout(), image_);
     if (format == Format::bands) packing::pack_bands(matrix, layout(), image_);

@@ -60,6 +60,7 @@ ProductCall::ProductCall(const Operand& x, const Weight& w, const ProductOptions
     : x_(x), weight_(w.packed()), options_(options), feature_major_in_(feature_major) {
   check_arguments();
   settle_shapes();
+  settle_needs();
   plan();
 }
 
@@ -125,24 +126,23 @@ void ProductCall::settle_shapes() {
   features_are_columns_ = is_dense(layout().format) || (!is_csr && !feature_major_out_);
 }
 
-StagingNeeds ProductCall::needs() const {
+void ProductCall::settle_needs() {
+  const bool stays_token_major = !feature_major_in_ && features_are_columns_;
   const bool token_major =
-      is_dense(layout().format) ||
-      (!weight_.device.is_cuda() && layout().strip >= least_token_major_strip &&
-       !feature_major_in_ && features_are_columns_);
+      is_dense(layout().format) || (stays_token_major && !weight_.prefers_feature_major());
   // A feature-major batch is better left in place than joined into one matrix.
-  return {.feature_major = !token_major,
-          .flattens = token_major || (features_are_columns_ && !feature_major_in_),
-          .integers = is_integer(),
-          .token_sums = weight_.needs_token_sums()};
+  needs_ = {.feature_major = !token_major,
+            .flattens = token_major || stays_token_major,
+            .integers = is_integer(),
+            .token_sums = weight_.needs_token_sums()};
 }
 
 ProductSize ProductCall::size() const {
-  const int64_t each = needs().flattens ? tokens() : tokens_.shape[-2];
+  const int64_t each = needs_.flattens ? tokens() : tokens_.shape[-2];
   return {.batch = static_cast<int32_t>(tokens() / each),
           .tokens = static_cast<int32_t>(each),
           .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0,
-          .token_major = !needs().feature_major};
+          .token_major = !needs_.feature_major};
 }
 
 void ProductCall::plan() {
@@ -150,7 +150,9 @@ void ProductCall::plan() {
   finishes_apart_ = enlarged_ || (weight_.has_gate && !is_dense(layout().format));
   plan_ = plan_product(facts_of(weight_.device), layout(), size());
   finishes_apart_ |= plan_.splits > 1;
-  staging_.emplace(tokens_, needs(), regions_);
+  StagingNeeds needs = needs_;  // which stay the most that any plan asks, for the workspace query
+  needs.token_sums &= !centres_weights(plan_.kernel);
+  staging_.emplace(tokens_, needs, regions_);
   if (!finishes_apart_) return;
   const View sums = sums_in(nullptr);
   check_extents("the product", sums.shape);
@@ -181,7 +183,7 @@ size_t ProductCall::most_workspace_bytes() const {
                     std::min(matrices, tokens()) * features * (features_are_columns_ ? 1 : piece));
   });
   Regions regions;
-  regions.reserve(1, Staging::most_bytes(tokens_, needs()));
+  regions.reserve(1, Staging::most_bytes(tokens_, needs_));
   regions.reserve(most, 4);
   return regions.workspace_bytes();
 }
@@ -225,7 +227,7 @@ void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, 
   };
   Terms tokens;
   const bool corrects_tokens = staging_ && (x_.zero_point.array || x_.zero_point.number != 0);
-  const bool corrects_features = staging_ && weight_.needs_token_sums();
+  const bool corrects_features = staging_ && staging_->sums_tokens();
   if (staging_ && is_integer()) {
     tokens.scale = staging_->quantizes() ? builder.source(as_returned(staging_->scales(workspace)))
                                          : of_tokens(x_.scale);

@@ -30,13 +30,13 @@ class ProductCall {
   void check_arguments() const;
   void check_result(const Context& context, const View& y) const;
   void settle_shapes();
+  void settle_needs();
   void plan();
 
   [[nodiscard]] const View& x_values() const { return *x_.values.array; }
   [[nodiscard]] const Layout& layout() const { return weight_.layout; }
   [[nodiscard]] bool is_integer() const { return is_byte(weight_.dtype); }
   [[nodiscard]] int64_t tokens() const;
-  [[nodiscard]] StagingNeeds needs() const;
   [[nodiscard]] ProductSize size() const;
 
   /// A view of x or its parameters as `[..., T, K]`.
@@ -61,6 +61,7 @@ class ProductCall {
   bool enlarged_ = false;
   bool finishes_apart_ = false;
 
+  StagingNeeds needs_;
   Plan plan_;
   Regions regions_;
   std::optional<Staging> staging_;  ///< empty where there is nothing to multiply

@@ -29,6 +29,7 @@ class Staging {
 
   /// `[..., T, 1]` arrays that `run` fills in.
   [[nodiscard]] bool quantizes() const { return quantizes_; }
+  [[nodiscard]] bool sums_tokens() const { return needs_.token_sums; }
   [[nodiscard]] View scales(std::byte* workspace) const;
   [[nodiscard]] View sums(std::byte* workspace) const;
 

@@ -53,12 +53,19 @@ SIEVELET_INLINE constexpr int shuffled(int feature) {
 
 /// A warp owns a band of 32 features, which is one to four strips. A step multiplies 32 bytes of K
 /// for each strip: 1 KB of `mma` fragments, and for each slot a byte that names a row of the tile.
-/// Steps are listed band by band and tile by tile, the longest band first.
+/// Bands are placed longest first, in groups, and a group's steps are listed tile by tile. On
+/// Hopper a group is a block's bands, so that one copy fills a stage; elsewhere it is one band.
 namespace bands {
 inline constexpr int features = 32;
 inline constexpr int per_block = 8;
 inline constexpr int step_bytes = 1024;
 inline constexpr int zero_rows = 8;  ///< below the tile, one in each bank group, for empty slots
+
+/// An entry in the list of each band's steps.
+struct alignas(8) Step {
+  int32_t distance;  ///< from its place in that list to its number, so that lists can be joined
+  uint32_t tile;     ///< of K
+};
 }  // namespace bands
 
 /// A step is 32 kept columns of a strip: their numbers, -1 for none, and for each 64 features 4 KB
@@ -77,15 +84,19 @@ struct Layout {
   int strip = 0;  ///< the height that the kernels see
   bool has_zero_points = false;
 
-  int64_t steps = 0;    ///< for `strips`, kept columns
-  int64_t longest = 0;  ///< the most steps in one strip or band
+  int64_t steps = 0;        ///< for `strips`, kept columns
+  int64_t longest = 0;      ///< the most steps in one strip or band
+  uint32_t first_step = 0;  ///< of a weight that is some rows of another
+  int band_group = 1;
+  int fullest = 0;  ///< the most steps that one group of bands takes in one tile of K
 
   // Where the arrays start. Not every format has each.
   size_t values = 0;
   size_t indices = 0;
-  size_t offsets = 0;     ///< int64 for `strips`, otherwise uint32
-  size_t order = 0;       ///< int32: strips or bands, the longest first
-  size_t step_tiles = 0;  ///< uint32: the tile of K that each step of a band reads
+  size_t offsets = 0;      ///< int64 for `strips`, otherwise uint32
+  size_t order = 0;        ///< int32: strips or bands, the longest first
+  size_t band_steps = 0;   ///< `bands::Step`s, band by band
+  size_t band_starts = 0;  ///< uint32: where each band starts among those
   size_t scales = 0;
   size_t zero_points = 0;
   size_t sums = 0;  ///< of a row's values less its zero point

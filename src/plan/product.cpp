@@ -3,6 +3,7 @@
 #include "plan/product.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/errors.hpp"
@@ -28,10 +29,12 @@ thread_local int forced_candidate = -1;
 
 class Planner {
  public:
-  Planner(const DeviceFacts& device, const Layout& layout, const ProductSize& size)
-      : device_(device), layout_(layout), size_(size), element_(size_of(layout.dtype)) {}
+  /// Candidates are listed in `all`, if there is one.
+  Planner(const DeviceFacts& device, const Layout& layout, const ProductSize& size,
+          std::vector<Plan>* all = nullptr)
+      : device_(device), layout_(layout), size_(size), all_(all) {}
 
-  Plans candidates() {
+  Plan best() {
     const bool hopper = device_.architecture == Architecture::sm90;
     if (device_.architecture == Architecture::cpu) {
       plan_cpu();
@@ -41,14 +44,16 @@ class Planner {
     } else if (layout_.format == Format::blocks) {
       plan_dense_sm80();
     } else if (layout_.format == Format::bands) {
-      plan_bands(hopper);
+      hopper ? plan_bands_sm90() : plan_bands_sm80();
       plan_direct();
     } else if (layout_.format == Format::gather) {
       plan_gather();
     } else {
       plan_csr();
     }
-    return plans_;
+    if (std::isinf(best_.microseconds))
+      fail("the result has more than 2^31 tiles, which is the limit");
+    return best_;
   }
 
  private:
@@ -64,6 +69,8 @@ class Planner {
   }
 
   [[nodiscard]] double tokens() const { return static_cast<double>(size_.batch) * size_.tokens; }
+
+  [[nodiscard]] double sums() const { return tokens() * layout_.features; }
 
   /// How many of `count` pieces of work the busiest processor gets.
   [[nodiscard]] double rounds(int64_t count) const {
@@ -86,40 +93,50 @@ class Planner {
     return device_.processors * per_processor * (cluster <= 2 ? 100 : 86) / 100;
   }
 
-  /// As `for_each_split`; on Hopper the blocks of a cluster do the splitting.
+  /// Calls `body` with each way to split a sparse product's K: on Hopper among the blocks of a
+  /// cluster, and elsewhere through the workspace.
   template <class Body>
   void for_each_sparse_split(const Plan& whole, int64_t depth_steps, Body body) const {
-    if (device_.architecture != Architecture::sm90) {
-      return for_each_split(whole.tiles, depth_steps, device_.processors, [&](int splits) {
-        body(tiled(whole.kernel, whole.tile_tokens, whole.tile_features, splits));
-      });
-    }
-    for (const int cluster : {1, 2, 3, 4, 8}) {
+    const auto split = [&](int Plan::*how, int ways) {
       Plan plan = whole;
-      plan.cluster = cluster;
-      plan.tiles *= cluster;
-      if (cluster == 1 || (plan.tiles <= cluster_slots(cluster, 1) && cluster <= depth_steps))
-        body(plan);
+      plan.*how = ways;
+      plan.tiles *= ways;
+      body(plan);
+    };
+    if (device_.architecture != Architecture::sm90) {
+      return for_each_split(whole.tiles, depth_steps, device_.processors,
+                            [&](int splits) { split(&Plan::splits, splits); });
+    }
+    split(&Plan::cluster, 1);
+    for (const int cluster : {2, 3, 4, 8}) {
+      if (whole.tiles * cluster <= cluster_slots(cluster, 1) && cluster <= depth_steps) {
+        split(&Plan::cluster, cluster);
+      }
     }
   }
 
   void add(Plan plan, double clocks) {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
-    const double sums = tokens() * layout_.features;
-    const double bytes =
-        static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums * 2;
-    const double memory = bytes / (device_.bytes_per_clock * memory_efficiency);
     const auto fourth = [](double x) { return x * x * x * x; };
     // Two bounds that are close hold each other up.
-    clocks = launch_clocks + std::sqrt(std::sqrt(fourth(clocks) + fourth(memory)));
+    clocks = launch_clocks + std::sqrt(std::sqrt(fourth(clocks) + fourth(memory_clocks_)));
     if (plan.cluster > 1 && !is_dense(layout_.format))
-      clocks += 1500.0 * plan.cluster + 25 * plan.tile_tokens;
+      clocks += 600.0 * plan.cluster + 15 * plan.tile_tokens;
     if (plan.splits > 1) {
       clocks +=
-          launch_clocks + 2 * plan.splits * sums * 4 / feed_bytes_per_clock / device_.processors;
+          launch_clocks + 2 * plan.splits * sums() * 4 / feed_bytes_per_clock / device_.processors;
+    }
+    if (layout_.format == Format::blocks && layout_.has_zero_points &&
+        !centres_weights(plan.kernel)) {
+      clocks += launch_clocks + tokens() * layout_.depth / device_.bytes_per_clock;
     }
     plan.microseconds = clocks / device_.clocks_per_us;
-    plans_.add(plan);
+    keep(plan);
+  }
+
+  void keep(const Plan& plan) {
+    if (plan.microseconds < best_.microseconds) best_ = plan;
+    if (all_ != nullptr) all_->push_back(plan);
   }
 
   void plan_cpu() {
@@ -129,10 +146,10 @@ class Planner {
                                  : static_cast<double>(layout_.steps) * std::max(layout_.strip, 3);
     const double rows =
         dense || size_.token_major ? tokens() + 2 : 1.0 * size_.batch * round_up(size_.tokens, 16);
-    plans_.add({.kernel = dense               ? Kernel::cpu_dense
-                          : size_.token_major ? Kernel::cpu_sparse_by_token
-                                              : Kernel::cpu_sparse,
-                .microseconds = entries * rows / products_per_us});
+    keep({.kernel = dense               ? Kernel::cpu_dense
+                    : size_.token_major ? Kernel::cpu_sparse_by_token
+                                        : Kernel::cpu_sparse,
+          .microseconds = entries * rows / products_per_us});
   }
 
   void plan_persistent() {
@@ -159,17 +176,25 @@ class Planner {
   }
 
   void plan_cluster() {
-    for (const int widest : {64, 128}) {
-      if (widest > 64 && size_.tokens <= 64) continue;
-      for (const int features : {64, 128}) {
-        if (size_.fused_gate != 0 && features == 64) continue;
-        const Plan plan =
-            tiled(Kernel::dense_cluster, std::min(widest, round_up(size_.tokens, 8)), features);
-        for (const int cluster : {1, 2, 4, 8}) {
-          const bool overfills = cluster > 1 && plan.tiles * cluster > cluster_slots(cluster, 2);
-          if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
-        }
-      }
+    for (const int features : {64, 128}) {
+      if (size_.fused_gate != 0 && features == 64) continue;
+      const int fewest = ceil_div(size_.tokens, 128);
+      const int narrow = ceil_div(size_.tokens, 64);
+      const int filling =
+          device_.processors / tiled(Kernel::dense_cluster, 8, features).feature_tiles;
+      plan_cluster(narrow, features);
+      if (fewest < narrow) plan_cluster(fewest, features);
+      if (fewest < filling && filling < narrow) plan_cluster(filling, features);
+    }
+  }
+
+  /// The tiles share the tokens evenly, since the fullest sets the pace.
+  void plan_cluster(int token_tiles, int features) {
+    const int tokens = round_up(ceil_div(size_.tokens, token_tiles), 8);
+    const Plan plan = tiled(Kernel::dense_cluster, tokens, features);
+    for (const int cluster : {1, 2, 4, 8}) {
+      const bool overfills = cluster > 1 && plan.tiles * cluster > cluster_slots(cluster, 2);
+      if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
     }
   }
 
@@ -181,16 +206,22 @@ class Planner {
     const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
     // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
     // for that beside two of this one.
-    const int fixed_bytes = blocks::terms_bytes + barrier_bytes;
+    const int fixed_bytes = blocks::ones_bytes + blocks::terms_bytes + barrier_bytes;
     const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
-    // A block that is bound by its own feed takes it all, so that no other can land beside it.
+    // A block takes it all where the next kernel has processors of its own, and where it is bound
+    // by its own feed, so that no other can land beside it.
     constexpr int long_feed_bytes = 700'000;
-    const bool alone = plan.blocks <= cluster_slots(cluster, 1) &&
-                       int64_t{depth_tiles} * stage_bytes > long_feed_bytes;
+    const int slots = cluster_slots(cluster, 1);
+    const bool alone =
+        2 * plan.blocks <= slots ||
+        (plan.blocks <= slots && int64_t{depth_tiles} * stage_bytes > long_feed_bytes);
     const int room = device_.shared_bytes / (alone ? 1 : crowded ? 4 : 2) - 1024 - fixed_bytes;
     plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
     plan.shared_bytes =
         std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;
+
+    plan.pace = static_cast<int>(1.0 * plan.feature_tiles * cluster * plan.tile_features *
+                                 depth_tile / device_.bytes_per_clock);
 
     const auto sharing = static_cast<double>(ceil_div(plan.blocks, cluster_slots(cluster, 1)));
     const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
@@ -223,35 +254,75 @@ class Planner {
     }
   }
 
+  [[nodiscard]] double mean_steps(int height) const {
+    return static_cast<double>(layout_.steps) / ceil_div(layout_.features, height);
+  }
+
   /// The steps of a typical strip or band, or of the longest where nothing evens them out.
   [[nodiscard]] double steps_per_tile(const Plan& plan, int height) const {
-    const double mean = static_cast<double>(layout_.steps) / ceil_div(layout_.features, height);
-    return std::max(mean, static_cast<double>(layout_.longest) / rounds(plan.tiles)) /
+    return std::max(mean_steps(height), static_cast<double>(layout_.longest) / rounds(plan.tiles)) /
            (plan.splits * plan.cluster);
   }
 
-  void plan_bands(bool hopper) {
-    const Kernel kernel = hopper ? Kernel::bands_sm90 : Kernel::bands_sm80;
-    const int features = bands::features * bands::per_block;
+  void plan_bands_sm80() {
     for (int width = 128 / element_; width <= 128; width *= 2) {
-      const int stage_bytes = width * element_ / 128 * bands::half_bytes;
-      const int fixed_bytes = bands::per_block * bands::warp_bytes(hopper) + barrier_bytes;
-      const int stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
-      if (stages < 2) continue;
-      for_each_sparse_split(tiled(kernel, width, features), layout_.depth_tiles(), [&](Plan plan) {
-        plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
-        plan.stages = stages;
-        plan.shared_bytes = stages * stage_bytes + fixed_bytes;
-        // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
-        const double steps = steps_per_tile(plan, bands::features);
-        const double step = 60 + width * std::max(3.4, 80.0 / layout_.strip);
-        const double loaded =
-            steps * bands::per_block * bands::step_bytes +
-            ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) * stage_bytes;
-        const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
-        add(plan, 1500 + rounds(plan.tiles) * (products + (1 + width / 32.0) * finish_clocks));
-      });
+      const int stage_bytes = width * element_ / 128 * bands::box_bytes;
+      const int fixed_bytes = bands::per_block * bands::ring_bytes + barrier_bytes;
+      Plan plan = tiled(Kernel::bands_sm80, width, bands::features * bands::per_block);
+      plan.stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
+      plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
+      if (plan.stages >= 2) add_bands(plan, 60, 1 + width / 32.0);
     }
+  }
+
+  void plan_bands_sm90() {
+    for (int width = 128 / element_; width <= 128; width *= 2) {
+      Plan plan = tiled(Kernel::bands_sm90, width, bands::features * bands::per_block);
+      const int boxes = width * element_ / 128;
+      const auto stage_bytes = [&] {
+        const int row_bytes = bands::row_bytes(layout_.dtype, layout_.strip);
+        return bands::stage_bytes(boxes * plan.stage_depth, plan.stage_steps, row_bytes);
+      };
+      const auto stages = [&] { return stages_beside(least_staging_bytes, stage_bytes()); };
+      // Few steps do not pay for a stage's barriers, so a stage takes two tiles of K if it can.
+      const int usual = static_cast<int>(
+          std::ceil(bands::per_block * mean_steps(bands::features) / layout_.depth_tiles()));
+      plan.stage_depth = 2;
+      plan.stage_steps = plan.stage_depth * std::max({layout_.fullest, usual, 1});
+      if (plan.stage_depth == 2 && stages() < 3) plan.stage_depth = 1, plan.stage_steps /= 2;
+      // Steps that do not fit take further stages. Rare ones may, rather than cost us a stage.
+      while (stages() < 3 && plan.stage_steps > usual * 5 / 4) --plan.stage_steps;
+      while (stages() < 2) plan.stage_steps = ceil_div(plan.stage_steps, 2);
+      size_memory(plan, stage_bytes());
+      add_bands(plan, 0, 0.5 + width / 48.0);
+    }
+  }
+
+  /// How many stages fit beside the staging of a sparse kernel's eight warps.
+  [[nodiscard]] int stages_beside(int staging_bytes, int stage_bytes) const {
+    return std::min(16, (device_.shared_bytes - 8 * staging_bytes - barrier_bytes) / stage_bytes);
+  }
+
+  void size_memory(Plan& plan, int stage_bytes) const {
+    const bool roomy = stages_beside(most_staging_bytes, stage_bytes) >=
+                       std::min(6, stages_beside(least_staging_bytes, stage_bytes));
+    plan.staging_bytes = roomy ? most_staging_bytes : least_staging_bytes;
+    plan.stages = stages_beside(plan.staging_bytes, stage_bytes);
+    plan.shared_bytes = plan.stages * stage_bytes + 8 * plan.staging_bytes + barrier_bytes;
+  }
+
+  void add_bands(const Plan& whole, double step_overhead, double finishes) {
+    for_each_sparse_split(whole, layout_.depth_tiles(), [&](Plan plan) {
+      plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+      // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
+      const double steps = steps_per_tile(plan, bands::features);
+      const double step = step_overhead + plan.tile_tokens * std::max(3.4, 80.0 / layout_.strip);
+      const double loaded = steps * bands::per_block * bands::step_bytes +
+                            1.0 * ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) *
+                                depth_tile * plan.tile_tokens * element_;
+      const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
+      add(plan, 1500 + rounds(plan.tiles) * (products + finishes * finish_clocks));
+    });
   }
 
   void plan_direct() {
@@ -270,10 +341,8 @@ class Planner {
       for_each_sparse_split(
           tiled(Kernel::gather, width, strip), layout_.longest / 4, [&](Plan plan) {
             const int stage_bytes = gather::stage_bytes(width, strip);
-            const int fixed_bytes = 8 * warp_staging_bytes + barrier_bytes;
             plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
-            plan.stages = std::min(16, (device_.shared_bytes - fixed_bytes) / stage_bytes);
-            plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
+            size_memory(plan, stage_bytes);
             const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
                                           stage_bytes / feed_bytes_per_clock, 330.0});
             const double products = steps_per_tile(plan, strip) * step;
@@ -306,24 +375,27 @@ class Planner {
   const DeviceFacts& device_;
   const Layout& layout_;
   const ProductSize& size_;
-  const int element_;
-  Plans plans_;
+  std::vector<Plan>* all_;
+  const int element_ = size_of(layout_.dtype);
+  const double memory_clocks_ =
+      (static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums() * 2) /
+      (device_.bytes_per_clock * memory_efficiency);
+  Plan best_ = {.microseconds = INFINITY};
 };
 
 }  // namespace
 
-Plans candidate_plans(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
-  return Planner(device, layout, size).candidates();
+std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layout,
+                                  const ProductSize& size) {
+  std::vector<Plan> plans;
+  Planner(device, layout, size, &plans).best();
+  return plans;
 }
 
 Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
-  const Plans plans = candidate_plans(device, layout, size);
-  const auto count = plans.end() - plans.begin();
-  if (count == 0) fail("the result has more than 2^31 tiles, which is the limit");
-  if (forced_candidate >= 0) return plans.begin()[forced_candidate % count];
-  return *std::min_element(plans.begin(), plans.end(), [](const Plan& a, const Plan& b) {
-    return a.microseconds < b.microseconds;
-  });
+  if (forced_candidate < 0) return Planner(device, layout, size).best();
+  const std::vector<Plan> plans = candidate_plans(device, layout, size);
+  return plans[forced_candidate % plans.size()];
 }
 
 void force_candidate(int index) { forced_candidate = index; }

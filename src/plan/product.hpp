@@ -1,8 +1,8 @@
 // Choosing a kernel and its tiling for one product, from its size and the device's facts.
 #pragma once
 
-#include <array>
 #include <string>
+#include <vector>
 
 #include "plan/layout.hpp"
 
@@ -46,7 +46,11 @@ struct Plan {
   int splits = 1;   ///< of K, each leaving its sums in the workspace
   int cluster = 1;  ///< blocks that share a tile of x, or split K among themselves
   int stages = 0;
+  int stage_depth = 1;    ///< tiles of K in one stage of a band kernel
+  int stage_steps = 0;    ///< the steps that such a stage has room for
+  int staging_bytes = 0;  ///< where each warp of a sparse kernel rearranges its sums
   int shared_bytes = 0;
+  int pace = 0;  ///< clocks in which memory can give every block a stage's weights
   int token_tiles = 0;
   int feature_tiles = 0;  ///< whole pairs, where blocks work in pairs
   int64_t tiles = 0;      ///< with splits and the batch
@@ -54,19 +58,13 @@ struct Plan {
   double microseconds = 0;  ///< predicted
 };
 
-class Plans {
- public:
-  void add(const Plan& plan) { plans_.at(count_++) = plan; }
-  [[nodiscard]] const Plan* begin() const { return plans_.data(); }
-  [[nodiscard]] const Plan* end() const { return plans_.data() + count_; }
-
- private:
-  std::array<Plan, 32> plans_;
-  size_t count_ = 0;
-};
+/// Whether the kernel takes off a dense weight's zero points itself. For the others a pass sums
+/// each token, and the epilogue does it.
+constexpr bool centres_weights(Kernel kernel) { return kernel == Kernel::dense_cluster; }
 
 /// Every plan that can run the product.
-Plans candidate_plans(const DeviceFacts& device, const Layout& layout, const ProductSize& size);
+std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layout,
+                                  const ProductSize& size);
 
 /// The candidate that is predicted to be fastest.
 Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size);

@@ -5,10 +5,10 @@
 
 namespace sievelet {
 
-/// Room for a warp to rearrange 1024 sums into pieces.
-inline constexpr int warp_staging_bytes = 5120;
-/// The same where its rows are 32 sums wide.
-inline constexpr int band_staging_bytes = 4608;
+/// Room for a warp of a sparse kernel to rearrange 1024 sums into pieces.
+inline constexpr int least_staging_bytes = 5120;
+/// Room for all of its rounded values, so that it need not wait for one store to make the next.
+inline constexpr int most_staging_bytes = 8192;
 
 namespace blocks {
 SIEVELET_INLINE constexpr int stage_bytes(int tokens, int tile_features) {
@@ -16,24 +16,34 @@ SIEVELET_INLINE constexpr int stage_bytes(int tokens, int tile_features) {
 }
 /// A tile's scales, zero points, sums and biases.
 inline constexpr int terms_bytes = 7 * 128 * 4;
+/// 8 features of ones, whose product with a token is its sum.
+inline constexpr int ones_bytes = 8 * 32;
 inline constexpr int persistent_bytes = 192 << 10;  ///< of stages
 inline constexpr int persistent_term_stages = 4;
 SIEVELET_INLINE constexpr int sm80_stages(int tokens) { return tokens > 32 ? 3 : 4; }
 }  // namespace blocks
 
 namespace bands {
-/// A stage is one or two halves of 128 bytes of tokens.
-inline constexpr int half_bytes = (depth_tile + zero_rows) * 128;
-/// A step in a warp's ring: its values, then its rows.
+/// 128 bytes of tokens in each row of a tile of K, and the rows that empty slots read.
+inline constexpr int box_bytes = (depth_tile + zero_rows) * 128;
+
+/// The bytes that name a step's rows.
+SIEVELET_INLINE constexpr int row_bytes(DType dtype, int strip) {
+  return (is_byte(dtype) ? 32 : 16) * (strip == 8 ? 4 : strip == 16 ? 2 : 1);
+}
+
+/// On Hopper a stage is its boxes of x, some steps' values, their rows, and the offsets of its
+/// bands in two tiles of K. Warps read up to a step's rows past the last.
+inline constexpr int offset_bytes = 128;
+SIEVELET_INLINE constexpr int stage_bytes(int boxes, int steps, int row_bytes) {
+  return boxes * box_bytes + round_up(steps * (step_bytes + row_bytes) + offset_bytes, 1024);
+}
+
+/// On sm_80 a stage is boxes alone, and each warp has a ring of steps: values, then rows.
 inline constexpr int ring_step_bytes = step_bytes + 128;
 inline constexpr int ring_steps = 6;
 inline constexpr int ring_bytes = ring_steps * ring_step_bytes;
-
-/// On sm_80 a warp stages its sums in its ring, which leaves two stages in 99 KB.
-SIEVELET_INLINE constexpr int warp_bytes(bool hopper) {
-  return ring_bytes + (hopper ? band_staging_bytes : 0);
-}
-static_assert(ring_bytes >= band_staging_bytes);
+static_assert(ring_bytes >= least_staging_bytes);
 }  // namespace bands
 
 namespace gather {

@@ -19,6 +19,7 @@ Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int featur
                     : format == Format::bands ? 32 / size_of(dtype)
                                               : 32;
   layout.longest = ceil_div(static_cast<int>(depth * density), slots);
+  layout.fullest = bands::per_block * ceil_div(static_cast<int>(depth_tile * density), slots);
   layout.steps =
       layout.longest * ceil_div(features, format == Format::bands ? 32 : std::max(strip, 1));
   layout.bytes =
@@ -27,7 +28,7 @@ Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int featur
 }
 
 void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) {
-  const Plans plans = candidate_plans(device, layout, {.tokens = tokens});
+  const std::vector<Plan> plans = candidate_plans(device, layout, {.tokens = tokens});
   EXPECT_NE(plans.begin(), plans.end());
   for (const Plan& plan : plans) {
     SCOPED_TRACE(describe(plan));

@@ -71,10 +71,14 @@ def test_quantize_last_and_midway(device, rng, dtype, zero_point, as_arrays):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("vector", [None, 1, 16, 64])
 @pytest.mark.parametrize(("tokens", "features"), [(3, 40), (150, 200)])
-def test_a_gate(device, rng, vector, tokens, features):
+@pytest.mark.parametrize("weight_type", ["int8", "uint8"])
+def test_a_gate(device, rng, vector, tokens, features, weight_type):
     depth = 384
     x = random_quantized(rng, device, (tokens, depth), "uint8", 0, zero_points=True)
-    up, gate = (random_quantized(rng, device, (features, depth), axis=0) for _ in range(2))
+    up, gate = (
+        random_quantized(rng, device, (features, depth), weight_type, 0, weight_type == "uint8")
+        for _ in range(2)
+    )
     for weight in (up, gate) if vector else ():
         weight.values.mul_(on(device, strip_mask(rng, weight.shape, vector, 0.3)))
     bias, gate_bias = on(device, rng.normal(size=(2, features)), "float32")
@@ -91,6 +95,42 @@ def test_a_gate(device, rng, vector, tokens, features):
             assert_rounded(
                 y.result(), expected, "float32", 2e-6 * (abs(values) + 1) * (abs(gates) + 1), plan
             )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("vector", "dtype"), [(16, "bfloat16"), (32, "int8"), (64, "float16"), (128, "bfloat16")]
+)
+@pytest.mark.parametrize("transpose_out", [False, True])
+def test_a_residual_behind_a_sparse_product(device, rng, vector, dtype, transpose_out):
+    features, depth, tokens = 296, 520, 272
+    weight = rng.normal(size=(features, depth)) * strip_mask(rng, (features, depth), vector, 0.3)
+    weight, x = (
+        on(device, values / 4, "float16" if dtype == "int8" else dtype)
+        for values in (weight, rng.normal(size=(2, depth, tokens)))
+    )
+    if dtype == "int8":
+        weight, x = sv.quantize(weight, axis=0), sv.quantize(x, axis=(0, 2))
+    w = sv.pack(weight, vector=vector)
+    bias = on(device, rng.normal(size=features), "bfloat16")
+    real_w, real_x = (reference.real(v) if dtype == "int8" else host(v) for v in (weight, x))
+    expected = np.maximum(real_w @ real_x + host(bias)[:, None], 0)
+    expected = expected.mT if transpose_out else expected
+    residual = on(device, rng.normal(size=expected.shape), "float16")
+    for plan in every_plan(sv.spmm, w, x, transpose_out=transpose_out):
+        y = Guarded(device, expected.shape, "float16")
+        y.out.copy_(residual)
+        epilogue = sv.Epilogue().relu().add(y.out)
+        sv.spmm(w, x, bias, epilogue, out=y.out, transpose_out=transpose_out)
+        assert_rounded(y.result(), expected + host(residual), "float16", 2e-5, plan)
+
+
+@pytest.mark.parametrize("zero_point", [0, -3])
+def test_quantizing_whole_tiles_rounds_exactly(device, rng, zero_point):
+    ties = np.arange(-300, 300) * 0.05
+    x = np.concatenate([rng.normal(0, 9, 996), ties, [np.inf, -np.inf, np.nan, 3e38]])
+    q = applied_to(device, x, sv.Epilogue().quantize(0.1, zero_point))
+    assert np.array_equal(host(q.values), reference.quantize(x, 0.1, zero_point, "int8"))
 
 
 def test_out_may_be_the_residual(device, rng):

@@ -7,6 +7,14 @@
 
 namespace sievelet::cuda {
 
+/// True in one lane of a whole warp. The compiler knows that, and so issues its copies directly.
+SIEVELET_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 /// Arrives, and makes the phase wait for `bytes` from the copy engine too.
 SIEVELET_DEVICE void expect_bytes(Barrier barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address),
@@ -46,6 +54,21 @@ SIEVELET_DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap& map, int 
       : "memory");
 }
 
+/// Starts storing one box of a `tile_map`; what lies outside the array is left out.
+SIEVELET_DEVICE void store_box(uint32_t from, const CUtensorMap& map, int column, int row,
+                               int matrix) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      " cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(matrix), "r"(from)
+      : "memory");
+}
+
+/// Returns once this thread's boxes have left shared memory.
+SIEVELET_DEVICE void wait_for_boxes_to_leave() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 /// Orders ordinary writes to shared memory before reads by the copy engine or by `wgmma`.
 SIEVELET_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -56,11 +79,7 @@ SIEVELET_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-SIEVELET_DEVICE void synchronize_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-/// As `synchronize_cluster`, without waiting for this thread's writes to become visible.
+/// A barrier for the whole cluster, which does not wait for this thread's writes to become visible.
 SIEVELET_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -74,15 +93,6 @@ SIEVELET_DEVICE uint32_t in_block(int rank, uint32_t address) {
 SIEVELET_DEVICE void arrive_in_block(int rank, Barrier barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, barrier.address))
                : "memory");
-}
-
-SIEVELET_DEVICE uint4 load_from_block(int rank, uint32_t address) {
-  uint4 words;
-  asm volatile("ld.shared::cluster.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(in_block(rank, address))
-               : "memory");
-  return words;
 }
 
 /// A barrier among the threads that multiply, which leaves out those that load.

@@ -23,6 +23,17 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  /// Whether the first phase is over.
+  [[nodiscard]] SIEVELET_DEVICE bool has_opened() const {
+    uint32_t over;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+        : "=r"(over)
+        : "r"(address)
+        : "memory");
+    return over != 0;
+  }
+
   /// Returns once the phase of this parity is over; for parity 1 that holds from the start.
   SIEVELET_DEVICE void wait(uint32_t parity) const {
 #if __CUDA_ARCH__ >= 900

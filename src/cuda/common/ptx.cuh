@@ -40,6 +40,12 @@ SIEVELET_DEVICE uint32_t read_byte(uint32_t address) {
   return byte;
 }
 
+SIEVELET_DEVICE uint32_t read_word(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
 SIEVELET_DEVICE uint4 read_words(uint32_t address) {
   uint4 words;
   asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"

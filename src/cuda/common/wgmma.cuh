@@ -37,6 +37,7 @@ SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
 
 // The instruction names each of its registers. The three other operands come first, as if they
 // were written to, so that their numbers do not depend on the width.
+#define SIEVELET_NAMES_4 "%3,%4,%5,%6"
 #define SIEVELET_NAMES_32                                    \
   "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18" \
   ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"
@@ -66,6 +67,7 @@ SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
       : "+l"(a), "+l"(b), "+r"(accumulate), SIEVELET_SUMS_##count(0))
 #define SIEVELET_WGMMA_OF(dtype, types, flags) \
   if constexpr (X == DType::dtype) {           \
+    SIEVELET_WGMMA(8, 4, types, flags);        \
     SIEVELET_WGMMA(64, 32, types, flags);      \
     SIEVELET_WGMMA(128, 64, types, flags);     \
     SIEVELET_WGMMA(256, 128, types, flags);    \

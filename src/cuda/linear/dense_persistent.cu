@@ -108,12 +108,14 @@ SIEVELET_DEVICE void prepare_epilogues(Block block) {
   }
 }
 
-template <DType X>
-SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int turn) {
+/// Calls `fetch` once, shortly before the end: what it asks for would hold up this tile's stages.
+template <DType X, class Fetch>
+SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int turn, Fetch fetch) {
   Pipeline& pipeline = block.pipeline;
   const bool releases = lane_index() < block.product.plan.cluster;
   const int depth_tiles = block.product.layout.depth_tiles();
   const int tokens = weight_bytes + block.first_token(turn) * depth_tile;
+  const int fetching = max(depth_tiles - 3, 0);
   Barrier previous = pipeline.empty();
 #pragma unroll 1
   for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
@@ -132,6 +134,7 @@ SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int tu
     wait_for_products<1>();
     if (k > 0 && releases) arrive_in_block(lane_index(), previous);
     previous = pipeline.empty();
+    if (k == fetching) fetch();
   }
   if (block.takes_turns()) block.turns.pass_on(turn);
   wait_for_products<0>();
@@ -161,6 +164,37 @@ SIEVELET_DEVICE void interpret(const Program& program, const DenseTile& tile, in
   }
 }
 
+/// Half of a thread's sums: a chunk of each block of weights.
+using HalfShortcut = DenseShortcut<4, 2>;
+
+SIEVELET_DEVICE HalfShortcut shortcut_for(const Program& program, const DenseTile& tile, int row,
+                                          int half) {
+  return {program, tile, row, half * chunk_features + lane_index() % 4 * piece};
+}
+
+/// The halves go through the same instructions. Twice as many would outgrow the instruction cache,
+/// and fetching them takes longer than running them.
+SIEVELET_DEVICE void take_shortcut(const Block& block, const DenseTile& tile, int row,
+                                   const uint32_t (&sums)[2][64],
+                                   HalfShortcut::Residual (&residuals)[2]) {
+  const auto take = [&](int half, HalfShortcut::Values& values) {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) {
+      values[i / 32][i % 32] = __uint_as_float(sum_at(sums, i / 32 * 2 + half, i % 32));
+    }
+  };
+  HalfShortcut::Values values;
+  take(0, values);
+#pragma unroll 1
+  for (int half = 0;; ++half) {
+    pin(row);
+    shortcut_for(block.program, tile, row, half).finish(values, block.tile_terms(), residuals[0]);
+    if (half == 1) break;
+    take(1, values);
+    residuals[0] = residuals[1];
+  }
+}
+
 template <bool Short>
 SIEVELET_DEVICE void consume(Block block, int warpgroup) {
   const int row = threadIdx.x % 128 / 32 * 32 + lane_index() / 4;
@@ -168,8 +202,7 @@ SIEVELET_DEVICE void consume(Block block, int warpgroup) {
   wait_for_previous_kernel();
   for (int turn = warpgroup; block.index_of(turn) < block.tiles(); turn += 2, block.terms.skip(2)) {
     const DenseTile tile = block.part_of(turn);
-    DenseShortcut<4, 2, 2> shortcut(block.program, tile, row, lane_index() % 4 * piece);
-    if constexpr (Short) shortcut.fetch_residual();
+    HalfShortcut::Residual residuals[2];
     uint32_t sums[2][64] = {};
     settle(sums[0]);
     settle(sums[1]);
@@ -178,16 +211,17 @@ SIEVELET_DEVICE void consume(Block block, int warpgroup) {
       block.turns.wait_for(turn);
     }
     with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
-      multiply_tile<decltype(x_type)::value>(block, sums, turn);
+      multiply_tile<decltype(x_type)::value>(block, sums, turn, [&] {
+        if constexpr (Short) {
+          shortcut_for(block.program, tile, row, 0).fetch(residuals[0]);
+          shortcut_for(block.program, tile, row, 1).fetch(residuals[1]);
+        }
+      });
     });
 
     block.terms.wait_until_full();
     if constexpr (Short) {
-      float values[2][64];
-#pragma unroll
-      for (int i = 0; i < 128; ++i)
-        values[i / 64][i % 64] = __uint_as_float(sum_at(sums, i / 32, i % 32));
-      shortcut.finish(values, block.tile_terms());
+      take_shortcut(block, tile, row, sums, residuals);
     } else {
       interpret(block.program, tile, row, sums);
     }

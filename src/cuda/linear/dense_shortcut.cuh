@@ -67,34 +67,37 @@ struct alignas(16) TileTerms {
 };
 static_assert(sizeof(TileTerms) == blocks::terms_bytes);
 
-/// A thread's pieces: `Rows` rows, 8 apart, in each of `Chunks` neighbouring chunks of `Blocks`
-/// blocks of weights. A gate needs both blocks.
-template <int Rows, int Chunks, int Blocks>
+/// A thread's pieces: `Rows` rows, 8 apart, in one chunk of each of `Blocks` blocks of weights. A
+/// gate needs both blocks, and stores one; `Stored` may say so beforehand.
+template <int Rows, int Blocks, int Stored = Blocks>
 class DenseShortcut {
-  static constexpr int pieces = Rows * Chunks;
-
  public:
-  /// The bits of the sums, by block, chunk, row and column.
-  using Values = float[Blocks][pieces * piece];
+  /// The bits of the sums, by block, row and column.
+  using Values = float[Blocks][Rows * piece];
 
   /// `row` and `column` are those of the thread's first piece within the tile.
   SIEVELET_DEVICE DenseShortcut(const Program& program, const DenseTile& tile, int row, int column)
       : program_(program),
         row_(row),
         column_(column),
-        rows_left_(program.rows - tile.token - row),
+        rows_left_(tile.rows(program) - row),
         columns_left_(min(tile.columns, program.columns - tile.column) - column),
         result_row_(tile.token + row),
         result_column_(tile.column + column) {}
 
-  SIEVELET_DEVICE void fetch_residual() {
+  struct Residual {
+    uint4 bits[Stored][Rows] = {};
+  };
+
+  SIEVELET_DEVICE void fetch(Residual& residual) const {
     if (!program_.shortcut.adds_residual) return;
     for_each_piece<2>(program_.sources[0], 0, [&](int block, int i, const char* address) {
-      residual_[block][i] = __ldcs(reinterpret_cast<const uint4*>(address));
+      residual.bits[block][i] = __ldcs(reinterpret_cast<const uint4*>(address));
     });
   }
 
-  SIEVELET_DEVICE void finish(Values& values, const TileTerms& terms, int split = 0) {
+  SIEVELET_DEVICE void finish(Values& values, const TileTerms& terms, const Residual& residual,
+                              int split = 0) const {
     const Shortcut& shortcut = program_.shortcut;
     apply_head(values, terms);
     if (shortcut.activation != Op::none) {
@@ -107,19 +110,14 @@ class DenseShortcut {
           });
       }
     }
-    if (shortcut.adds_residual) add_residual(values);
-    if (shortcut.quantizes) {
-      for_each_value(values, [&](int, int, float& value) {
-        value = divide_and_round(value, shortcut.scale, shortcut.reciprocal) + shortcut.zero_point;
-      });
-    }
+    if (shortcut.adds_residual) add(residual, values);
+    if (shortcut.quantizes) quantize(values);
     with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8, DType::float32>(
         program_.out.dtype, [&](auto dtype) {
           constexpr DType to = decltype(dtype)::value;
           if constexpr (to != DType::float32) {
 #pragma unroll
-            for (int i = 0; i < Blocks * pieces; ++i)
-              encode<to>(values[i / pieces] + i % pieces * piece);
+            for (int i = 0; i < Blocks * Rows; ++i) encode<to>(values[i / Rows] + i % Rows * piece);
           }
           for_each_piece<size_of(to)>(program_.out, split, [&](int block, int i, char* address) {
             put_aligned<size_of(to)>(address, 0, values[block] + i * piece);
@@ -128,16 +126,11 @@ class DenseShortcut {
   }
 
  private:
-  static SIEVELET_DEVICE constexpr int column_of(int block, int chunk) {
-    return block * blocks::features + chunk * chunk_features;
-  }
-
   template <class Body>
   static SIEVELET_DEVICE void for_each_value(Values& values, Body body) {
 #pragma unroll
-    for (int i = 0; i < Blocks * pieces * piece; ++i) {
-      body(i / (pieces * piece), i % (pieces * piece),
-           values[i / (pieces * piece)][i % (pieces * piece)]);
+    for (int i = 0; i < Blocks * Rows * piece; ++i) {
+      body(i / (Rows * piece), i % (Rows * piece), values[i / (Rows * piece)][i % (Rows * piece)]);
     }
   }
 
@@ -150,11 +143,9 @@ class DenseShortcut {
 #pragma unroll
     for (int r = 0; r < Rows; ++r, start += int64_t{pitch} * 8) {
 #pragma unroll
-      for (int i = 0; i < Blocks * Chunks; ++i) {
-        const int column = column_of(i / Chunks, i % Chunks);
-        if (8 * r < rows_left_ && column < columns_left_) {
-          body(i / Chunks, i % Chunks * Rows + r, start + column * Size);
-        }
+      for (int block = 0; block < Stored; ++block) {
+        const int column = block * blocks::features;
+        if (8 * r < rows_left_ && column < columns_left_) body(block, r, start + column * Size);
       }
     }
   }
@@ -167,17 +158,16 @@ class DenseShortcut {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) down[r] = by_row[row_ + 8 * r];
 #pragma unroll
-    for (int i = 0; i < Blocks * Chunks * piece; i += 4) {
-      const int chunk = i / piece;
-      const int column = column_ + column_of(chunk / Chunks, chunk % Chunks) + i % piece;
+    for (int i = 0; i < Blocks * piece; i += 4) {
+      const int column = column_ + i / piece * blocks::features + i % piece;
       T across[4];
       float also[4];
       reinterpret_cast<uint4&>(across) = reinterpret_cast<const uint4&>(by_column[column]);
       reinterpret_cast<uint4&>(also) = reinterpret_cast<const uint4&>(also_by_column[column]);
 #pragma unroll
       for (int j = 0; j < 4 * Rows; ++j) {
-        body(values[chunk / Chunks][(chunk % Chunks * Rows + j / 4) * piece + i % piece + j % 4],
-             down[j / 4], across[j % 4], also[j % 4]);
+        body(values[i / piece][j / 4 * piece + i % piece + j % 4], down[j / 4], across[j % 4],
+             also[j % 4]);
       }
     }
   }
@@ -198,17 +188,32 @@ class DenseShortcut {
                [](float& sum, float a, float b, float bias) { sum = scaled(sum, a, b, bias); });
   }
 
-  SIEVELET_DEVICE void add_residual(Values& values) const {
+  SIEVELET_DEVICE void add(const Residual& fetched, Values& values) const {
     with_dtype<DType::float16, DType::bfloat16>(program_.sources[0].dtype, [&](auto dtype) {
 #pragma unroll
-      for (int i = 0; i < Blocks * pieces; ++i) {
-        const uint4 bits = residual_[i / pieces][i % pieces];
+      for (int i = 0; i < Stored * Rows; ++i) {
+        const uint4 bits = fetched.bits[i / Rows][i % Rows];
         Piece residual = {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
                           __uint_as_float(bits.w)};
         decode<decltype(dtype)::value>(residual);
 #pragma unroll
-        for (int j = 0; j < piece; ++j) values[i / pieces][i % pieces * piece + j] += residual[j];
+        for (int j = 0; j < piece; ++j) values[i / Rows][i % Rows * piece + j] += residual[j];
       }
+    });
+  }
+
+  SIEVELET_DEVICE void quantize(Values& values) const {
+    const float scale = program_.shortcut.scale;
+    const float reciprocal = program_.shortcut.reciprocal;
+    const float zero_point = program_.shortcut.zero_point;
+    if (zero_point == 0) {  // encoding rounds, and takes NaN to zero
+      const float reach = grid_reach * scale;
+      return for_each_value(values, [&](int, int, float& value) {
+        value = exact_quotient(clamped(value, -reach, reach), scale, reciprocal);
+      });
+    }
+    for_each_value(values, [&](int, int, float& value) {
+      value = divide_and_round(value, scale, reciprocal) + zero_point;
     });
   }
 
@@ -219,7 +224,6 @@ class DenseShortcut {
   int columns_left_;
   int result_row_;
   int result_column_;
-  uint4 residual_[Blocks][pieces] = {};
 };
 
 }  // namespace sievelet::cuda

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(threads, 2)
   wait_for_previous_kernel();
   Loader<Tokens> loader(product, tile, share);
   for (int stage = 0; stage < stages - 1; ++stage) loader.load_next(memory + stage * stage_bytes);
-  if (warp_index() == 0) prefetch_operands(program, tile.patch(product));
+  if (warp_index() == 0) prefetch_operands(program, tile.patch());
 
   uint32_t sums[slabs][2][4][4] = {};
   with_dtype<DType::int8, DType::uint8>(product.x.dtype, [&](auto x_type) {
@@ -141,9 +141,10 @@ __global__ void __launch_bounds__(threads, 2)
 
   const int row = first_token + lane_index() / 4;
   if constexpr (Short) {
-    DenseShortcut<2 * slabs, 1, 2> shortcut(program, tile, row,
-                                            half * chunk_features + lane_index() % 4 * piece);
-    shortcut.fetch_residual();
+    DenseShortcut<2 * slabs, 2> shortcut(program, tile, row,
+                                         half * chunk_features + lane_index() % 4 * piece);
+    typename decltype(shortcut)::Residual residual;
+    shortcut.fetch(residual);
     auto& terms = *reinterpret_cast<TileTerms*>(shared_memory());  // in place of the stages
     __syncthreads();
     terms.stage(program, tile, threadIdx.x);
@@ -153,7 +154,7 @@ __global__ void __launch_bounds__(threads, 2)
     for (int i = 0; i < 32 * slabs; ++i) {
       values[i % 2][i / 2] = __uint_as_float(sum_at(sums, i % 2, 0, i / 2));
     }
-    shortcut.finish(values, terms, split);
+    shortcut.finish(values, terms, residual, split);
   } else {
     interpret(program, tile, row, half, split, sums);
   }

@@ -4,7 +4,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/prefetch.cuh"
-#include "plan/product.hpp"
+#include "cuda/common/weights.cuh"
 #include "plan/tiles.hpp"
 
 namespace sievelet::cuda {
@@ -18,6 +18,7 @@ struct DenseTile {
   int token;
   int column;
   int columns;
+  int tokens;
 
   /// Tiles go across a few features, then down the tokens, so that those which run together share
   /// both operands in the L2.
@@ -28,14 +29,19 @@ struct DenseTile {
     const uint32_t width = min(panel, plan.feature_tiles - first);
     const uint32_t within = index - first * plan.token_tiles;
     columns = product.fused_gate != 0 ? blocks::features : plan.tile_features;
-    token = within / width * plan.tile_tokens;
+    tokens = plan.tile_tokens;
+    token = within / width * tokens;
     column = (first + within % width) * columns;
+  }
+
+  /// Where one of the tile's blocks starts among the weight's rows.
+  [[nodiscard]] SIEVELET_DEVICE int first_feature(const Product& product, int block) const {
+    return column + block * (product.fused_gate != 0 ? product.fused_gate : blocks::features);
   }
 
   /// The first of a block's tiles of K, which follow one another.
   [[nodiscard]] SIEVELET_DEVICE const uint8_t* weights(const Product& product, int block) const {
-    const int second = product.fused_gate != 0 ? product.fused_gate : blocks::features;
-    const int feature = min(column + block * second, product.layout.features - 1);
+    const int feature = min(first_feature(product, block), product.layout.features - 1);
     return product.weights + product.layout.values +
            int64_t{feature / blocks::features} * product.layout.depth_tiles() * blocks::bytes;
   }
@@ -51,9 +57,12 @@ struct DenseTile {
     return column + chunk * chunk_features + lane_index() % 4 * piece;
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Patch patch(const Product& product) const {
-    return {token, product.plan.tile_tokens, column, columns};
+  /// How many of its tokens lie within the result.
+  [[nodiscard]] SIEVELET_DEVICE int rows(const Program& program) const {
+    return min(tokens, program.rows - token);
   }
+
+  [[nodiscard]] SIEVELET_DEVICE Patch patch() const { return {token, tokens, column, columns}; }
 };
 
 /// Where value `i` of two rows of a chunk lies among the 16 sums that the tensor cores gave.

@@ -5,7 +5,7 @@
 
 #include "core/nms_image.hpp"
 #include "core/workspace.hpp"
-#include "cuda/common/hopper.cuh"
+#include "cuda/common/ptx.cuh"
 #include "plan/nms.hpp"
 
 namespace sievelet::cuda {
@@ -41,7 +41,10 @@ class Team {
 
   SIEVELET_DEVICE void synchronize() {
 #if __CUDA_ARCH__ >= 900
-    if (plan.clustered) return synchronize_cluster();
+    if (plan.clustered) {
+      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+      return;
+    }
 #endif
     __syncthreads();
     if (size() == 1) return;

@@ -2,17 +2,30 @@
 // of features i / 4 % 4 * 8 onwards.
 #pragma once
 
+#include "cuda/sparse/patch_writer.cuh"
 #include "cuda/sparse/sparse_shortcut.cuh"
 
 namespace sievelet::cuda {
 
 template <int Tokens>
-struct BandEpilogue {
-  const Product& product;
-  const Program& program;
-  const SparseTile& tile;
-  int feature;
-  uint32_t staging;  ///< counted from the start of shared memory
+struct BandEpilogue : WarpPatches<bands::features> {
+  /// Before the products.
+  template <bool Short>
+  [[nodiscard]] SIEVELET_DEVICE WarpTerms prepare() const {
+    prefetch_for<Short>(program, tile.patch(product, feature, bands::features, 0, Tokens));
+    return Short ? WarpTerms(product, program, tile, feature) : WarpTerms();
+  }
+
+  template <bool Short, class Outlet>
+  SIEVELET_DEVICE void finish(const uint32_t (&sums)[Tokens], const WarpTerms& terms,
+                              const Outlet& outlet) const {
+    if (feature >= product.layout.features) return;
+    if constexpr (Short) take_shortcut(sums, terms, outlet);
+    if constexpr (!Short) interpret(sums);
+  }
+
+ private:
+  using Pairs = uint32_t[bands::features];
 
   SIEVELET_DEVICE void interpret(const uint32_t (&sums)[Tokens]) const {
     const WarpStaging patch(shared_memory() + staging);
@@ -34,19 +47,30 @@ struct BandEpilogue {
     }
   }
 
+  template <class Outlet>
   SIEVELET_DEVICE void take_shortcut(const uint32_t (&sums)[Tokens], const WarpTerms& terms,
-                                     uint32_t memory) const {
-    float values[Tokens];
+                                     const Outlet& outlet) const {
+    float values[patch_tokens];
 #pragma unroll
-    for (int i = 0; i < Tokens; ++i) values[i] = __uint_as_float(sums[i]);
-    if (program.reads_arrays) apply_head(values, terms);
-    activate_common(program.shortcut.activation, values);
-    if (product.features_are_columns) return store_by_token(values, memory + staging);
-    if (paired()) return store_pairs_by_feature(values, memory + staging);
-    store_by_feature(values, memory + staging);
+    for (int i = 0; i < patch_tokens; ++i) values[i] = __uint_as_float(sums[i]);
+      // The patches go through the same instructions, which keeps those within their cache.
+#pragma unroll 1
+    for (int part = 0;; ++part) {
+      if (program.reads_arrays) apply_head(part, values, terms);
+      activate_common(program.shortcut.activation, values);
+      write(outlet, part, values, [&](auto stores, Pairs& pairs, uint32_t memory) {
+        constexpr bool storing = decltype(stores)::value;
+        if (product.features_are_columns) return move_runs<storing, true>(pairs, memory);
+        if (paired()) return move_token_pairs<storing>(pairs, memory);
+        move_runs<storing, false>(pairs, memory);
+      });
+      if (part + 1 == Tokens / patch_tokens) break;
+#pragma unroll
+      for (int i = 0; i < patch_tokens; ++i)
+        values[i] = __uint_as_float(sums[Tokens - patch_tokens + i]);
+    }
   }
 
- private:
   /// Bytes, which come only in tiles of 128.
   [[nodiscard]] SIEVELET_DEVICE bool paired() const {
     return Tokens == 128 && is_byte(product.x.dtype);
@@ -61,26 +85,23 @@ struct BandEpilogue {
     return i / 4 % 4 * 8 + lane_index() % 4 * 2 + i % 2;
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Patch patch_of(int part) const {
-    return tile.patch(product, feature, bands::features, part * 64, 64);
-  }
-
-  SIEVELET_DEVICE void apply_head(float (&values)[Tokens], const WarpTerms& terms) const {
+  SIEVELET_DEVICE void apply_head(int part, float (&values)[patch_tokens],
+                                  const WarpTerms& terms) const {
     float biases[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) biases[j] = terms.bias(feature_of(j / 2 * 4 + j % 2));
     if (!paired()) {
 #pragma unroll
-      for (int i = 0; i < Tokens; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
+      for (int i = 0; i < patch_tokens; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
       return;
     }
     float scales[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_of(j / 2 * 4 + j % 2));
 #pragma unroll
-    for (int row = 0; row < Tokens / 8; ++row) {
+    for (int row = 0; row < patch_tokens / 8; ++row) {
       const float scale =
-          terms.token_scale(row / 4, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
+          terms.token_scale(part, row / 4, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         float& value = values[row / 2 * 16 + j / 2 * 4 + row % 2 * 2 + j % 2];
@@ -89,48 +110,35 @@ struct BandEpilogue {
     }
   }
 
-  SIEVELET_DEVICE void store_by_token(const float (&values)[Tokens], uint32_t memory) const {
-    const HalfStaging<32> rows{memory};
-    uint32_t pairs[Tokens / 2];
-    round_pairs(program.out.dtype, values, pairs);
+  /// A run is 8 of `mma`'s rows, in all 32 features.
+  template <bool Stores, bool ByToken>
+  SIEVELET_DEVICE void move_runs(Pairs& pairs, uint32_t memory) const {
+    const StagedPatch<ByToken ? bands::features : patch_tokens> rows{memory};
 #pragma unroll
-    for (int run = 0; run < Tokens / 8; ++run) {
-      const uint32_t* from = pairs + run / 2 * 8 + run % 2;
-      store_matrices<false>({from[0], from[2], from[4], from[6]}, [&](int matrix, int row) {
-        return rows.at(run / 2 % 4 * 16 + token_in_slab(row, run % 2), matrix);
+    for (int run = 0; run < 8; ++run) {
+      uint32_t* four = pairs + run / 2 * 8 + run % 2;
+      move_matrices<Stores, !ByToken>(four[0], four[2], four[4], four[6], [&](int matrix, int row) {
+        return ByToken ? rows.at(run / 2 * 16 + token_in_slab(row, run % 2), matrix)
+                       : rows.at(8 * matrix + row, run);
       });
-      if (run % 8 == 7) rows.store(program, patch_of(run / 8));
     }
   }
 
-  SIEVELET_DEVICE void store_by_feature(const float (&values)[Tokens], uint32_t memory) const {
-    const HalfStaging<64> rows{memory};
-    uint32_t pairs[Tokens / 2];
-    round_pairs(program.out.dtype, values, pairs);
+  /// A thread's two rows are neighbouring tokens, so it does its own transposing.
+  template <bool Stores>
+  static SIEVELET_DEVICE void move_token_pairs(Pairs& pairs, uint32_t memory) {
+    const StagedPatch<patch_tokens> rows{memory};
 #pragma unroll
-    for (int run = 0; run < Tokens / 8; ++run) {
-      const uint32_t* from = pairs + run / 2 * 8 + run % 2;
-      store_matrices<true>({from[0], from[2], from[4], from[6]},
-                           [&](int matrix, int row) { return rows.at(8 * matrix + row, run % 8); });
-      if (run % 8 == 7) rows.store(program, patch_of(run / 8));
-    }
-  }
-
-  /// A thread's two rows are neighbouring tokens, which need no transposing.
-  SIEVELET_DEVICE void store_pairs_by_feature(const float (&values)[Tokens],
-                                              uint32_t memory) const {
-    const HalfStaging<64> rows{memory};
-    float by_token[Tokens];
-#pragma unroll
-    for (int i = 0; i < Tokens; ++i) by_token[i] = values[i / 4 * 4 + i % 2 * 2 + i / 2 % 2];
-    uint32_t pairs[Tokens / 2];
-    round_pairs(program.out.dtype, by_token, pairs);
-#pragma unroll
-    for (int i = 0; i < Tokens / 2; ++i) {
-      const uint32_t start =
-          rows.at(feature_of(i / 2 * 4 + i % 2), i / 8 % 4 * 2 + lane_index() / 16);
-      write_word(start + lane_index() / 4 % 4 * 4, pairs[i]);
-      if (i % 32 == 31) rows.store(program, patch_of(i / 32));
+    for (int i = 0; i < 32; i += 2) {
+      const auto address = [&](int odd) {
+        return rows.at(feature_of(2 * i + odd), i / 8 * 2 + lane_index() / 16) +
+               lane_index() / 4 % 4 * 4;
+      };
+      const uint32_t first = Stores ? pairs[i] : read_word(address(0));
+      const uint32_t second = Stores ? pairs[i + 1] : read_word(address(1));
+      pairs[i] = __byte_perm(first, second, 0x5410);
+      pairs[i + 1] = __byte_perm(first, second, 0x7632);
+      if (Stores) write_word(address(0), pairs[i]), write_word(address(1), pairs[i + 1]);
     }
   }
 };

@@ -9,11 +9,6 @@ namespace sievelet::cuda {
 template <DType X>
 inline constexpr int slots_of = is_byte(X) ? 32 : 16;
 
-/// The bytes that name a step's rows.
-SIEVELET_DEVICE int step_row_bytes(const Product& product) {
-  return (is_byte(product.x.dtype) ? 2048 : 1024) >> __ffs(product.layout.strip);
-}
-
 /// Calls `body` with the activations' type and the number of strips in a band, as constants.
 template <class Body>
 SIEVELET_DEVICE void with_band_shape(const Product& product, Body body) {

@@ -14,49 +14,78 @@ namespace {
 constexpr int most_warps = 8;
 constexpr int tokens = 16;
 
-/// A lane's two tokens, for the slots of one strip that `mma` wants from it.
-template <DType X>
-SIEVELET_DEVICE void gather_slots(uint32_t (&to)[4], const uint8_t* x, int64_t row_bytes,
-                                  const uint8_t* slots, bool has_tokens) {
-  using Pair = std::conditional_t<is_byte(X), uint16_t, uint32_t>;
-  const auto pair_in = [&](uint32_t row) -> uint32_t {
-    if (!has_tokens || row >= depth_tile) return 0;
-    return *in_global(reinterpret_cast<const Pair*>(x + row * row_bytes));
-  };
-#pragma unroll
-  for (int run = 0; run < slots_of<X> / 8; ++run) {
-    const uint32_t rows = reinterpret_cast<const uint16_t*>(slots)[4 * run + lane_index() % 4];
-    const uint32_t first = pair_in(rows & 0xFF);
-    const uint32_t second = pair_in(rows >> 8);
-    if constexpr (is_byte(X)) {
-      to[run] = first | second << 16;
-    } else {
-      to[2 * run] = __byte_perm(first, second, 0x5410);
-      to[2 * run + 1] = __byte_perm(first, second, 0x7632);
-    }
-  }
-  if constexpr (is_byte(X)) separate_token_pairs(to);
-}
+/// A warp's sums, as rows of the result with four words of padding.
+using Partial = float[bands::features * (tokens + 4)];
 
+struct Step {
+  uint32_t number;
+  uint32_t tile;  ///< of K
+};
+
+/// The rows of x that `mma` wants from one lane in a step. They are read a step early, so that the
+/// gather is the only thing that a step waits for.
+template <DType X, int Strips>
+class LaneRows {
+  static constexpr int runs = slots_of<X> / 8;
+
+ public:
+  SIEVELET_DEVICE LaneRows(const Product& product, Step step) : tile_(step.tile) {
+    const auto* pairs = weight_array<uint16_t>(
+        product, product.layout.indices + size_t{step.number} * Strips * slots_of<X>);
+#pragma unroll
+    for (int i = 0; i < Strips * runs; ++i) pairs_[i] = pairs[4 * i + lane_index() % 4];
+  }
+
+  /// A lane's two tokens, which start at `x`, in the slots of one strip.
+  SIEVELET_DEVICE void gather(uint32_t (&to)[4], int strip, const uint8_t* x, int64_t row_bytes,
+                              bool has_tokens) const {
+    using Pair = std::conditional_t<is_byte(X), uint16_t, uint32_t>;
+    const auto pair_in = [&](uint32_t row) -> uint32_t {
+      if (!has_tokens || row >= depth_tile) return 0;
+      return *in_global(reinterpret_cast<const Pair*>(x + (tile_ * depth_tile + row) * row_bytes));
+    };
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const uint32_t first = pair_in(pairs_[strip * runs + run] & 0xFF);
+      const uint32_t second = pair_in(pairs_[strip * runs + run] >> 8);
+      if constexpr (is_byte(X)) {
+        to[run] = first | second << 16;
+      } else {
+        to[2 * run] = __byte_perm(first, second, 0x5410);
+        to[2 * run + 1] = __byte_perm(first, second, 0x7632);
+      }
+    }
+    if constexpr (is_byte(X)) separate_token_pairs(to);
+  }
+
+ private:
+  uint32_t tile_;
+  uint32_t pairs_[Strips * runs];
+};
+
+/// Multiplies `count` steps, one of which each of the first lanes knows.
 template <DType X, int Strips>
 SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[4][4], const Product& product,
-                                    const SparseTile& tile, uint32_t begin, uint32_t end) {
-  const Layout& layout = product.layout;
+                                    const SparseTile& tile, Step mine, int count) {
   const int token = tile.token + lane_index() / 4 * 2;
   const uint8_t* x =
       product.x.data + tile.matrix * product.x.matrix_bytes + int64_t{token} * size_of(X);
+  const auto step_at = [&](int i) -> Step {
+    return {__shfl_sync(all_lanes, mine.number, i), __shfl_sync(all_lanes, mine.tile, i)};
+  };
+  LaneRows<X, Strips> next(product, step_at(0));
+  wait_for_previous_kernel();
 #pragma unroll(Strips == 1 ? 2 : 1)
-  for (size_t step = begin; step < end; ++step) {
-    const auto* words = weight_array<uint4>(product, layout.values + step * bands::step_bytes);
+  for (int i = 0; i < count; ++i) {
+    const LaneRows<X, Strips> rows = next;
+    next = {product, step_at(i + 1)};
+    const auto* words = weight_array<uint4>(
+        product, product.layout.values + size_t{step_at(i).number} * bands::step_bytes);
     const StepValues values{{__ldcs(words + lane_index()), __ldcs(words + 32 + lane_index())}};
-    const int64_t depth = weight_array<uint32_t>(product, layout.step_tiles)[step] * depth_tile;
 #pragma unroll
     for (int strip = 0; strip < Strips; ++strip) {
       uint32_t gathered[4];
-      gather_slots<X>(
-          gathered, x + depth * product.x.row_bytes, product.x.row_bytes,
-          weight_array<uint8_t>(product, layout.indices + (step * Strips + strip) * slots_of<X>),
-          token < product.x.columns);
+      rows.gather(gathered, strip, x, product.x.row_bytes, token < product.x.columns);
 #pragma unroll
       for (int eighth = strip * 4 / Strips; eighth < (strip + 1) * 4 / Strips; ++eighth) {
         values.multiply<X>(eighth, sums[eighth], gathered);
@@ -68,37 +97,38 @@ SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[4][4], const Product& produ
 __global__ void __launch_bounds__(32 * most_warps, 4)
     bands_direct_kernel(const __grid_constant__ Product product,
                         const __grid_constant__ Program program) {
-  // Each warp's sums, as rows of the result with four words of padding.
-  __shared__ __align__(16) float partial[most_warps][bands::features * (tokens + 4)];
+  auto* partial = reinterpret_cast<Partial*>(shared_memory());
   const int warps = blockDim.x / 32;
   const Layout& layout = product.layout;
   const SparseTile tile(product, blockIdx.x);
   const int warp = warp_index();
-  const uint32_t* offsets =
-      weight_array<uint32_t>(product, layout.offsets) + int64_t{tile.across} * layout.depth_tiles();
   const int feature = weight_array<int32_t>(product, layout.order)[tile.across];
-  const uint32_t first = offsets[0];
-  const Share share(offsets[layout.depth_tiles()] - first, warp, warps);
-  const size_t begin = first + share.begin;
-  const Patch patch = tile.patch(product, feature, bands::features, 0, tokens);
-
+  const uint2 band = steps_of(product, layout.band_starts, tile.across);
+  const Share share(band.y - band.x, warp, warps);
   let_next_kernel_start();
-  if (tile.token == 0 && tile.matrix == 0 && lane_index() == 0) {
-    const int steps = min(share.size(), 16);
-    const int row_bytes = step_row_bytes(product);
-    prefetch_sector(product.weights + layout.step_tiles + begin * sizeof(uint32_t));
-    prefetch_range(product.weights + layout.indices + begin * row_bytes, steps * row_bytes);
-    prefetch_range(product.weights + layout.values + begin * bands::step_bytes,
-                   steps * bands::step_bytes);
-  }
-  if (warp == 0 && program.reads_arrays) prefetch_operands(program, patch);
-  wait_for_previous_kernel();
 
   uint32_t sums[4][4] = {};
-  with_band_shape(product, [&](auto x_type, auto strips) {
-    multiply_steps<decltype(x_type)::value, decltype(strips)::value>(sums, product, tile, begin,
-                                                                     begin + share.size());
-  });
+  const auto patch_of = [&] { return tile.patch(product, feature, bands::features, 0, tokens); };
+#pragma unroll 1
+  for (int first = share.begin; first < share.end; first += 32) {
+    const int count = min(share.end - first, 32);
+    const uint32_t place = band.x + first + min(lane_index(), count - 1);
+    const auto listed = weight_array<bands::Step>(product, layout.band_steps)[place];
+    const Step mine{place + listed.distance, listed.tile};
+    if (tile.token == 0 && tile.matrix == 0 && lane_index() < count) {
+      const int row_bytes = bands::row_bytes(product.x.dtype, layout.strip);
+      prefetch_sector(product.weights + layout.indices + size_t{mine.number} * row_bytes);
+      prefetch_range(product.weights + layout.values + size_t{mine.number} * bands::step_bytes,
+                     bands::step_bytes);
+    }
+    if (first == 0 && program.reads_arrays) prefetch_operands(program, patch_of());
+    with_band_shape(product, [&](auto x_type, auto strips) {
+      multiply_steps<decltype(x_type)::value, decltype(strips)::value>(sums, product, tile, mine,
+                                                                       count);
+    });
+  }
+  wait_for_previous_kernel();  // for a warp without steps
+  const Patch patch = patch_of();
   const int pitch = patch.columns + 4;
   const int token_pitch = product.features_are_columns ? pitch : 1;
   const int feature_pitch = product.features_are_columns ? 1 : pitch;
@@ -133,7 +163,8 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
 
 void bands_direct(const Context& context, const Product& product, const Program& program) {
   const auto warps = static_cast<int>(std::clamp<int64_t>(product.layout.longest, 2, most_warps));
-  launch<bands_direct_kernel>(context, {product.plan.blocks, 32 * warps}, product, program);
+  launch<bands_direct_kernel>(
+      context, {product.plan.blocks, 32 * warps, warps * int{sizeof(Partial)}}, product, program);
 }
 
 }  // namespace sievelet::cuda

@@ -1,83 +1,212 @@
-// The band kernel on Hopper: the copy engine brings the tiles of x.
-#include "cuda/common/hopper.cuh"
+// The band kernel on Hopper. The copy engine fills each stage with boxes of x, and with the steps
+// that eight bands take in them. Steps that do not fit come in further stages, so any pattern
+// works.
 #include "cuda/common/launch.cuh"
-#include "cuda/common/tile_map.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/sparse/band_warp.cuh"
+#include "cuda/sparse/band_tile.cuh"
 #include "cuda/sparse/cluster_sums.cuh"
+#include "cuda/sparse/engine_stores.cuh"
 
 namespace sievelet::cuda {
 namespace {
 
 constexpr int threads = 128 + band_threads;
 
-struct EngineCopies {
-  static constexpr bool hopper = true;
+struct Block {
   const Product& product;
+  const Plan& plan = product.plan;
   uint32_t memory = shared_base();
-  Pipeline pipeline = band_pipeline(product, memory);
+  int boxes = boxes_across(product) * plan.stage_depth;
+  int row_bytes = bands::row_bytes(product.x.dtype, product.layout.strip);
+  int stage_bytes = bands::stage_bytes(boxes, plan.stage_steps, row_bytes);
+  Pipeline pipeline{memory, stage_bytes, plan.stages, memory + plan.shared_bytes - barrier_bytes};
 
-  SIEVELET_DEVICE void start() {}
+  // Counted from the start of a stage.
+  int values = boxes * bands::box_bytes;
+  int rows = values + plan.stage_steps * bands::step_bytes;
+  int offsets = rows + plan.stage_steps * row_bytes;
+};
 
-  SIEVELET_DEVICE uint32_t acquire() const {
-    pipeline.wait_until_full();
-    return pipeline.stage();
+/// A stretch of one of a block's tiles along K, short enough for each lane to know where the steps
+/// of one of its tiles of K start. It is made a whole stretch early, so nothing waits for that.
+struct Stretch {
+  static constexpr int longest = 30;
+  int index;
+  SparseTile tile;
+  int k;
+  int end;
+  int end_of_share;
+  uint32_t first_step = 0;  ///< of tile `k + lane`
+
+  SIEVELET_DEVICE Stretch(const Product& product, int index, int from = 0)
+      : index(index), tile(product, index) {
+    const Share share = tile.share_of(product, product.layout.depth_tiles());
+    k = max(share.begin, from);
+    end_of_share = share.end;
+    end = min(k + longest, share.end);
+    first_step = *offsets(product, min(k + lane_index(), end));
   }
 
-  SIEVELET_DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) pipeline.empty().arrive();
-    pipeline.advance();
+  [[nodiscard]] SIEVELET_DEVICE Stretch next(const Product& product) const {
+    const bool goes_on = end < end_of_share;
+    return {product, goes_on ? index : index + int(gridDim.x), goes_on ? end : 0};
   }
 
-  /// Whether this block is the one to finish the warp's sums.
-  template <int Count>
-  SIEVELET_DEVICE bool add_shares(uint32_t (&sums)[Count], int warp) const {
-    return product.plan.cluster == 1 ||
-           add_across_cluster(sums, Count, is_byte(product.x.dtype), memory, product.plan.cluster,
-                              warp, bands::per_block);
-  }
-
-  SIEVELET_DEVICE void produce(const CUtensorMap& x) {
-    const int halves = band_stage_bytes(product) / bands::half_bytes;
-    wait_for_previous_kernel();
-    for (int index = blockIdx.x; index < product.plan.tiles; index += gridDim.x) {
-      const SparseTile tile(product, index);
-      const Share share = tile.share_of(product, product.layout.depth_tiles());
-      for (int k = share.begin; k < share.end; ++k, pipeline.advance()) {
-        pipeline.wait_until_empty();
-        expect_bytes(pipeline.full(), halves * depth_tile * 128);
-        for (int half = 0; half < halves; ++half) {
-          load_box(pipeline.stage() + half * bands::half_bytes, x, tile.token + half * 64,
-                   k * depth_tile, tile.matrix, pipeline.full());
-        }
-      }
-    }
+  [[nodiscard]] SIEVELET_DEVICE const uint32_t* offsets(const Product& product, int at) const {
+    const int64_t tiles = int64_t{tile.across} * product.layout.depth_tiles() + at;
+    return weight_array<uint32_t>(product, product.layout.offsets) + tiles * bands::per_block;
   }
 };
+
+/// Fills a stage with `tiles` tiles of K from `k` on, and `steps` steps from `step` on.
+SIEVELET_DEVICE void fill_stage(const Block& block, const CUtensorMap& x, const Stretch& stretch,
+                                int k, int tiles, uint32_t step, int steps) {
+  const SparseTile& tile = stretch.tile;
+  const Product& product = block.product;
+  const uint32_t stage = block.pipeline.stage();
+  const Barrier full = block.pipeline.full();
+  const int across = boxes_across(product);
+#pragma unroll 1
+  for (int box = 0; box < tiles * across; ++box) {
+    load_box(stage + box * bands::box_bytes, x, tile.token + (box & (across - 1)) * 64,
+             (k + (box >> (across - 1))) * depth_tile, tile.matrix, full);
+  }
+  load_bytes(stage + block.offsets, stretch.offsets(product, k), bands::offset_bytes, full);
+  if (steps > 0) {
+    load_bytes(stage + block.values,
+               product.weights + product.layout.values + size_t{step} * bands::step_bytes,
+               steps * bands::step_bytes, full);
+    load_bytes(stage + block.rows,
+               product.weights + product.layout.indices + size_t{step} * block.row_bytes,
+               steps * block.row_bytes, full);
+  }
+  expect_bytes(full, tiles * across * depth_tile * 128 + bands::offset_bytes +
+                         steps * (bands::step_bytes + block.row_bytes));
+}
+
+SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
+  const Product& product = block.product;
+  const int depth = block.plan.stage_depth;
+  Stretch next(product, blockIdx.x);
+  wait_for_previous_kernel();
+  while (next.index < block.plan.tiles) {
+    const Stretch stretch = next;
+    next = stretch.next(product);
+#pragma unroll 1
+    for (int k = stretch.k; k < stretch.end; k += depth) {
+      const int tiles = min(depth, stretch.end - k);
+      uint32_t step = __shfl_sync(all_lanes, stretch.first_step, k - stretch.k);
+      const uint32_t end = __shfl_sync(all_lanes, stretch.first_step, k - stretch.k + tiles);
+      do {
+        const int steps = min(int(end - step), block.plan.stage_steps);
+        block.pipeline.wait_until_empty();
+        if (is_elected()) fill_stage(block, x, stretch, k, tiles, step, steps);
+        block.pipeline.advance();
+        step += steps;
+      } while (step < end);
+    }
+  }
+}
+
+template <int Tokens, class Rows>
+SIEVELET_DEVICE void multiply_tile(Block& block, int depth_tiles, int band,
+                                   uint32_t (&sums)[Tokens], Rows rows) {
+  Pipeline& pipeline = block.pipeline;
+  const int room = block.plan.stage_steps;
+  const int my_offsets = kept_in_register(block.offsets + 4 * band);
+  const int my_rows = kept_in_register(block.rows + rows.first_slot());
+  const int my_values = kept_in_register(block.values + lane_index() * 16);
+  const bool releases = kept_in_register(lane_index()) == 0;
+  int passed = 0;  // steps of these tiles of K that earlier stages had
+#pragma unroll 1
+  for (; depth_tiles > 0; pipeline.advance()) {
+    const int tiles = min(depth_tiles, block.plan.stage_depth);
+    const uint32_t stage = pipeline.stage();
+    pipeline.wait_until_full();
+    const uint32_t first = read_word(stage + block.offsets) + passed;
+    const int left = read_word(stage + block.offsets + tiles * 4 * bands::per_block) - first;
+    const auto bound = [&](int i) {
+      return min(max(int(read_word(stage + my_offsets + 4 * i) - first), 0), room);
+    };
+    // This band has a run of steps in each tile of K.
+    const int begin = bound(0);
+    const int end = bound(1);
+    const int second_begin = bound(tiles == 1 ? 1 : bands::per_block);
+    const int second_end = bound(tiles == 1 ? 1 : bands::per_block + 1);
+    int step = begin == end ? second_begin : begin;
+    rows.read(stage + my_rows + step * rows.bytes);
+#pragma unroll 1
+    while (step < second_end) {
+      const uint32_t x = stage + (step < end ? 0 : rows.tile_bytes(Tokens));
+      const uint32_t values = stage + my_values + step * bands::step_bytes;
+      step = step + 1 == end ? second_begin : step + 1;
+      rows.multiply(sums, x, {{read_words(values), read_words(values + 512)}},
+                    [&] { rows.read(stage + my_rows + step * rows.bytes); });
+    }
+    __syncwarp();
+    if (releases) pipeline.empty().arrive();
+    passed = left > room ? passed + room : 0;
+    if (passed == 0) depth_tiles -= tiles;
+  }
+}
+
+template <int Tokens, bool Short>
+SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensorMap& result,
+                             int band) {
+  const Product& product = block.product;
+  const Plan& plan = block.plan;
+  const auto feature_in = [&](const SparseTile& tile) {
+    return band_feature(product, tile.across * bands::per_block + band);
+  };
+  SparseTile next(product, blockIdx.x);
+  int next_feature = feature_in(next);
+  wait_for_previous_kernel();
+  for (int index = blockIdx.x; index < plan.tiles;) {
+    const SparseTile tile = next;
+    const BandEpilogue<Tokens> epilogue{
+        {product, program, tile, next_feature,
+         uint32_t(plan.stages * block.stage_bytes + band * plan.staging_bytes)}};
+    next = {product, uint32_t(index += gridDim.x)};
+    next_feature = feature_in(next);
+    const WarpTerms terms = epilogue.template prepare<Short>();
+    uint32_t sums[Tokens] = {};
+    const int depth_tiles = tile.share_of(product, product.layout.depth_tiles()).size();
+    with_step_rows<Tokens>(product,
+                           [&](auto rows) { multiply_tile(block, depth_tiles, band, sums, rows); });
+    if (plan.cluster > 1 &&
+        !add_across_cluster(sums, Tokens, is_byte(product.x.dtype), block.memory, plan, band)) {
+      break;
+    }
+    epilogue.template finish<Short>(sums, terms, EngineStores{block.memory, result});
+  }
+  if constexpr (Short) EngineStores::drain();
+}
 
 template <int Tokens, bool Short>
 __global__ void __launch_bounds__(threads, 1)
     bands_sm90_kernel(const __grid_constant__ CUtensorMap x,
+                      const __grid_constant__ CUtensorMap result,
                       const __grid_constant__ Product product,
                       const __grid_constant__ Program program) {
-  EngineCopies feed{product};
+  const Block block{product};
   if (threadIdx.x == 0) {
     prefetch_map(x);
-    feed.pipeline.initialize(1, bands::per_block);
+    if constexpr (Short) prefetch_map(result);
+    block.pipeline.initialize(1, bands::per_block);
+    Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();
     publish_barriers();
   }
-  clear_zero_rows(product);
+  clear_zero_rows(product.plan.stages, block.stage_bytes, block.boxes);
   __syncthreads();
   let_next_kernel_start();
 
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<24>();
-    if (threadIdx.x == 0) feed.produce(x);
+    shrink_registers<40>();
+    if (warp == 0) produce(block, x);
   } else {
-    grow_registers<240>();
-    BandWarp<Tokens, Short, EngineCopies>(product, program, feed, feed.memory, warp - 4).run();
+    grow_registers<232>();
+    consume<Tokens, Short>(block, program, result, warp - 4);
   }
 }
 
@@ -88,7 +217,8 @@ void bands_sm90(const Context& context, const Product& product, const Program& p
   with_band_variant(product, program, [&]<int Tokens, bool Short>() {
     launch<bands_sm90_kernel<Tokens, Short>>(
         context, {plan.blocks, threads, plan.shared_bytes, plan.cluster},
-        tile_map(product.x, depth_tile), product, program);
+        tile_map(product.x, depth_tile),
+        Short ? result_map(product, program, bands::features) : CUtensorMap(), product, program);
   });
 }
 

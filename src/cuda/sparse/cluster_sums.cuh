@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/hopper.cuh"
+#include "cuda/common/mailbox.cuh"
 
 namespace sievelet::cuda {
 
@@ -10,41 +10,43 @@ namespace sievelet::cuda {
 /// that is this one. A block that splits K has one tile, so its stages at `memory` are free by now.
 template <int Count>
 SIEVELET_DEVICE bool add_across_cluster(uint32_t (&sums)[Count], int count, bool integers,
-                                        uint32_t memory, int cluster, int warp, int warps) {
-  const int rank = blockIdx.x % cluster;
-  const bool owns = warp % cluster == rank;
-  const uint32_t mine = memory + warp * count * 128 + lane_index() * 16;
-  synchronize_consumers(32 * warps);
-  if (!owns) {
-#pragma unroll
-    for (int i = 0; i < Count; i += 4) {
-      if (i < count) write_words(mine + i * 128, sums + i);
-    }
-  }
-  synchronize_cluster();
-#pragma unroll 1
-  for (int other = 0; owns && other < cluster; ++other) {
-    if (other == rank) continue;
+                                        uint32_t memory, const Plan& plan, int warp) {
+  const Mailboxes mailboxes(memory + plan.shared_bytes - barrier_bytes);
+  const int cluster = plan.cluster;
+  const int owner = warp % cluster;
+  const int distance = (blockIdx.x + cluster - owner) % cluster;
+  const int part_bytes = count * 128;
+  const uint32_t parts = memory + warp / cluster * (cluster - 1) * part_bytes + lane_index() * 16;
+  meet_cluster();
+  if (distance > 0) {
 #pragma unroll
     for (int first = 0; first < Count; first += 32) {
       if (first >= count) break;
-      uint4 parts[8];
+      mailboxes.send<32>(owner, warp, parts + (distance - 1) * part_bytes + first * 128,
+                         sums + first);
+    }
+    return false;
+  }
+  mailboxes.receive(warp, (cluster - 1) * count);
+  // The loop over blocks is the inner one, so that few registers go round it.
 #pragma unroll
-      for (int i = 0; i < 8; ++i) parts[i] = load_from_block(other, mine + (first + 4 * i) * 128);
+  for (int first = 0; first < Count; first += 32) {
+    if (first >= count) break;
+#pragma unroll 1
+    for (int other = 0; other < cluster - 1; ++other) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const uint4& four = parts[i / 4];
-        const uint32_t part = i % 4 == 0   ? four.x
-                              : i % 4 == 1 ? four.y
-                              : i % 4 == 2 ? four.z
-                                           : four.w;
-        sums[first + i] =
-            word(add_sums(__uint_as_float(sums[first + i]), __uint_as_float(part), integers));
+      for (int i = first; i < first + 32; i += 4) {
+        const uint4 four = read_words(parts + other * part_bytes + i * 128);
+        const uint32_t part[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          sums[i + j] =
+              word(add_sums(__uint_as_float(sums[i + j]), __uint_as_float(part[j]), integers));
+        }
       }
     }
   }
-  meet_cluster();  // no block may leave while its sums are being read
-  return owns;
+  return true;
 }
 
 }  // namespace sievelet::cuda

@@ -8,6 +8,7 @@
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/cluster_sums.cuh"
+#include "cuda/sparse/engine_stores.cuh"
 #include "cuda/sparse/sparse_shortcut.cuh"
 
 namespace sievelet::cuda {
@@ -25,9 +26,9 @@ struct StripTile : SparseTile {
   int steps;
 
   SIEVELET_DEVICE StripTile(const Product& product, int index) : SparseTile(product, index) {
-    const uint32_t* offsets = weight_array<uint32_t>(product, product.layout.offsets) + across;
-    const Share share = share_of(product, offsets[1] - offsets[0]);
-    begin = offsets[0] + share.begin;
+    const uint2 strip = steps_of(product, product.layout.offsets, across);
+    const Share share = share_of(product, strip.y - strip.x);
+    begin = strip.x + share.begin;
     steps = share.size();
   }
 };
@@ -47,7 +48,7 @@ struct Block {
 
   /// Counted from the start of shared memory.
   [[nodiscard]] SIEVELET_DEVICE uint32_t staging(int warp) const {
-    return plan.stages * stage_bytes + warp * warp_staging_bytes;
+    return plan.stages * stage_bytes + warp * plan.staging_bytes;
   }
 };
 
@@ -193,45 +194,46 @@ SIEVELET_DEVICE void interpret(const Block& block, const StripTile& tile, int fe
   }
 }
 
-SIEVELET_DEVICE void take_shortcut(const Block& block, const StripTile& tile, int feature, int warp,
-                                   const uint32_t (&sums)[128], const WarpTerms& terms) {
-  const Program& program = block.program;
-  const uint32_t staging = block.memory + block.staging(warp);
+template <bool Stores, bool ByToken>
+SIEVELET_DEVICE void move_pairs(uint32_t (&pairs)[16], uint32_t memory) {
+  const StagedPatch<ByToken ? 16 : patch_tokens> rows{memory};
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
-    const int tokens = min(128, block.plan.tile_tokens - part * 128);
-    if (tokens <= 0) break;
-    float values[64];
+  for (int i = 0; i < 16; i += 4) {
+    move_matrices<Stores, ByToken>(
+        pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], [&](int matrix, int row) {
+          const int run = (i + matrix) / 2;
+          return ByToken ? rows.at(8 * run + row, matrix % 2) : rows.at(matrix % 2 * 8 + row, run);
+        });
+  }
+}
+
+SIEVELET_DEVICE void take_shortcut(const WarpPatches<16>& patches, const uint32_t (&sums)[128],
+                                   const WarpTerms& terms, const EngineStores& outlet) {
+  const Program& program = patches.program;
+  const float biases[2] = {terms.bias(lane_index() / 4), terms.bias(lane_index() / 4 + 8)};
+#pragma unroll 1
+  for (int part = 0; part < patches.parts(); ++part) {
+    float values[32];
+    with_constant<4>(part, [&](auto constant) {
+      constexpr int at = decltype(constant)::value;
 #pragma unroll
-    for (int i = 0; i < 64; ++i) values[i] = __uint_as_float(sums[part * 64 + i]);
+      for (int i = 0; i < 32; ++i) values[i] = distinct_copy<at>(sums[at * 32 + i]);
+    });
     if (program.reads_arrays) {
-      const float biases[2] = {terms.bias(lane_index() / 4), terms.bias(lane_index() / 4 + 8)};
 #pragma unroll
-      for (int i = 0; i < 64; ++i) values[i] += biases[i / 2 % 2];
+      for (int i = 0; i < 32; ++i) values[i] += biases[i / 2 % 2];
     }
     activate_common(program.shortcut.activation, values);
-    uint32_t pairs[32];
-    round_pairs(program.out.dtype, values, pairs);
-    const Patch patch = tile.patch(block.product, feature, 16, part * 128, tokens);
-    with_constant<2>(block.product.features_are_columns, [&](auto constant) {
-      constexpr bool by_token = decltype(constant)::value == 1;
-      const HalfStaging<by_token ? 16 : 128> rows{staging};
-#pragma unroll
-      for (int i = 0; i < 32; i += 4) {
-        store_matrices<by_token>({pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]},
-                                 [&](int matrix, int row) {
-                                   const int run = (i + matrix) / 2;
-                                   return by_token ? rows.at(8 * run + row, matrix % 2)
-                                                   : rows.at(matrix % 2 * 8 + row, run);
-                                 });
-      }
-      rows.store(program, patch);
+    patches.write(outlet, part, values, [&](auto stores, uint32_t(&pairs)[16], uint32_t memory) {
+      constexpr bool storing = decltype(stores)::value;
+      patches.product.features_are_columns ? move_pairs<storing, true>(pairs, memory)
+                                           : move_pairs<storing, false>(pairs, memory);
     });
   }
 }
 
 template <bool Short>
-SIEVELET_DEVICE void consume(Block block, int warp) {
+SIEVELET_DEVICE void consume(Block block, const CUtensorMap& result, int warp) {
   const Product& product = block.product;
   const Plan& plan = block.plan;
   const bool in_turn = block.takes_turns();
@@ -244,9 +246,7 @@ SIEVELET_DEVICE void consume(Block block, int warp) {
                         half * gather::features + warp % 4 * 16;
     if (turn < 2) wait_for_previous_kernel();
     const WarpTerms terms = Short ? WarpTerms(product, block.program, tile, feature) : WarpTerms();
-    if (!Short && block.program.reads_arrays) {
-      prefetch_operands(block.program, tile.patch(product, feature, 16, 0, plan.tile_tokens));
-    }
+    prefetch_for<Short>(block.program, tile.patch(product, feature, 16, 0, plan.tile_tokens));
     uint32_t sums[128] = {};
     settle(sums);
     if (in_turn && turn > 0) {
@@ -260,23 +260,31 @@ SIEVELET_DEVICE void consume(Block block, int warp) {
       });
     });
     if (in_turn) block.turns.pass_on(turn);
-    if (plan.cluster > 1 && !add_across_cluster(sums, plan.tile_tokens / 2, false, block.memory,
-                                                plan.cluster, warp, in_turn ? 4 : 8)) {
+    if (plan.cluster > 1 &&
+        !add_across_cluster(sums, plan.tile_tokens / 2, false, block.memory, plan, warp)) {
       break;
     }
-    if constexpr (Short) take_shortcut(block, tile, feature, warp, sums, terms);
-    if constexpr (!Short) interpret(block, tile, feature, warp, sums);
+    if constexpr (Short) {
+      take_shortcut({product, block.program, tile, feature, block.staging(warp)}, sums, terms,
+                    {block.memory, result});
+    } else {
+      interpret(block, tile, feature, warp, sums);
+    }
   }
+  if constexpr (Short) EngineStores::drain();
 }
 
 template <bool Short>
 __global__ void __launch_bounds__(threads, 1)
-    gather_kernel(const __grid_constant__ Product product,
+    gather_kernel(const __grid_constant__ CUtensorMap result,
+                  const __grid_constant__ Product product,
                   const __grid_constant__ Program program) {
   const Block block{product, program};
   if (threadIdx.x == 0) {
+    if constexpr (Short) prefetch_map(result);
     block.pipeline.initialize(32 + 1, block.takes_turns() ? 4 : 8);
     block.turns.initialize(4);
+    Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();
     publish_barriers();
   }
   __syncthreads();
@@ -290,7 +298,7 @@ __global__ void __launch_bounds__(threads, 1)
     });
   } else {
     grow_registers<Short ? 208 : 232>();
-    consume<Short>(block, warp - gatherers);
+    consume<Short>(block, result, warp - gatherers);
   }
 }
 
@@ -299,9 +307,11 @@ __global__ void __launch_bounds__(threads, 1)
 void gather_sm90(const Context& context, const Product& product, const Program& program) {
   const Plan& plan = product.plan;
   const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
-  if (has_sparse_shortcut(product, program))
-    return launch<gather_kernel<true>>(context, geometry, product, program);
-  launch<gather_kernel<false>>(context, geometry, product, program);
+  if (has_sparse_shortcut(product, program)) {
+    return launch<gather_kernel<true>>(context, geometry, result_map(product, program, 16), product,
+                                       program);
+  }
+  launch<gather_kernel<false>>(context, geometry, CUtensorMap(), product, program);
 }
 
 }  // namespace sievelet::cuda

@@ -1,5 +1,5 @@
-// A `Shortcut` behind a sparse product, for 16-bit results without a residual or zero points. The
-// steps run on the sums as the tensor cores left them, and only rounded values are rearranged.
+// A `Shortcut` behind a sparse product, for 16-bit results without zero points. The steps run on
+// the sums as the tensor cores left them, and only 16-bit values are rearranged.
 #pragma once
 
 #include "cuda/sparse/sparse_tile.cuh"
@@ -9,9 +9,16 @@ namespace sievelet::cuda {
 inline bool has_sparse_shortcut(const Product& product, const Program& program) {
   const Head& head = program.heads[value_pass];
   const bool tokens_jump = product.features_are_columns && head.rows.scale.carries > 0;
-  return program.shortcut.applies && !program.shortcut.adds_residual &&
-         is_half(program.out.dtype) && !head.corrects_rows && !head.corrects_columns &&
-         !tokens_jump;
+  return program.shortcut.applies && is_half(program.out.dtype) && program.out.row_stride >= 0 &&
+         !head.corrects_rows && !head.corrects_columns && !tokens_jump;
+}
+
+/// Asks the L2 for what a patch's epilogue will read, beyond its `WarpTerms`.
+template <bool Short>
+SIEVELET_DEVICE void prefetch_for(const Program& program, const Patch& patch) {
+  if (Short ? program.shortcut.adds_residual : program.reads_arrays) {
+    prefetch_operands(program, patch);
+  }
 }
 
 /// The head's terms for a warp's features and up to 128 tokens, spread over its lanes. They are
@@ -43,73 +50,35 @@ class WarpTerms {
     const Source& bias = features.bias;
     if (bias.data == nullptr) return;
     const Patch at = tile.patch(product, feature, 1, 0, 1);
-    with_dtype<DType::float32, DType::float16, DType::bfloat16>(bias.dtype, [&](auto dtype) {
-      bias_ = load_as(in_global(bias.data), dtype, program.offset(bias, at.row, at.column));
-    });
+    const int64_t offset = program.offset(bias, at.row, at.column);
+    bias_dtype_ = bias.dtype;
+    // Converting it here would wait for it.
+    if (is_half(bias.dtype)) {
+      bias_bits_ = in_global(static_cast<const uint16_t*>(bias.data))[offset];
+    } else {
+      bias_bits_ = in_global(static_cast<const uint32_t*>(bias.data))[offset];
+    }
   }
 
   [[nodiscard]] SIEVELET_DEVICE float bias(int feature) const {
-    return __shfl_sync(all_lanes, bias_, feature);
+    const float mine = bias_dtype_ == DType::float16    ? from_float16(uint16_t(bias_bits_))
+                       : bias_dtype_ == DType::bfloat16 ? from_bfloat16(uint16_t(bias_bits_))
+                                                        : __uint_as_float(bias_bits_);
+    return __shfl_sync(all_lanes, mine, feature);
   }
   [[nodiscard]] SIEVELET_DEVICE float feature_scale(int feature) const {
     return __shfl_sync(all_lanes, feature_scale_, feature);
   }
-  /// `run` counts 32 tokens, and is the same in every lane.
-  [[nodiscard]] SIEVELET_DEVICE float token_scale(int run, int token) const {
-    return __shfl_sync(all_lanes, token_scales_[run], token);
+  /// `half` counts 64 tokens and `run` 32 within those; both are the same in every lane.
+  [[nodiscard]] SIEVELET_DEVICE float token_scale(int half, int run, int token) const {
+    return __shfl_sync(all_lanes, half == 0 ? token_scales_[run] : token_scales_[2 + run], token);
   }
 
  private:
-  float bias_ = 0;
+  uint32_t bias_bits_ = 0;
+  DType bias_dtype_ = DType::float32;
   float feature_scale_ = 1;
   float token_scales_[4] = {};
 };
-
-/// 2048 rounded values of one warp on their way through shared memory, as rows of `Columns`.
-template <int Columns>
-struct HalfStaging {
-  static constexpr int row_pieces = Columns / piece;
-  uint32_t memory;
-
-  /// Where a piece lies. The permutation keeps both 8 rows and 8 neighbours in different banks.
-  [[nodiscard]] SIEVELET_DEVICE uint32_t at(int row, int piece_in_row) const {
-    const uint32_t index = row * row_pieces + piece_in_row;
-    return memory + (index ^ (index >> (row_pieces > 8 ? 4 : 3) & 7)) * 16;
-  }
-
-  SIEVELET_DEVICE void store(const Program& program, const Patch& patch) const {
-    constexpr int step = 32 / row_pieces;
-    const int row = lane_index() / row_pieces;
-    const int column = patch.column + lane_index() % row_pieces * piece;
-    const int pitch = int(program.out.row_stride) * 2;
-    char* to = in_global(static_cast<char*>(program.out.data)) + int64_t{patch.row + row} * pitch +
-               int64_t{column} * 2;
-    const bool inside = column < min(program.columns, patch.column + patch.columns);
-    const int rows_left = inside ? patch.rows - row : 0;
-    __syncwarp();
-    uint4 pieces[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      pieces[i] = read_words(at(row + i * step, lane_index() % row_pieces));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i * step < rows_left)
-        *reinterpret_cast<uint4*>(to + int64_t{i * step} * pitch) = pieces[i];
-    }
-    __syncwarp();
-  }
-};
-
-/// Rounds each two neighbouring values to the result's type.
-template <int Count>
-SIEVELET_DEVICE void round_pairs(DType dtype, const float (&values)[2 * Count],
-                                 uint32_t (&pairs)[Count]) {
-  with_dtype<DType::float16, DType::bfloat16>(dtype, [&](auto to) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      pairs[i] = encode_pair<decltype(to)::value>(values[2 * i], values[2 * i + 1]);
-    }
-  });
-}
 
 }  // namespace sievelet::cuda

@@ -1,19 +1,13 @@
 // What the sparse kernels share: their order of work, and the way from sums to the epilogue.
 #pragma once
 
-#include "core/workspace.hpp"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/prefetch.cuh"
-#include "plan/product.hpp"
+#include "cuda/common/weights.cuh"
 #include "plan/tiles.hpp"
 
 namespace sievelet::cuda {
-
-template <class T>
-SIEVELET_DEVICE const T* weight_array(const Product& product, size_t offset) {
-  return in_global(array_at<const T>(product.weights, offset));
-}
 
 /// Tiles go across the features first, so that those which run together share their tokens.
 struct SparseTile {

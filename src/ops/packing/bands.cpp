@@ -133,34 +133,44 @@ void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
 
   std::vector<int32_t> order = longest_first(lengths);
   std::vector<uint32_t> offsets = {0};
-  std::vector<uint32_t> step_tiles;
-  for (int32_t& band : order) {
+  std::vector<uint32_t> starts = {0};
+  for (const int32_t band : order) starts.push_back(starts.back() + uint32_t(lengths[band]));
+  std::vector<uint32_t> next = starts;
+  std::vector<bands::Step> band_steps(layout.steps);
+  for (size_t group = 0; group < order.size(); group += layout.band_group) {
     for (int tile = 0; tile < layout.depth_tiles(); ++tile) {
-      const int steps = packer.find(band, tile);
-      packer.write(offsets.back(), steps, image.bytes.data());
-      offsets.push_back(offsets.back() + steps);
-      step_tiles.resize(offsets.back(), tile);
+      const uint32_t first = offsets.back();
+      uint32_t step = first;
+      for (size_t place = group; place < group + layout.band_group; ++place) {
+        const int steps = packer.find(order[place], tile);
+        packer.write(step, steps, image.bytes.data());
+        for (int i = 0; i < steps; ++i, ++step, ++next[place]) {
+          band_steps[next[place]] = {int32_t(step - next[place]), uint32_t(tile)};
+        }
+        offsets.push_back(step);
+      }
+      layout.fullest = std::max(layout.fullest, static_cast<int>(step - first));
     }
-    band *= bands::features;
   }
+  for (int32_t& band : order) band *= bands::features;
   layout.offsets = image.append(offsets);
-  layout.step_tiles = image.append(step_tiles);
+  layout.band_steps = image.append(band_steps);
+  layout.band_starts = image.append(starts);
   layout.order = image.append(order);
 }
 
 void unpack_bands(const Layout& layout, const uint8_t* bytes, float* dense) {
   const Geometry geometry(layout);
-  const auto* offsets = array_at<const uint32_t>(bytes, layout.offsets);
-  const auto* step_tiles = array_at<const uint32_t>(bytes, layout.step_tiles);
+  const auto* starts = array_at<const uint32_t>(bytes, layout.band_starts);
   for (int64_t place = 0; place < ceil_div(layout.features, bands::features); ++place) {
     const int64_t first = array_at<const int32_t>(bytes, layout.order)[place];
     const auto features =
         static_cast<int>(std::min<int64_t>(bands::features, layout.features - first));
-    for (int64_t step = offsets[place * layout.depth_tiles()];
-         step < offsets[(place + 1) * layout.depth_tiles()]; ++step) {
+    for (uint32_t at = starts[place]; at < starts[place + 1]; ++at) {
+      const auto [distance, depth] = array_at<const bands::Step>(bytes, layout.band_steps)[at];
+      const uint32_t step = at + distance;
       for (int feature = 0; feature < features; ++feature) {
-        float* tile =
-            dense + (first + feature) * layout.depth + int64_t{step_tiles[step]} * depth_tile;
+        float* tile = dense + (first + feature) * layout.depth + int64_t{depth} * depth_tile;
         for (int slot = 0; slot < geometry.slots; ++slot) {
           const int row =
               bytes[layout.indices + geometry.row_index(step, feature / layout.strip, slot)];

@@ -1,0 +1,158 @@
+// The end of a sparse kernel's shortcut. A warp's values get their residual, are rounded, and go
+// through shared memory to the result, in patches of 64 tokens.
+#pragma once
+
+#include "cuda/sparse/sparse_tile.cuh"
+
+namespace sievelet::cuda {
+
+inline constexpr int patch_tokens = 64;
+
+/// A patch in shared memory, as rows of `Columns` 16-bit values with the copy engine's swizzle.
+template <int Columns>
+struct StagedPatch {
+  static constexpr int row_pieces = Columns / piece;
+  uint32_t memory;
+
+  [[nodiscard]] SIEVELET_DEVICE uint32_t at(int row, int piece_in_row) const {
+    const uint32_t plain = memory + (row * row_pieces + piece_in_row) * 16;
+    return plain ^ (plain >> 3 & (row_pieces - 1) * 16);
+  }
+
+  /// Calls `body` for each of this lane's pieces of `Rows` rows: with its number, its addresses
+  /// here and in `matrix`, and whether it lies within that.
+  template <int Rows, class Body>
+  SIEVELET_DEVICE void for_each_piece(const Program& program, const Source& matrix,
+                                      const Patch& patch, Body body) const {
+    constexpr int step = 32 / row_pieces;
+    const int row = lane_index() / row_pieces;
+    const int column = patch.column + lane_index() % row_pieces * piece;
+    const int pitch = int(matrix.row_stride) * 2;
+    char* start = in_global(static_cast<char*>(matrix.data)) + int64_t{patch.row + row} * pitch +
+                  int64_t{column} * 2;
+    const int rows_left = column < program.columns ? patch.rows - row : 0;
+#pragma unroll
+    for (int below = 0; below < Rows; below += step) {
+      body(below / step, at(row + below, lane_index() % row_pieces), start + int64_t{below} * pitch,
+           below < rows_left);
+    }
+  }
+};
+
+/// Stores four 8 x 8 matrices of 16-bit values, or loads them. `address_of(matrix, row)` says
+/// where.
+template <bool Stores, bool Transposed, class AddressOf>
+SIEVELET_DEVICE void move_matrices(uint32_t& a, uint32_t& b, uint32_t& c, uint32_t& d,
+                                   AddressOf address_of) {
+  if constexpr (Stores) {
+    store_matrices<Transposed>({a, b, c, d}, address_of);
+  } else {
+    uint32_t four[4];
+    const uint32_t row = address_of(lane_index() / 8, lane_index() % 8);
+    Transposed ? load_matrices_transposed(four, row) : load_matrices(four, row);
+    a = four[0], b = four[1], c = four[2], d = four[3];
+  }
+}
+
+/// One warp's `Features` features of a tile.
+template <int Features>
+struct WarpPatches {
+  static constexpr int bytes = Features * patch_tokens * 2;
+  const Product& product;
+  const Program& program;
+  const SparseTile& tile;
+  int feature;
+  uint32_t staging;  ///< counted from the start of shared memory
+
+  [[nodiscard]] SIEVELET_DEVICE int parts() const {
+    return product.plan.tile_tokens / patch_tokens;
+  }
+
+  template <class Body>
+  SIEVELET_DEVICE void for_each_piece(const Source& matrix, int part, uint32_t memory,
+                                      Body body) const {
+    const Patch patch = tile.patch(product, feature, Features, part * patch_tokens, patch_tokens);
+    if (product.features_are_columns) {
+      StagedPatch<Features>{memory}.template for_each_piece<patch_tokens>(program, matrix, patch,
+                                                                          body);
+    } else {
+      StagedPatch<patch_tokens>{memory}.template for_each_piece<Features>(program, matrix, patch,
+                                                                          body);
+    }
+  }
+
+  /// Finishes patch `part`. `move(stores, pairs, memory)` knows where each pair of neighbouring
+  /// values belongs in a `StagedPatch`, and `outlet` takes that to the result. Patches fill the
+  /// warp's staging in turn, and start over once all of them have left.
+  template <class Outlet, class Move>
+  SIEVELET_DEVICE void write(const Outlet& outlet, int part, float (&values)[2 * Features],
+                             Move move) const {
+    const int room = (product.plan.staging_bytes == most_staging_bytes ? 2 : 1) *
+                     (most_staging_bytes / 2 / bytes);
+    const int slot = part & (room - 1);
+    // Addresses hoisted out of a kernel's loop over its tiles would not fit beside its sums.
+    const uint32_t memory = kept_in_register(outlet.memory + staging + slot * bytes);
+    uint32_t pairs[Features];
+    if (slot == 0) outlet.drain();
+    if (program.shortcut.adds_residual) {
+      if (slot == 0) fetch_residual(part, min(room, parts() - part), memory);
+      move(std::false_type(), pairs, memory);
+      add_pairs(pairs, values);
+      __syncwarp();
+    }
+    with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto to) {
+#pragma unroll
+      for (int i = 0; i < Features; ++i) {
+        pairs[i] = encode_pair<decltype(to)::value>(values[2 * i], values[2 * i + 1]);
+      }
+    });
+    move(std::true_type(), pairs, memory);
+    outlet.store(*this, part, memory);
+  }
+
+ private:
+  SIEVELET_DEVICE void fetch_residual(int first_part, int count, uint32_t memory) const {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      for_each_piece(
+          program.sources[0], first_part + i, memory + i * bytes,
+          [](int, uint32_t to, const char* from, bool inside) { copy_async(to, from, inside); });
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    __syncwarp();
+  }
+
+  SIEVELET_DEVICE void add_pairs(const uint32_t (&pairs)[Features], float* values) const {
+    with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto from) {
+#pragma unroll
+      for (int i = 0; i < 2 * Features; ++i) {
+        const auto bits = uint16_t(pairs[i / 2] >> i % 2 * 16);
+        values[i] += from == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
+      }
+    });
+  }
+};
+
+/// The warp stores its patches itself.
+struct LaneStores {
+  uint32_t memory;
+
+  static SIEVELET_DEVICE void drain() { __syncwarp(); }
+
+  template <class Patches>
+  SIEVELET_DEVICE void store(const Patches& patches, int part, uint32_t place) const {
+    __syncwarp();
+    uint4 pieces[Patches::bytes / 512];
+    const auto for_each = [&](auto body) {
+      patches.for_each_piece(patches.program.out, part, place, body);
+    };
+    // All reads go first, so that they are in flight together.
+    for_each([&](int i, uint32_t from, char*, bool) { pieces[i] = read_words(from); });
+    for_each([&](int i, uint32_t, char* to, bool inside) {
+      if (inside) *reinterpret_cast<uint4*>(to) = pieces[i];
+    });
+  }
+};
+
+}  // namespace sievelet::cuda
