@@ -73,7 +73,8 @@ def score(setting: Setting, task: Any, cache: Cache) -> Scores | None:
     with torch.no_grad():
         if setting.conversion and not setting.conversion.get("permute", True):
             found["errors"] = task.layer_errors(model)
-        return found | task.score(model)
+        found |= task.score(model)
+    return found
 
 
 def timed_case(setting: Setting, cache: Cache) -> timed.Case | None:
