@@ -1,7 +1,8 @@
 // The exact ways to multiply bytes, one of which suits each processor.
 //
 // A vector of weights holds a quad, 4 bytes of K, for each of its features. A method has its own
-// form for a token's quad, of `words` words, and multiplies one or two vectors by some tokens.
+// form for a token's quad, of `words` words, and multiplies one or two vectors by a quad of each of
+// some tokens, which are `pitch` words apart.
 #include <cstring>
 
 #include "plan/layout.hpp"
@@ -42,10 +43,10 @@ struct Portable {
   }
 
   template <int Rows>
-  static void multiply(const int8_t* const (&weights)[2], const int32_t* tokens,
+  static void multiply(const int8_t* const (&weights)[2], const int32_t* tokens, int64_t pitch,
                        WordVector (&sums)[Rows][2]) {
     for (int i = 0; i < 2 * Rows; ++i) {
-      const auto* token = reinterpret_cast<const int8_t*>(tokens + i / 2);
+      const auto* token = reinterpret_cast<const int8_t*>(tokens + i / 2 * pitch);
       int32_t products[word_lanes] = {};
       for (int k = 0; k < 4 * word_lanes; ++k) products[k / 4] += token[k % 4] * weights[i % 2][k];
       sums[i / 2][i % 2] = hn::Add(sums[i / 2][i % 2], hn::LoadU(Words(), products));
@@ -83,12 +84,12 @@ struct DotProducts {
 
   template <int Rows>
   static HWY_INLINE void multiply(const int8_t* const (&weights)[2], const int32_t* tokens,
-                                  WordVector (&sums)[Rows][2]) {
+                                  int64_t pitch, WordVector (&sums)[Rows][2]) {
     const WordVector left = load_quads(weights[0]);
     const WordVector right = load_quads(weights[1]);
 #pragma GCC unroll 12
     for (int row = 0; row < Rows; ++row) {
-      const WordVector token = hn::Set(Words(), tokens[row]);
+      const WordVector token = hn::Set(Words(), tokens[row * pitch]);
       sums[row][0] = add_products(sums[row][0], token, left);
       sums[row][1] = add_products(sums[row][1], token, right);
     }
@@ -101,9 +102,10 @@ struct DotProducts {
 #elif HWY_ARCH_X86
     asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(token.raw), "v"(quads.raw));
 #else
-    asm(".arch armv8.2-a+crypto+dotprod\n sdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sum.raw)
-        : "w"(token.raw), "w"(quads.raw));
+#ifndef __ARM_FEATURE_DOTPROD
+    asm volatile(".arch armv8.2-a+crypto+dotprod");
+#endif
+    asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(token.raw), "w"(quads.raw));
 #endif
     return sum;
   }
@@ -125,7 +127,7 @@ struct Winograd {
   static constexpr DType token_type = DType::int8;
   static constexpr bool adds_pair_products = true;
 
-  static constexpr int vectors_for(int rows) { return spread > 1 && rows > 4 ? 1 : 2; }
+  static constexpr int vectors_for(int rows) { return HWY_ARCH_X86 && rows > 4 ? 1 : 2; }
 
   /// Returns what `multiply` adds for this quad beyond its products.
   static HWY_INLINE WordVector arrange(int32_t quad, int32_t* to) {
@@ -139,18 +141,18 @@ struct Winograd {
 
   template <int Rows, int Vectors>
   static HWY_INLINE void multiply(const int8_t* const (&weights)[2], const int32_t* tokens,
-                                  WordVector (&sums)[Rows][Vectors]) {
+                                  int64_t pitch, WordVector (&sums)[Rows][Vectors]) {
 #pragma GCC unroll 2
     for (int side = 0; side < Vectors; ++side) {
       const auto [raised, odd] = widened(load_quads(weights[side]));
 #pragma GCC unroll 8
       for (int64_t row = 0; row < Rows; ++row) {
-        const int32_t* token = tokens + row * words;
+        const int32_t* token = tokens + row * pitch;
         const WordVector products =
             products_of(hn::Add(odd, load(token)), hn::Add(raised, load(token + spread)));
-#if HWY_TARGET == HWY_AVX2
+#if HWY_ARCH_X86
         // Left to itself GCC reorders the rows, and runs out of registers.
-        asm volatile("vpaddd %1, %0, %0" : "+x"(sums[row][side].raw) : "x"(products.raw));
+        asm volatile("vpaddd %1, %0, %0" : "+v"(sums[row][side].raw) : "v"(products.raw));
 #else
         sums[row][side] = hn::Add(sums[row][side], products);
 #endif

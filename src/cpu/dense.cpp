@@ -40,12 +40,13 @@ class DenseTask {
         pitch_(passes_ * width_ + padding) {}
 
   void run(const Program& program) {
+    const int stretch = stretch_for(tile_.tokens.count);
+    for (int row = 0; row < tile_.tokens.count; ++row) prefetch(token_at(row), stretch);
     for (int pass = 0; pass < passes_; ++pass) find_excesses(pass);
     std::fill_n(token_excesses_, tile_.tokens.count, 0);
     const Patches patches(tile_.tokens.count, Method::most_rows);
-    for (int64_t depth = 0; depth < layout_.depth; depth += Method::stretch) {
-      const auto bytes =
-          static_cast<int>(std::min<int64_t>(Method::stretch, layout_.depth - depth));
+    for (int64_t depth = 0; depth < layout_.depth; depth += stretch) {
+      const auto bytes = static_cast<int>(std::min<int64_t>(stretch, layout_.depth - depth));
       for (int patch = 0; patch < patches.count(); ++patch) {
         const Span rows = patches[patch];
         arrange_patch(rows, depth, bytes);
@@ -62,6 +63,18 @@ class DenseTask {
   }
 
  private:
+  /// The columns of K that are arranged at once. One or two tokens, which are a single patch, wait
+  /// for memory, and that is quicker in long pieces.
+  static constexpr int stretch_for(int tokens) {
+    return tokens <= 2 && Method::words > 2 ? Method::stretch * 4 : Method::stretch;
+  }
+
+  static constexpr int64_t token_pitch(int rows) { return stretch_for(rows) / 4 * Method::words; }
+
+  [[nodiscard]] const uint8_t* token_at(int64_t row) const {
+    return product_.x.data + (tile_.tokens.first + row) * product_.x.row_bytes;
+  }
+
   [[nodiscard]] int first_feature(int pass) const {
     return tile_.features.first + pass * product_.fused_gate;
   }
@@ -86,24 +99,27 @@ class DenseTask {
     }
   }
 
-  /// Tokens are stored quad by quad. What follows the last byte meets weights of zero.
+  /// Tokens are often in another core's cache, having just been quantized there.
+  static HWY_INLINE void prefetch(const uint8_t* token, int bytes) {
+    for (int at = 0; at <= bytes; at += 64) __builtin_prefetch(token + at, 0, 2);
+  }
+
+  /// What follows the last byte meets weights of zero.
   void arrange_patch(Span rows, int64_t depth, int bytes) {
-    const Activations x = product_.x;
-    const uint32_t flip = x.dtype == Method::token_type ? 0 : 0x80808080;
+    const uint32_t flip = product_.x.dtype == Method::token_type ? 0 : 0x80808080;
     for (int64_t row = 0; row < rows.count; ++row) {
-      const uint8_t* from = x.data + (tile_.tokens.first + rows.first + row) * x.row_bytes + depth;
-      for (int at = 0; at < bytes + 63; at += 64)
-        __builtin_prefetch(from + rows.count * x.row_bytes + at, 0, 2);
-      int32_t* to = tokens_ + row * Method::words;
+      const uint8_t* __restrict from = token_at(rows.first + row) + depth;
+      int32_t* __restrict to = tokens_ + row * token_pitch(rows.count);
+      if (depth + bytes < layout_.depth) prefetch(from + bytes, bytes);
       WordVector excess = hn::Zero(Words());
-      const auto arrange = [&](int size) HWY_ATTR {
-        uint32_t quad = 0;
-        std::memcpy(&quad, from, size);
-        excess = hn::Add(excess, Method::arrange(static_cast<int32_t>(quad ^ flip), to));
+      const auto arrange = [&](int64_t quad, int size) HWY_ATTR {
+        uint32_t word = 0;
+        std::memcpy(&word, from + 4 * quad, size);
+        excess = hn::Add(
+            excess, Method::arrange(static_cast<int32_t>(word ^ flip), to + quad * Method::words));
       };
-      for (int quad = 0; quad < bytes / 4; ++quad, from += 4, to += rows.count * Method::words)
-        arrange(4);
-      if (bytes % 4 != 0) arrange(bytes % 4);
+      for (int quad = 0; quad < bytes / 4; ++quad) arrange(quad, 4);
+      if (bytes % 4 != 0) arrange(bytes / 4, bytes % 4);
       token_excesses_[rows.first + row] += hn::GetLane(excess);
     }
   }
@@ -147,8 +163,8 @@ class DenseTask {
       for (int i = 0; i < panels_at_once; ++i) {
         __builtin_prefetch(weights[i] + panels_at_once * panel_bytes + along, 0, 2);
       }
-      Method::multiply({weights[0] + along, weights[1] + along}, tokens, sums);
-      tokens += Rows * Method::words;
+      Method::multiply({weights[0] + along, weights[1] + along}, tokens, token_pitch(Rows), sums);
+      tokens += Method::words;
     }
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {
@@ -183,6 +199,7 @@ class DenseTask {
 
 template <class Method>
 void multiply_by(const Product& product, const Program& program) {
+  static_assert(sizeof(DenseTask<Method>) <= most_task_bytes);
   const int passes = product.fused_gate != 0 ? 2 : 1;
   // A tile's weights for one stretch take at most this much of the L2.
   constexpr int weight_bytes = 256 << 10;

@@ -18,6 +18,7 @@ namespace {
 /// Columns that an instruction is interpreted for at once, and that a row is taken in.
 constexpr int run_width = 64;
 constexpr int most_columns = 1024;
+constexpr int most_rows = 32;  // of one opening
 using Run = float[run_width];
 
 /// Adding this changes no value, nor the sign of a zero.
@@ -25,34 +26,47 @@ constexpr float nothing = -0.0F;
 
 enum class Start : uint8_t { bits, biased, scaled };
 
-/// One row's head, and the ReLU and the addition that most often follow it.
-struct Opening {
-  const float* sums;
-  const float* scales;
-  const float* biases;
-  const float* addends;
-  float row_scale;
-  float row_bias;
+/// Rows of floats, evenly spaced.
+template <class Float>
+struct Rows {
+  Float* first = nullptr;
+  int64_t stride = 0;
 };
 
-/// `to` may be where the sums or the addends are.
+/// The head of some rows, and the ReLU and the addition that most often follow it.
+struct Opening {
+  int rows;
+  int columns;
+  const float* row_scales;
+  const float* row_biases;
+  const float* scales;
+  const float* biases;
+  Rows<const float> sums;
+  Rows<const float> addends;
+  Rows<float> to;  ///< may be where the sums or the addends are
+};
+
 template <Start start, bool rectifies, bool adds>
-void open(const Opening& row, int count, float* to) {
-  const auto [sums, scales, biases, addends, row_scale, row_bias] = row;
+void open(const Opening& opening) {
+  const auto [rows, columns, row_scales, row_biases, scales, biases, sums, addends, to] = opening;
+  for (int row = 0; row < rows; ++row) {
+    const float row_scale = row_scales[row];
+    const float row_bias = row_biases[row];
 #pragma omp simd
-  for (int i = 0; i < count; ++i) {
-    float value = sums[i];
-    if constexpr (start == Start::biased) value = value + biases[i] + row_bias;
-    if constexpr (start == Start::scaled) {
-      value = scaled(value, row_scale, scales[i], biases[i]) + row_bias;
+    for (int i = 0; i < columns; ++i) {
+      float value = sums.first[row * sums.stride + i];
+      if constexpr (start == Start::biased) value = value + biases[i] + row_bias;
+      if constexpr (start == Start::scaled) {
+        value = scaled(value, row_scale, scales[i], biases[i]) + row_bias;
+      }
+      if constexpr (rectifies) value = larger(value, 0);
+      if constexpr (adds) value += addends.first[row * addends.stride + i];
+      to.first[row * to.stride + i] = value;
     }
-    if constexpr (rectifies) value = larger(value, 0);
-    if constexpr (adds) value += addends[i];
-    to[i] = value;
   }
 }
 
-using Opener = void (*)(const Opening&, int, float*);
+using Opener = void (*)(const Opening&);
 
 template <Start start>
 Opener opener_for(bool rectifies, bool adds) {
@@ -95,16 +109,23 @@ class Finisher {
     for (float* run : {operands_, loaded_}) std::fill_n(run, run_width, 0.0F);
   }
 
-  HWY_INLINE void finish_row(int32_t row) {
+  void run() {
     const Source& out = program_.out;
-    const int64_t offset = program_.offset(out, row, column_);
-    if (rest_ == end_ && is_float_run(out)) {
-      return open_row(value_pass, row, static_cast<float*>(out.data) + offset);
+    const bool ends_in_place = rest_ == end_ && is_float_run(out);
+    const int step = ends_in_place && has_even_rows() ? most_rows : 1;
+    for (int32_t done = 0; done < tile_.rows; done += step) {
+      const int32_t row = tile_.row + done;
+      const int64_t offset = program_.offset(out, row, column_);
+      if (ends_in_place) {
+        open_rows(value_pass, row, std::min(step, tile_.rows - done),
+                  {static_cast<float*>(out.data) + offset, out.row_stride});
+        continue;
+      }
+      if (program_.gated) open_rows(gate_pass, row, 1, {gates_});
+      open_rows(value_pass, row, 1, {values_});
+      if (rest_ < end_) interpret(row);
+      write_floats(out.data, out.dtype, offset, out.column_stride, count_, values_);
     }
-    if (program_.gated) open_row(gate_pass, row, gates_);
-    open_row(value_pass, row, values_);
-    if (rest_ < end_) interpret(row);
-    write_floats(out.data, out.dtype, offset, out.column_stride, count_, values_);
   }
 
  private:
@@ -204,15 +225,36 @@ class Finisher {
     return sum_room_;
   }
 
-  HWY_INLINE void open_row(Pass pass, int32_t row, float* to) {
+  /// Whether the opening finds all of its rows in place, at fixed strides.
+  [[nodiscard]] bool has_even_rows() const {
+    const Head& head = program_.heads[value_pass];
+    return tile_.sums != nullptr && tile_.column_stride == 1 && !head.corrects_rows &&
+           !head.corrects_columns && program_.out.carries == 0 &&
+           (addend_ == nullptr || (is_float_run(*addend_) && addend_->carries == 0));
+  }
+
+  /// More than one at once only if it `has_even_rows`.
+  HWY_INLINE void open_rows(Pass pass, int32_t row, int rows, Rows<float> to) {
     const Terms& terms = program_.heads[pass].rows;
-    const Columns& columns = columns_[pass];
+    float scales[most_rows];
+    float biases[most_rows];
+    for (int i = 0; i < rows; ++i) {
+      scales[i] = read_one(terms.scale, row + i, terms.scale.constant);
+      biases[i] = read_one(terms.bias, row + i, nothing);
+    }
     // A gated program starts by multiplying, so it has no addend, and `gates_` is free otherwise.
-    const float* addends = addend_ == nullptr ? nullptr : columns_of(*addend_, row, gates_);
-    columns.open(
-        {sums_of(pass, row), columns.scales, columns.biases, addends,
-         read_one(terms.scale, row, terms.scale.constant), read_one(terms.bias, row, nothing)},
-        count_, to);
+    Rows<const float> addends;
+    if (addend_ != nullptr) addends = {columns_of(*addend_, row, gates_), addend_->row_stride};
+    const Columns& columns = columns_[pass];
+    columns.open({rows,
+                  count_,
+                  scales,
+                  biases,
+                  columns.scales,
+                  columns.biases,
+                  {sums_of(pass, row), tile_.row_stride},
+                  addends,
+                  to});
   }
 
   HWY_NOINLINE void interpret(int32_t row) {
@@ -257,8 +299,7 @@ class Finisher {
 
 void finish_tile(const Program& program, const SumTile& tile) {
   for (int64_t done = 0; done < tile.columns; done += most_columns) {
-    Finisher finisher(program, tile, static_cast<int32_t>(tile.column + done));
-    for (int32_t row = tile.row; row < tile.row + tile.rows; ++row) finisher.finish_row(row);
+    Finisher(program, tile, static_cast<int32_t>(tile.column + done)).run();
   }
 }
 

@@ -1,9 +1,11 @@
-// Greedy suppression on the CPU. Sorted candidates are settled in waves, and each meets only the
-// kept boxes of its bucket of groups, through three sieves: an index of slabs rules out 256 boxes
-// at a time, then cores are compared a vector at a time, and the exact test runs where they touch.
+// Greedy suppression on the CPU. Sorted candidates are settled in waves, and meet only the kept
+// boxes of their bucket of groups. Each 64 of those are indexed by where their cores are, and then
+// sift all the candidates that wait; the latest few are compared with each, a vector at a time.
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -45,11 +47,10 @@ class Slabs {
     }
   }
 
-  /// `position` is not NaN.
-  [[nodiscard]] HWY_INLINE int of(int edge, float position) const {
+  [[nodiscard]] HWY_INLINE uint8_t of(int edge, float position) const {
     const float slab = (position - low_[edge]) * scale_[edge];
     const float above = slab > 0 ? slab : 0;
-    return static_cast<int>(above < slabs - 1 ? above : slabs - 1);
+    return static_cast<uint8_t>(above < slabs - 1 ? above : slabs - 1);
   }
 
  private:
@@ -57,101 +58,203 @@ class Slabs {
   Edges scale_{};
 };
 
-/// What an image's buckets share.
+/// What an image's buckets share: the wave, and the room for kept boxes.
 template <class Real>
-struct BlockPool {
+struct Wave {
+  explicit Wave(const NmsTask& task)
+      : image(task.image()),
+        candidates(array_at<Candidate<Real>>(task.scratch, task.layout.candidates)),
+        blocks(array_at<KeptBlock<Real>>(task.scratch, task.layout.blocks)),
+        next_blocks(array_at<int32_t>(task.scratch, task.layout.next_blocks)) {}
+
+  void read(std::span<const Key> keys, double threshold) {
+    const auto count = static_cast<int>(keys.size());
+    for (int at = 0; at < count; ++at) stands[at] = image.decode(keys[at], candidates[at]);
+    for (int at = 0; at < count; ++at) cores[at] = core_of(candidates[at].box, threshold);
+    if (taken_blocks == 0) numbering = Slabs({cores, keys.size()});
+    const Slabs own = numbering;  // which no store can change, so that the loop vectorises
+    for (int at = 0; at < count; ++at) {
+      const auto [left, top, right, bottom] = cores[at];
+      slabs[at] = {own.of(0, left), own.of(1, top), own.of(2, right), own.of(3, bottom)};
+    }
+  }
+
+  const NmsImage image;
+  Candidate<Real>* candidates;
   KeptBlock<Real>* blocks;
-  int32_t* next;  ///< for each block, the one after it in its bucket
-  Slabs slabs = {};
-  std::atomic<int32_t> taken = 0;
+  int32_t* next_blocks;  ///< for each, the one after it in its bucket
+  std::atomic<int32_t> taken_blocks = 0;
+  Slabs numbering;
+  Core cores[nms_wave];
+  std::array<uint8_t, 4> slabs[nms_wave];  ///< of each core's edges
+  bool stands[nms_wave];
 };
+
+/// Candidates by their places in the wave, the best first.
+using Places = std::span<int16_t>;
 
 /// The boxes that one bucket has kept.
 template <class Real>
 class alignas(64) Bucket {
  public:
-  [[nodiscard]] HWY_INLINE bool suppresses(const BlockPool<Real>& pool, const NmsImage& image,
-                                           const Candidate<Real>& candidate,
-                                           const Core& core) const {
-    const int left = pool.slabs.of(0, core.left);
-    const int top = pool.slabs.of(1, core.top);
-    const int right = pool.slabs.of(2, core.right);
-    const int bottom = pool.slabs.of(3, core.bottom);
-    int32_t number = first_;
-    for (int32_t unseen = count_; unseen > 0; unseen -= Block::size) {
-      const Block& block = pool.blocks[number];
-      if (unseen > Block::size) number = pool.next[number];
-      uint64_t near[Block::words];
-      const hn::CappedTag<uint64_t, Block::words> words;
-      auto any = hn::Zero(words);
-      for (size_t at = 0; at < Block::words; at += hn::Lanes(words)) {
-        const auto reach = [&](int edge, int slab)
-                               HWY_ATTR { return hn::Load(words, block.reaches[edge][slab] + at); };
-        const auto all = hn::And(hn::And(reach(0, right), reach(1, bottom)),
-                                 hn::And(reach(2, left), reach(3, top)));
-        hn::StoreU(all, words, near + at);
-        any = hn::Or(any, all);
-      }
-      if (unseen >= Block::size && hn::AllTrue(words, hn::Eq(any, hn::Zero(words)))) continue;
-      for (int word = 0; word < Block::words && 64 * word < unseen; ++word) {
-        // A word is indexed once it is full.
-        const int count = unseen - 64 * word;
-        const uint64_t bits = count < 64 ? (uint64_t{1} << count) - 1 : near[word];
-        if (any_suppresses(block, 64 * word, bits, image, candidate, core)) return true;
-      }
-    }
-    return false;
-  }
+  [[nodiscard]] int32_t count() const { return count_; }
 
-  void keep(BlockPool<Real>& pool, const Candidate<Real>& candidate, const Core& core) {
-    const int at = count_ % Block::size;
-    if (at == 0) {
-      const int32_t fresh = pool.taken++;
-      (count_ == 0 ? first_ : pool.next[last_]) = fresh;
-      last_ = fresh;
+  void settle(Wave<Real>& wave, Places waiting, int threads) {
+    constexpr size_t each = 256;
+    parallel_for(count_ < 64 ? 0 : ceil_div(waiting.size(), each), threads, [&](size_t part) {
+      int16_t copy[each];
+      const Places some(copy, std::min(each, waiting.size() - part * each));
+      std::copy_n(waiting.begin() + part * each, some.size(), copy);
+      sift_by_all(wave, some);
+    });
+    waiting = standing(wave, waiting);
+    while (!waiting.empty()) {
+      const int place = waiting.front();
+      waiting = waiting.subspan(1);
+      if (latest_suppress(wave, place)) {
+        wave.stands[place] = false;
+        continue;
+      }
+      keep(wave, place);
+      if (count_ % 64 != 0) continue;
+      const int word = (count_ - 1) % Block::size / 64;
+      index_word(wave.numbering, wave.blocks[last_], word);
+      sift_by_word(wave, wave.blocks[last_], word, waiting);
+      waiting = standing(wave, waiting);
     }
-    Block& block = pool.blocks[last_];
-    const auto edges = bits_as<Edges>(core);
-    for (int edge = 0; edge < 4; ++edge) block.edges[edge][at] = edges[edge];
-    block.candidates[at] = candidate;
-    if (++count_ % 64 == 0) index_word(pool.slabs, block, at / 64);
   }
 
  private:
   using Block = KeptBlock<Real>;
 
-  /// `bits` marks the boxes, from number `first` on, that may be near.
-  static HWY_INLINE bool any_suppresses(const Block& block, int first, uint64_t bits,
-                                        const NmsImage& image, const Candidate<Real>& candidate,
-                                        const Core& core) {
+  // Whether a candidate meets a box is as good as random, so these loops do not branch on it.
+
+  static Places standing(const Wave<Real>& wave, Places places) {
+    size_t count = 0;
+    for (const int16_t place : places) places[count] = place, count += wave.stands[place];
+    return places.first(count);
+  }
+
+  void sift_by_all(Wave<Real>& wave, Places waiting) const {
+    int32_t number = first_;
+    for (int32_t unseen = count_; unseen >= 64 && !waiting.empty(); unseen -= Block::size) {
+      const Block& block = wave.blocks[number];
+      if (unseen > Block::size) number = wave.next_blocks[number];
+      int16_t room[nms_wave];
+      Places near = unseen >= Block::size ? near_block(wave, block, waiting, room) : waiting;
+      const size_t before = near.size();
+      for (int word = 0; word < std::min(Block::words, unseen / 64); ++word) {
+        if (sift_by_word(wave, block, word, near)) near = standing(wave, near);
+      }
+      if (unseen > Block::size && near.size() < before) waiting = standing(wave, waiting);
+    }
+  }
+
+  /// Those of `places` that the index of a full block does not rule out.
+  static Places near_block(const Wave<Real>& wave, const Block& block, Places places,
+                           int16_t* room) {
+    const hn::CappedTag<uint64_t, Block::words> words;
+    size_t count = 0;
+    for (const int16_t place : places) {
+      const auto [left, top, right, bottom] = wave.slabs[place];
+      auto any = hn::Zero(words);
+      for (size_t at = 0; at < Block::words; at += hn::Lanes(words)) {
+        const auto reach = [&](int edge, int slab)
+                               HWY_ATTR { return hn::Load(words, block.reaches[edge][slab] + at); };
+        any = hn::Or(any, hn::And(hn::And(reach(0, right), reach(1, bottom)),
+                                  hn::And(reach(2, left), reach(3, top))));
+      }
+      room[count] = place;
+      count += !hn::AllTrue(words, hn::Eq(any, hn::Zero(words)));
+    }
+    return {room, count};
+  }
+
+  /// Strikes out those of `places` that one of 64 indexed boxes suppresses; true if there are any.
+  static bool sift_by_word(Wave<Real>& wave, const Block& block, int word, Places places) {
+    int16_t probed[nms_wave];
+    uint64_t untried[nms_wave];
+    size_t count = 0;
+    for (const int16_t place : places) {
+      const auto [left, top, right, bottom] = wave.slabs[place];
+      uint64_t near = block.reaches[0][right][word] & block.reaches[1][bottom][word] &
+                      block.reaches[2][left][word] & block.reaches[3][top][word];
+      // Where the slabs are too coarse to help, vectors are quicker than exact tests.
+      if (HWY_UNLIKELY(hwy::PopCount(near) > 12))
+        near = touching(block, word, 64, wave.cores[place]);
+      probed[count] = place, untried[count] = near;
+      count += near != 0;
+    }
+    bool strikes = false;
+    // In each round every candidate tries one more box.
+    while (count > 0) {
+      for (size_t i = 0, end = std::exchange(count, 0); i < end; ++i) {
+        const int16_t place = probed[i];
+        const uint64_t near = untried[i];
+        const bool falls = wave.image.suppresses(
+            block.candidates[64 * word + __builtin_ctzll(near)], wave.candidates[place]);
+        wave.stands[place] = !falls;
+        strikes |= falls;
+        probed[count] = place, untried[count] = near & (near - 1);
+        count += !falls & (untried[count] != 0);
+      }
+    }
+    return strikes;
+  }
+
+  /// A bit for each of a word's first `count` cores that touches `core`.
+  static HWY_INLINE uint64_t touching(const Block& block, int word, int count, const Core& core) {
     const hn::CappedTag<float, 16> floats;
-    constexpr int lanes = hn::MaxLanes(floats);
-    while (bits != 0) {
-      const int at = __builtin_ctzll(bits) / lanes * lanes;
-      const auto edge = [&](int which)
-                            HWY_ATTR { return hn::Load(floats, block.edges[which] + first + at); };
+    uint64_t bits = 0;
+    for (int at = 0; at < count; at += hn::MaxLanes(floats)) {
+      const auto edge = [&](int which) HWY_ATTR {
+        return hn::Load(floats, block.edges[which] + 64 * word + at);
+      };
       const auto across = hn::And(hn::Le(edge(0), hn::Set(floats, core.right)),
                                   hn::Ge(edge(2), hn::Set(floats, core.left)));
       const auto down = hn::And(hn::Le(edge(1), hn::Set(floats, core.bottom)),
                                 hn::Ge(edge(3), hn::Set(floats, core.top)));
       uint8_t mask[8] = {};
       hn::StoreMaskBits(floats, hn::And(across, down), mask);
-      for (uint64_t touching = (mask[0] | mask[1] << 8) & bits >> at; touching != 0;
-           touching &= touching - 1) {
-        if (image.suppresses(block.candidates[first + at + __builtin_ctzll(touching)], candidate))
-          return true;
-      }
-      bits &= ~(((uint64_t{1} << lanes) - 1) << at);
+      bits |= (mask[0] | uint64_t{mask[1]} << 8) << at;
+    }
+    return count < 64 ? bits & ((uint64_t{1} << count) - 1) : bits;
+  }
+
+  /// Whether one of the boxes that are not yet indexed suppresses the candidate.
+  [[nodiscard]] bool latest_suppress(const Wave<Real>& wave, int place) const {
+    const Block& block = wave.blocks[last_];
+    const int word = count_ % Block::size / 64;
+    for (uint64_t near = touching(block, word, count_ % 64, wave.cores[place]); near != 0;
+         near &= near - 1) {
+      if (wave.image.suppresses(block.candidates[64 * word + __builtin_ctzll(near)],
+                                wave.candidates[place]))
+        return true;
     }
     return false;
   }
 
+  void keep(Wave<Real>& wave, int place) {
+    const int at = count_ % Block::size;
+    if (at == 0) {
+      const int32_t fresh = wave.taken_blocks++;
+      (count_ == 0 ? first_ : wave.next_blocks[last_]) = fresh;
+      last_ = fresh;
+    }
+    Block& block = wave.blocks[last_];
+    const auto edges = bits_as<Edges>(wave.cores[place]);
+    for (int edge = 0; edge < 4; ++edge) block.edges[edge][at] = edges[edge];
+    block.candidates[at] = wave.candidates[place];
+    ++count_;
+  }
+
   static void index_word(const Slabs& numbering, Block& block, int word) {
     for (int edge = 0; edge < 4; ++edge) {
+      uint8_t numbers[64];
+      for (int bit = 0; bit < 64; ++bit)
+        numbers[bit] = numbering.of(edge, block.edges[edge][64 * word + bit]);
       uint64_t within[slabs] = {};
-      for (int bit = 0; bit < 64; ++bit) {
-        within[numbering.of(edge, block.edges[edge][64 * word + bit])] |= uint64_t{1} << bit;
-      }
+      for (int bit = 0; bit < 64; ++bit) within[numbers[bit]] |= uint64_t{1} << bit;
       uint64_t so_far = 0;
       for (int step = 0; step < slabs; ++step) {
         const int slab = edge < 2 ? step : slabs - 1 - step;
@@ -168,13 +271,7 @@ class alignas(64) Bucket {
 template <class Real>
 class Engine {
  public:
-  explicit Engine(const NmsTask& task)
-      : task_(task),
-        job_(task.job),
-        image_(task.image()),
-        candidates_(array_at<Candidate<Real>>(task.scratch, task.layout.candidates)),
-        pool_{array_at<KeptBlock<Real>>(task.scratch, task.layout.blocks),
-              array_at<int32_t>(task.scratch, task.layout.next_blocks)} {}
+  explicit Engine(const NmsTask& task) : task_(task), job_(task.job), wave_(task) {}
 
   int32_t run(std::span<Key> keys) {
     // Sorting goes only as far as `max_out` makes it, in stretches that grow fourfold.
@@ -186,9 +283,9 @@ class Engine {
       while (!best.empty() && !is_done()) {
         // A wave should not go far past the last box that is wanted.
         const size_t wanted = std::clamp(2 * (job_.max_out - kept_), nms_wave / 8, nms_wave);
-        const std::span<Key> wave = best.first(std::min(wanted, best.size()));
-        settle(wave);
-        best = best.subspan(wave.size());
+        const std::span<Key> next = best.first(std::min(wanted, best.size()));
+        settle(next);
+        best = best.subspan(next.size());
       }
     }
     return kept_;
@@ -197,60 +294,59 @@ class Engine {
  private:
   [[nodiscard]] bool is_done() const { return kept_ == job_.max_out; }
 
-  void settle(std::span<const Key> wave) {
-    const auto count = static_cast<int>(wave.size());
-    const int threads = task_.layout.buckets > 1 && count >= nms_wave / 4 ? task_.threads : 1;
-    constexpr int each = 256;
-    parallel_for(ceil_div(count, each), threads, [&](int64_t part) {
-      for (int64_t at = part * each; at < std::min<int64_t>(count, (part + 1) * each); ++at) {
-        Candidate<Real>& candidate = candidates_[at];
-        stands_[at] = image_.decode(wave[at], candidate);
-        cores_[at] = stands_[at] ? core_of(candidate.box, job_.iou_threshold) : Core::nowhere();
-      }
-    });
-    if (pool_.taken == 0) pool_.slabs = Slabs({cores_, wave.size()});
+  void settle(std::span<const Key> keys) {
+    const auto count = static_cast<int>(keys.size());
+    const int buckets = task_.layout.buckets;
+    wave_.read(keys, job_.iou_threshold);
     deal(count);
-    parallel_for(task_.layout.buckets, threads, [&](int64_t bucket) { settle_bucket(bucket); });
+    // Only long searches are worth carrying the wave to another core.
+    double meetings = 0;
+    for (int i = 0; i < buckets; ++i)
+      meetings += 1.0 * (starts_[i + 1] - starts_[i]) * buckets_[i].count();
+    const int threads = std::min(task_.threads, threads_for(meetings / 128));
+    parallel_for(buckets, threads, [&](int64_t number) {
+      buckets_[number].settle(wave_, {places_ + starts_[number], places_ + starts_[number + 1]},
+                              buckets == 1 ? threads : 1);
+    });
     for (int at = 0; at < count && !is_done(); ++at) {
-      if (stands_[at])
-        image_.write_kept(kept_++, wave[at], candidates_[at].box, image_.score_of(wave[at]));
+      if (!wave_.stands[at]) continue;
+      wave_.image.write_kept(kept_++, keys[at], wave_.candidates[at].box,
+                             wave_.image.score_of(keys[at]));
     }
   }
 
-  /// Chains the candidates of each bucket, the best first. A core that is nowhere meets no other.
+  /// Lists the candidates bucket by bucket. One whose core is nowhere meets no other, and is in
+  /// none.
   void deal(int count) {
-    std::fill_n(heads_, task_.layout.buckets, -1);
-    for (int at = count - 1; at >= 0; --at) {
-      if (cores_[at].left != cores_[at].left) continue;
+    const int buckets = task_.layout.buckets;
+    const auto is_somewhere = [&](int at) {
+      return wave_.stands[at] && !std::isnan(wave_.cores[at].left);
+    };
+    if (buckets == 1) {
+      int end = 0;
+      for (int16_t at = 0; at < count; ++at) places_[end] = at, end += is_somewhere(at);
+      starts_[0] = 0, starts_[1] = end;
+      return;
+    }
+    const auto bucket_of = [&](int at) {
       // Multiplying by the golden ratio spreads any run of evenly spaced groups.
       const uint64_t spread =
-          static_cast<uint64_t>(candidates_[at].group) * 0x9E3779B97F4A7C15 >> 32;
-      links_[at] =
-          std::exchange(heads_[spread * task_.layout.buckets >> 32], static_cast<int16_t>(at));
-    }
-  }
-
-  void settle_bucket(int64_t number) {
-    Bucket<Real>& bucket = buckets_[number];
-    for (int at = heads_[number]; at >= 0; at = links_[at]) {
-      if (bucket.suppresses(pool_, image_, candidates_[at], cores_[at])) {
-        stands_[at] = false;
-      } else {
-        bucket.keep(pool_, candidates_[at], cores_[at]);
-      }
-    }
+          static_cast<uint64_t>(wave_.candidates[at].group) * 0x9E3779B97F4A7C15 >> 32;
+      return is_somewhere(at) ? spread * buckets >> 32 : buckets;
+    };
+    std::fill_n(starts_, buckets + 1, 0);
+    for (int at = 0; at < count; ++at) ++starts_[bucket_of(at)];
+    std::partial_sum(starts_, starts_ + buckets + 1, starts_);
+    for (int at = count - 1; at >= 0; --at)
+      places_[--starts_[bucket_of(at)]] = static_cast<int16_t>(at);
   }
 
   Bucket<Real> buckets_[most_nms_buckets];
-  Core cores_[nms_wave];
-  bool stands_[nms_wave];
-  int16_t links_[nms_wave];
-  int16_t heads_[most_nms_buckets];
   const NmsTask& task_;
   const NmsJob& job_;
-  const NmsImage image_;
-  Candidate<Real>* candidates_;
-  BlockPool<Real> pool_;
+  Wave<Real> wave_;
+  int16_t places_[nms_wave];
+  int starts_[most_nms_buckets + 1];  ///< of each bucket's places
   int32_t kept_ = 0;
 };
 

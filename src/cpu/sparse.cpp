@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/kernels.hpp"
+#include "cpu/lookahead.hpp"
 #include "cpu/tiles.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -20,7 +21,7 @@ namespace {
 
 constexpr int most_rows = has_32_registers ? 8 : 4;
 constexpr int most_tile_features = 1024;
-constexpr int most_sums = 48 << 10;
+constexpr int most_sums = 32 << 10;
 constexpr int most_token_floats = 64 << 10;  // half of an L2
 constexpr int near_token_floats = 6 << 10;   // three quarters of an L1
 constexpr int most_weight_floats = 8 << 10;
@@ -33,7 +34,7 @@ constexpr int vectors_for(int rows) {
 /// The columns of K that are copied at once. A strip that fits the registers loads a token for
 /// every product or two, so it gains from the L1 wherever that holds enough of its columns.
 int stretch_for(const Layout& layout, int tokens) {
-  constexpr int least_kept = 16;
+  constexpr int least_kept = 24;
   const int near = near_token_floats / tokens;
   const double density = 1.0 * layout.steps * layout.strip / layout.features / layout.depth;
   const bool stays_near = layout.strip <= 2 && near * density >= least_kept;
@@ -81,14 +82,18 @@ class FeatureTask {
       for (int first = 0; first < tile_.features.count; first += group) {
         const Span features{first, std::min(group, tile_.features.count - first)};
         float* sums = sums_ + (stretch_ < layout_.depth ? first * pitch_ : 0);
-        (this->*multiply)(features, depth, sums);
-        if (depth + stretch_ >= layout_.depth) finish(program, sum_tile(features, sums));
+        const SumTile tile = sum_tile(features, sums);
+        const bool is_last = depth + stretch_ >= layout_.depth;
+        const bool looks_ahead = is_last && !product_.features_are_columns;
+        (this->*multiply)(features, depth, sums,
+                          looks_ahead ? Lookahead(program, tile.row, tile.column) : Lookahead());
+        if (is_last) finish(program, tile);
       }
     }
   }
 
  private:
-  using Multiply = void (FeatureTask::*)(Span, int64_t, float*);
+  using Multiply = void (FeatureTask::*)(Span, int64_t, float*, Lookahead);
 
   template <class Index, int Rows = most_rows>
   [[nodiscard]] Multiply choose() const {
@@ -121,14 +126,14 @@ class FeatureTask {
     for (float* to = tokens_; to < tokens_ + count * pitch_; to += pitch_, from += x.row_bytes) {
       // The hardware does not follow such long strides.
       for (int at = 0; at < tokens * size + 63; at += 64)
-        __builtin_prefetch(from + 8 * x.row_bytes + at);
+        __builtin_prefetch(from + 12 * x.row_bytes + at);
       hn::Store(hn::Zero(Floats()), Floats(), to + pitch_ - lanes);
       read_row(from, x.dtype, tokens, to);
     }
   }
 
   template <class Index, int Rows, int Vectors>
-  void multiply_strips(Span features, int64_t depth, float* sums) {
+  void multiply_strips(Span features, int64_t depth, float* sums, Lookahead lookahead) {
     constexpr int64_t pitch = int64_t{Vectors} * lanes;
     const int height = Rows < most_rows ? Rows : layout_.strip;
     // A batch's tokens stay in the L1 for all of a tall strip.
@@ -139,6 +144,7 @@ class FeatureTask {
     const int end = features.first + features.count;
     for (int strip = features.first / height; strip * height < end;
          ++strip, sums += height * pitch) {
+      lookahead.descend(height, pitch);
       int64_t next = depth == 0 ? offsets_[strip] : next_[strip];
       int left =
           count_before(columns + next, offsets_[strip + 1] - next, depth + stretch_, layout_);
@@ -170,6 +176,8 @@ class FeatureTask {
   const int64_t* offsets_;
 };
 
+static_assert(sizeof(FeatureTask) <= most_task_bytes);
+
 void multiply_sparse(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
   const Activations& x = product.x;
@@ -180,11 +188,21 @@ void multiply_sparse(const Product& product, const Program& program) {
   // Over a single stretch no sums wait, so there a tile may have any number of features.
   const int held =
       std::min(most_tile_features, most_sums / pitch) / feature_padding * feature_padding;
-  const Axis features{layout.features, std::max(layout.strip, 16),
-                      stretch < layout.depth ? held : round_up(layout.features, feature_padding)};
-  const double work = static_cast<double>(layout.steps * layout.strip + layout.features) *
-                      ceil_div(x.columns, lanes) * x.batch;
-  for_each_tile(x.batch, tokens, features, threads_for(work),
+  const int threads =
+      threads_for(static_cast<double>(layout.steps * layout.strip + layout.features) *
+                  ceil_div(x.columns, lanes) * x.batch);
+  // Cores that write neighbouring pieces of the result's rows take lines from each other. So they
+  // get whole rows, as long as that leaves each enough products to pay for its own copy of x.
+  constexpr int least_uses = 16;
+  const int64_t uses = layout.steps * layout.strip / layout.depth;
+  const bool by_rows =
+      !product.features_are_columns && x.batch < threads && 2 * layout.features > layout.depth;
+  const int64_t shares = by_rows ? std::clamp<int64_t>(uses / least_uses, 1, threads) : 1;
+  const int step = std::max(layout.strip, 16);
+  const int64_t share = round_up(ceil_div(layout.features, shares), step);
+  const Axis features{layout.features, step,
+                      stretch < layout.depth ? std::min<int64_t>(held, share) : share};
+  for_each_tile(x.batch, tokens, features, threads,
                 [&](const Tile& tile) { FeatureTask(product, tile, stretch).run(program); });
 }
 

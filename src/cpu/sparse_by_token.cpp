@@ -25,7 +25,7 @@ constexpr int most_rows = has_32_registers ? 12 : 6;
 constexpr int most_features = 1024;
 constexpr int most_strips = most_features / least_token_major_strip;
 constexpr int most_sums = 48 << 10;
-constexpr int most_weight_floats = 64 << 10;  // half of an L2
+constexpr int most_weight_floats = 48 << 10;  // an L2 holds these beside the sums
 
 /// Of K. The padding keeps a patch's rows out of each other's cache sets.
 constexpr int most_stretch = 4608 / most_rows;
@@ -189,6 +189,8 @@ class TokenTask {
   const int strips_;
   const int64_t* offsets_;
 };
+
+static_assert(sizeof(TokenTask) <= most_task_bytes);
 
 void multiply_by_token(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
