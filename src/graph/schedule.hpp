@@ -34,7 +34,7 @@ struct Home {
   ValueId root = none;     ///< itself, or what it is a view of
   int buffer = -1;         ///< in the workspace
   int output = -1;         ///< the caller's array that it is written to, if its strides allow
-  bool pads_rows = false;  ///< to whole pieces, which a product stores much faster
+  bool pads_rows = false;  ///< to whole pieces, which a product stores as vectors
 };
 
 struct Schedule {
