@@ -4,7 +4,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arrays.cpp costs.cpp files.cpp graph.cpp layouts.cpp module.cpp nms.cpp products.cpp stacks.cpp weights.cpp)
+                    arrays.cpp costs.cpp files.cpp graph.cpp layouts.cpp module.cpp nms.cpp products.cpp weights.cpp)
 target_link_libraries(_native PRIVATE sievelet_internals)
 set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/sievelet"

@@ -65,7 +65,6 @@ void bind_arrays(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_files(nb::module_& module);
-void bind_stacks(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_nms(nb::module_& module);
 void bind_costs(nb::module_& module);

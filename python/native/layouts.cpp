@@ -1,5 +1,7 @@
-// A weight taken apart into its bytes and a line of text, which is how a traced graph holds it.
+// Weights as a traced graph holds them: bytes, which several may share, and a line of text.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <limits>
 #include <sstream>
@@ -8,6 +10,7 @@
 #include "arrays.hpp"
 #include "core/checks.hpp"
 #include "core/workspace.hpp"
+#include "ops/packing/stack.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet::python {
@@ -81,6 +84,19 @@ auto bytes_of(nb::pointer_and_handle<Weight> weight) {
       device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value, device.index);
 }
 
+/// Returns the stack, and the framework's array that holds its buffer, if one does.
+nb::tuple stack(nb::handle framework, const std::vector<Weight>& weights) {
+  const Device device = weights.at(0).device();
+  nb::object buffer = nb::none();
+  const packing::Allocate allocate = [&](size_t bytes) {
+    const auto [array, view] = Call(framework).allocate(device, DType::uint8, {int64_t(bytes)});
+    buffer = array;
+    return view.data;
+  };
+  const Weight stacked = packing::stack(weights, device.is_cuda() ? allocate : nullptr);
+  return nb::make_tuple(stacked, buffer);
+}
+
 }  // namespace
 
 void bind_layouts(nb::module_& module) {
@@ -88,6 +104,9 @@ void bind_layouts(nb::module_& module) {
   module.def("read_layout", read_layout);
   module.def("weight_over", over);
   module.def("bytes_of", bytes_of);
+  module.def("stack_kind", packing::stack_kind);
+  module.def("stack", stack);
+  module.def("window", packing::window);
 }
 
 }  // namespace sievelet::python

@@ -38,7 +38,6 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_layouts(module);
   bind_files(module);
-  bind_stacks(module);
   bind_products(module);
   bind_nms(module);
   bind_costs(module);

@@ -214,6 +214,15 @@ def test_weights_in_one_buffer_are_the_weights_that_they_were(device, dtype, vec
     torch.testing.assert_close(got[:3], expected[:3], rtol=0, atol=0)
 
 
+def test_a_buffer_is_shared_by_weights_that_fill_their_tiles_differently(device):
+    even, uneven = torch.randn(2, 256, 512, device=device).half()
+    even.view(256, 4, 128)[..., 32:], uneven[:, 128:] = 0, 0
+    weights = [sv.pack(w, vector=32) for w in (uneven, even)]
+    x = torch.randn(1000, 512, device=device).half()
+    for shared, own in zip(share_buffer(weights), weights, strict=True):
+        torch.testing.assert_close(sv.linear(x, shared), sv.linear(x, own))
+
+
 @FORMATS
 def test_neighbours_that_read_one_input_become_one_product(device, dtype, vector):
     query, key, value, output = siblings(device, dtype, vector)[1]

@@ -59,7 +59,7 @@ def _is_ready(node: Node, known: dict[Node, Any]) -> bool:
 
 
 def _smooth(start: Node) -> tuple[Node, list[Call]] | None:
-    known = {start: _PROBE}
+    known: dict[Node, Any] = {start: _PROBE}
     waiting = dict(start.users)
     while len(known) < _MOST_NODES:
         node = next((each for each in waiting if _is_ready(each, known)), None)

@@ -79,12 +79,11 @@ def _is_product(node: Node) -> bool:
     return node.target is _operators.product
 
 
-def _takes_tokens_as_they_are(layer: Layer) -> bool:
-    """The others quantize as they transpose `x`, in the one pass that they need anyway."""
-    is_transposed = layer.call.feature_major or (
-        layer.is_on_gpu and layer.weight.prefers_feature_major
+def _quantizes_tokens(layer: Layer) -> bool:
+    """Whether the layer would quantize `x` along its last axis."""
+    return (
+        "int8" in layer.weight.dtype and layer.weight.shape[1] > 0 and not layer.call.feature_major
     )
-    return "int8" in layer.weight.dtype and layer.weight.shape[1] > 0 and not is_transposed
 
 
 def place(layers: list[Layer], generates: bool) -> None:
@@ -92,7 +91,7 @@ def place(layers: list[Layer], generates: bool) -> None:
     readers: dict[Node, list[Layer]] = defaultdict(list)
     for layer in layers:
         x = layer.call.x
-        if isinstance(x, tuple) or _takes_tokens_as_they_are(layer):
+        if isinstance(x, tuple) or _quantizes_tokens(layer):
             readers[_operators.values_of(x)].append(layer)
     for group in readers.values():
         x = group[0].call.x  # not the key, which may have been replaced since

@@ -1,16 +1,12 @@
-// Weights stacked in one buffer. Each is a window on the stack's rows, and so is a run of them,
-// which lets layers that read the same input become one product without a second copy of any
-// weight.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include "ops/packing/stack.hpp"
 
-#include "arrays.hpp"
+#include <algorithm>
+
 #include "device/gpu.hpp"
 #include "ops/packing/packing.hpp"
 #include "ops/weight.hpp"
 
-namespace sievelet::python {
+namespace sievelet::packing {
 namespace {
 
 using Packed = Weight::Packed;
@@ -76,49 +72,16 @@ Packed resized(Packed weight, int64_t rows) {
 
 Weight weight_of(const Packed& packed) { return Weight(std::make_shared<const Packed>(packed)); }
 
-/// `rows` of the stack, from `first` rows after the start of `weight`; the caller knows that they
-/// are there. With `gated`, the second half is the gate of the first.
-std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, bool gated) {
-  const Layout& given = weight.packed().layout;
-  const int64_t granule = granule_of(given);
-  if (!has_windows(weight.packed()) || first % granule != 0 ||
-      rows % (gated ? 2 * granule : granule) != 0 || (gated && !is_dense(given.format))) {
-    return std::nullopt;
-  }
-  Packed part = resized(weight.packed(), rows);
-  for (const auto& [start, bytes] : regions_by_row(given)) part.layout.*start += first * bytes;
-  if (!is_dense(given.format)) {
-    const Units units(given);
-    part.layout.offsets += first / units.rows * units.offsets * sizeof(uint32_t);
-    part.layout.band_starts += first / units.rows * sizeof(uint32_t);
-    part.layout.first_step += static_cast<uint32_t>(first / units.rows * given.longest);
-  }
-  part.has_gate = gated;
-  if (gated) part.rows /= 2;
-  return weight_of(part);
-}
-
-/// What weights must have in common to be stacked, or nothing for one that cannot be.
-std::optional<Weight> stack_kind(const Weight& weight) {
-  if (!has_windows(weight.packed())) return std::nullopt;
-  Packed kind = resized(weight.packed(), 0);
-  for (size_t Layout::*start : {&Layout::values, &Layout::indices, &Layout::offsets, &Layout::order,
-                                &Layout::band_steps, &Layout::band_starts, &Layout::scales,
-                                &Layout::zero_points, &Layout::sums, &Layout::bytes}) {
-    kind.layout.*start = 0;
-  }
-  kind.layout.first_step = kind.layout.fullest = 0;
-  return weight_of(kind);
-}
-
 class Stacker {
  public:
-  /// The weights are of one kind.
   explicit Stacker(const std::vector<Weight>& weights) : weights_(weights) {
     int64_t rows = 0;
     for (const Weight& weight : weights) rows += weight.packed().rows;
     stack_ = resized(weights.at(0).packed(), rows);
-    const Layout& layout = stack_.layout;
+    Layout& layout = stack_.layout;
+    for (const Weight& weight : weights) {
+      layout.fullest = std::max(layout.fullest, weight.packed().layout.fullest);
+    }
     for (const Region& region : regions_by_row(layout)) {
       join(region, layout.features, [](const Layout& part) { return Span{0, part.features}; });
     }
@@ -127,13 +90,12 @@ class Stacker {
     stack_.layout.bytes = image_.bytes.size();
   }
 
-  [[nodiscard]] int64_t bytes() const { return std::ssize(image_.bytes); }
-
-  /// Without a `buffer` the stack owns its own.
-  Weight upload(void* buffer) {
-    stack_.owned = buffer == nullptr ? Array(DType::uint8, {bytes()}, stack_.device) : Array();
-    if (buffer == nullptr) buffer = stack_.owned.data;
-    copy(buffer, image_.bytes.data(), bytes());
+  Weight upload(const Allocate& allocate) {
+    const size_t bytes = image_.bytes.size();
+    stack_.owned = allocate ? Array() : Array(DType::uint8, {int64_t(bytes)}, stack_.device);
+    void* buffer = allocate ? allocate(bytes) : stack_.owned.data;
+    check_buffer(buffer);
+    copy(buffer, image_.bytes.data(), bytes);
     stack_.data = static_cast<const uint8_t*>(buffer);
     return weight_of(stack_);
   }
@@ -192,21 +154,42 @@ class Stacker {
   packing::Image image_;
 };
 
-/// Returns the stack, and the framework's array that holds its buffer, if one does.
-nb::tuple stack(nb::handle framework, const std::vector<Weight>& weights) {
-  Stacker stacker(weights);
-  const Device device = weights[0].device();
-  if (!device.is_cuda()) return nb::make_tuple(stacker.upload(nullptr), nb::none());
-  const auto [array, view] = Call(framework).allocate(device, DType::uint8, {stacker.bytes()});
-  return nb::make_tuple(stacker.upload(view.data), array);
-}
-
 }  // namespace
 
-void bind_stacks(nb::module_& module) {
-  module.def("window", window);
-  module.def("stack_kind", stack_kind);
-  module.def("stack", stack);
+std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, bool gated) {
+  const Layout& given = weight.packed().layout;
+  const int64_t granule = granule_of(given);
+  if (!has_windows(weight.packed()) || first % granule != 0 ||
+      rows % (gated ? 2 * granule : granule) != 0 || (gated && !is_dense(given.format))) {
+    return std::nullopt;
+  }
+  Packed part = resized(weight.packed(), rows);
+  for (const auto& [start, bytes] : regions_by_row(given)) part.layout.*start += first * bytes;
+  if (!is_dense(given.format)) {
+    const Units units(given);
+    part.layout.offsets += first / units.rows * units.offsets * sizeof(uint32_t);
+    part.layout.band_starts += first / units.rows * sizeof(uint32_t);
+    part.layout.first_step += static_cast<uint32_t>(first / units.rows * given.longest);
+  }
+  part.has_gate = gated;
+  if (gated) part.rows /= 2;
+  return weight_of(part);
 }
 
-}  // namespace sievelet::python
+std::optional<Weight> stack_kind(const Weight& weight) {
+  if (!has_windows(weight.packed())) return std::nullopt;
+  Packed kind = resized(weight.packed(), 0);
+  for (size_t Layout::*start : {&Layout::values, &Layout::indices, &Layout::offsets, &Layout::order,
+                                &Layout::band_steps, &Layout::band_starts, &Layout::scales,
+                                &Layout::zero_points, &Layout::sums, &Layout::bytes}) {
+    kind.layout.*start = 0;
+  }
+  kind.layout.first_step = kind.layout.fullest = 0;
+  return weight_of(kind);
+}
+
+Weight stack(const std::vector<Weight>& weights, const Allocate& allocate) {
+  return Stacker(weights).upload(allocate);
+}
+
+}  // namespace sievelet::packing
