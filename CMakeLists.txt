@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
+include(cmake/Missing.cmake)
+sievelet_check_for_compiler()
 project(sievelet VERSION 0.1.0 LANGUAGES CXX)
 
 option(SIEVELET_CUDA "Build the GPU back end if nvcc is found" ON)

@@ -1,7 +1,13 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  sievelet_missing("Python 3.10 or later, with its headers" python3-dev)
+endif()
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
+find_package(nanobind CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "sievelet needs nanobind:\n  ${Python_EXECUTABLE} -m pip install nanobind")
+endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     arrays.cpp costs.cpp files.cpp graph.cpp layouts.cpp module.cpp nms.cpp products.cpp weights.cpp)

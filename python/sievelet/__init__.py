@@ -3,7 +3,11 @@
 import importlib
 from types import ModuleType
 
-from . import _native
+from . import _missing
+
+with _missing.remedies():
+    from . import _native
+
 from ._detect import Detections, detect
 from ._epilogue import Epilogue
 from ._explain import explain
@@ -50,5 +54,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     if name == "torch":
-        return importlib.import_module(".torch", __name__)
+        with _missing.remedies():
+            return importlib.import_module(".torch", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

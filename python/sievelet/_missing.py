@@ -1,0 +1,21 @@
+"""Failed imports, with the command that installs what they lack."""
+
+import contextlib
+from collections.abc import Iterator
+
+_REMEDIES = {
+    "libhwy.so": "on Debian or Ubuntu: sudo apt-get install libhwy-dev",
+    "libgomp.so": "on Debian or Ubuntu: sudo apt-get install libgomp1",
+    "No module named 'torch'": "to install it: pip install 'sievelet[torch]'",
+}
+
+
+@contextlib.contextmanager
+def remedies() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        for sign, remedy in _REMEDIES.items():
+            if str(error).startswith(sign):
+                raise type(error)(f"{error}; {remedy}", name=error.name) from None
+        raise

@@ -1,0 +1,77 @@
+"""What is missing, to build or to import, is named with the command that installs it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")
+
+
+def failure(*command, **variables):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    assert result.returncode != 0
+    return result.stderr
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    """One folder for all, so that the compiler is examined once."""
+    return tmp_path_factory.mktemp("build")
+
+
+@needs_cmake
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("OpenMP", "libomp-dev"),
+        ("hwy", "libhwy-dev"),
+        ("nlohmann_json", "nlohmann-json3-dev"),
+        ("CLI11", "libcli11-dev"),
+        ("Python", "python3-dev"),
+    ],
+)
+def test_a_package_that_the_build_lacks(build, name, package):
+    options = ["-UCMAKE_DISABLE_FIND_*", f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON"]
+    options += ["-DSIEVELET_CUDA=OFF", "-DSIEVELET_PYTHON=ON"]
+    # Git then refuses to download, as it would fail to without a network.
+    message = failure("cmake", "-S", ROOT, "-B", build, *options, GIT_ALLOW_PROTOCOL="file")
+    assert f"sudo apt-get install {package}" in message
+
+
+@needs_cmake
+def test_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    nowhere = "-DCMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH=OFF"
+    assert "sudo apt-get install g++" in failure("cmake", "-S", ROOT, "-B", tmp_path, nowhere)
+
+
+@pytest.mark.parametrize(
+    ("module", "error", "remedy"),
+    [
+        (
+            "sievelet._native",
+            "libhwy.so.1: cannot open shared object",
+            "apt-get install libhwy-dev",
+        ),
+        ("sievelet._native", "libgomp.so.1: cannot open shared object", "apt-get install libgomp1"),
+        ("torch", "No module named 'torch'", "pip install 'sievelet[torch]'"),
+    ],
+)
+def test_a_library_that_an_import_lacks(module, error, remedy):
+    script = f"""
+import sys
+class Absent:
+    def find_spec(self, name, *rest):
+        if name == {module!r}:
+            raise ImportError({error!r})
+sys.meta_path.insert(0, Absent())
+import sievelet
+sievelet.torch
+"""
+    assert remedy in failure(sys.executable, "-c", script).splitlines()[-1]
