@@ -42,11 +42,17 @@ if(SIEVELET_HAS_CUDA)
                               COMPILE_OPTIONS "${for_sm80};${for_sm80_on_hopper}")
   set_source_files_properties(${common_kernels} PROPERTIES
                               COMPILE_OPTIONS "${for_sm80};${for_hopper}")
+  set(cuda_host_sources cuda/backend.cpp cuda/common/tile_map.cpp device/gpu_cuda.cpp)
   target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
-                 cuda/backend.cpp cuda/common/tile_map.cpp device/gpu_cuda.cpp)
+                 ${cuda_host_sources})
   target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
   set_target_properties(sievelet PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
-  target_link_libraries(sievelet PRIVATE CUDA::cudart_static)
+  # No other source sees CUDA's headers, so a compiler cache serves builds with and without it.
+  target_link_libraries(sievelet PRIVATE $<TARGET_FILE:CUDA::cudart_static> ${CMAKE_DL_LIBS} pthread rt)
+  target_include_directories(sievelet SYSTEM PRIVATE
+                             "$<$<COMPILE_LANGUAGE:CUDA>:${CUDAToolkit_INCLUDE_DIRS}>")
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE cuda_headers)
+  set_source_files_properties(${cuda_host_sources} PROPERTIES COMPILE_OPTIONS "${cuda_headers}")
 else()
   target_sources(sievelet PRIVATE cuda/absent.cpp device/gpu_absent.cpp)
 endif()
