@@ -14,32 +14,32 @@ import sievelet as sv
 from .report import Table
 
 GPU_SUITES = ["int8", "sparse", "nms"]
-OTHER_SUITES = ["clasp", "convert", "graph", "models", "transformers", "plans", "cpu"]
+OTHER_SUITES = ["clasp", "convert", "graph", "models", "transformers", "plans"]
+CPU_SUITES = ["cpu", "scaling"]  # which need no GPU
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", help=f"of {GPU_SUITES + OTHER_SUITES}; by default the first three"
-    )
+    known = GPU_SUITES + OTHER_SUITES + CPU_SUITES
+    parser.add_argument("suites", nargs="*", help=f"of {known}; by default the first three")
     parser.add_argument("--json", type=Path, help="write the JSON here in place of printing it")
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="the real inputs")
     parser.add_argument("--cutlass", type=Path, help="the library built from bench/cutlass")
     parser.add_argument("--quick", action="store_true", help="leave out peers that must compile")
     options = parser.parse_args()
     suites = options.suites or GPU_SUITES
-    if unknown := set(suites) - {*GPU_SUITES, *OTHER_SUITES}:
+    if unknown := set(suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
-    device = "cpu" if suites == ["cpu"] else "cuda:0"
+    device = "cpu" if set(suites) <= set(CPU_SUITES) else "cuda:0"
     if device not in sv.devices():
-        parser.error("there is no GPU; `python -m bench cpu` needs none")
+        parser.error(f"there is no GPU; only {CPU_SUITES} need none")
 
     torch.manual_seed(0)
     machine = f"{sv.devices()[device]}; torch {torch.__version__}"
     print(machine)
     tables: list[Table] = []
     for suite in suites:
-        with contextlib.nullcontext() if suite == "cpu" else torch.device("cuda"):
+        with contextlib.nullcontext() if suite in CPU_SUITES else torch.device("cuda"):
             for table in importlib.import_module(f"bench.{suite}").run(options):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append(table)
