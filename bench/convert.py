@@ -36,7 +36,7 @@ def compare(table: Table, features: int, depth: int, axes: tuple[int, ...], name
     peer = (nn.Linear(depth, features) if len(axes) == 1 else nn.Conv2d(depth, features, 1)).half()
     tokens = x.numel() // depth
     ours, (row,) = sv.torch.convert(
-        copy.deepcopy(peer), min_speedup=0, tokens=tokens, **FORMATS[name]
+        copy.deepcopy(peer), min_speedup=0, tokens=tokens, compiled=False, **FORMATS[name]
     )
     peer.weight.copy_(ours.float_weight())
     check(ours(x), peer(x), 0.03)

@@ -109,6 +109,14 @@ def test_layers_predicted_slower_are_left(device):
     assert report[1].reason == "predicted slower at 1024 tokens"
 
 
+def test_eager_layers_each_pay_for_their_input(device):
+    x = torch.randn(512, 128, device=device)
+    compiled, eager = (
+        convert(Branches().to(device), calibration=[x], compiled=flag)[1] for flag in (True, False)
+    )
+    assert eager["a"].speedup < compiled["a"].speedup
+
+
 @pytest.mark.parametrize(("dtype", "vector"), [("int8", 0), ("int8", 32), ("float16", 64)])
 def test_predictions_are_the_planners_for_the_packed_weight(device, dtype, vector):
     weight = torch.randn(512, 1024, device=device).half()

@@ -33,13 +33,15 @@ def convert(
     allocation: Literal["uniform", "sensitivity"] = "uniform",
     min_speedup: float = 1.0,
     tokens: int | None = None,
+    compiled: bool = True,
     progress: bool = True,
 ) -> tuple[Any, Report]:
     """Replaces the model's linear layers and 1×1 convolutions by packed ones, in place.
 
     Returns the model, and a report with a row for each layer. `calibration` holds model inputs, and
-    `skip` name globs. A layer is left to PyTorch if, on its device and for calls of `tokens` rows,
-    its predicted speed-up is below `min_speedup`. If anything fails, the model is as it was.
+    `skip` name globs. A layer is left to PyTorch if its predicted speed-up is below `min_speedup`:
+    on its device, for calls of `tokens` rows, in a model that is to be `compiled` or not. If
+    anything fails, the model is as it was.
     """
     check_model(model)
     options = checked_options(
@@ -55,6 +57,7 @@ def convert(
         smoothing=smoothing,
         min_speedup=min_speedup,
         tokens=tokens,
+        compiled=compiled,
         progress=progress,
     )
     batches = [] if calibration is None else batches_of(calibration)

@@ -6,13 +6,13 @@ from .. import _native
 from .._arguments import dtype_name
 
 #: What one more kernel adds to a stream or a CUDA graph.
-_LAUNCH_MICROSECONDS = 2.0
+_LAUNCH_MICROSECONDS = 1.2
 _CPU_BYTES_PER_MICROSECOND = 15_000.0  # of one core, as the planner's times are
 
-# The planner times every CPU product at its int8 rate. These are the times of the others against
-# that, on an AVX2 machine, where int8 gains least.
-_TORCH_ON_CPU = 1.5
-_FLOAT_STRIPS_ON_CPU = 2.2
+# The planner times every CPU product at its dense int8 rate. These are the times of the others
+# against that, on an AVX2 machine, where int8 gains least.
+_TORCH_ON_CPU = 1.9
+_STRIPS_ON_CPU = 1.8
 
 
 def _index(device: torch.device) -> int:
@@ -23,6 +23,15 @@ def _pass_microseconds(device: torch.device, moved_bytes: int) -> float:
     if device.type != "cuda":
         return moved_bytes / _CPU_BYTES_PER_MICROSECOND
     return _LAUNCH_MICROSECONDS + moved_bytes / _native.gpu_bytes_per_microsecond(device.index)
+
+
+def _gpu_passes(dtype: str, is_sparse: bool, feature_major: bool) -> int:
+    """What bringing x into the kernel's form costs, in plain passes over it."""
+    if dtype != "int8":
+        return 0 if feature_major else 1
+    if feature_major:
+        return 8  # the scales of tokens that are not contiguous are slow to find
+    return 3 if is_sparse else 1  # transposing bytes is slower than copying them
 
 
 def torch_microseconds(
@@ -44,6 +53,7 @@ def microseconds(
     *,
     feature_major: bool = False,
     readers: int = 1,
+    compiled: bool = True,
 ) -> float:
     """The converted layer, with its share of the passes over an input that has `readers`."""
     vector = vector if vector and sparsity > 0 else 0
@@ -51,11 +61,11 @@ def microseconds(
     time = _native.product_microseconds(
         _index(device), dtype, features, depth, tokens, vector, density
     )
-    if device.type != "cuda" and dtype != "int8":
-        time *= _FLOAT_STRIPS_ON_CPU
-    if dtype == "int8":
-        # Tokens that are not contiguous take one pass to find their scales, and one to apply them.
-        passes = 2 if feature_major else 1
-        return time + passes * _pass_microseconds(device, 3 * tokens * depth) / readers
-    transposes = device.type == "cuda" and not feature_major
-    return time + transposes * _pass_microseconds(device, 4 * tokens * depth) / readers
+    if device.type != "cuda":
+        time *= _STRIPS_ON_CPU if vector else 1
+        passes = (1 + feature_major) * (dtype == "int8")
+    else:
+        # The compiler takes one pass into the kernel that makes the input.
+        passes = max(0, _gpu_passes(dtype, bool(vector), feature_major) - compiled)
+    moved_bytes = tokens * depth * (3 if dtype == "int8" else 4)
+    return time + passes * _pass_microseconds(device, moved_bytes) / readers

@@ -55,6 +55,7 @@ class Options:
     strength: float | None
     min_speedup: float
     tokens: int | None
+    compiled: bool
     progress: bool
 
 
@@ -72,6 +73,7 @@ def checked_options(
     smoothing: Any,
     min_speedup: Any,
     tokens: Any,
+    compiled: Any,
     progress: Any,
 ) -> Options:
     weights = weights_of(weights)
@@ -113,5 +115,6 @@ def checked_options(
         strength=strength,
         min_speedup=float(min_speedup),
         tokens=None if tokens is None else int(tokens),
+        compiled=bool(compiled),
         progress=bool(progress),
     )

@@ -100,7 +100,8 @@ class Planner:
             plan.vector,
             sparsity,
             feature_major=layer.is_convolution,
-            readers=len(plan.source.layers),
+            readers=len(plan.source.layers) if self.options.compiled else 1,
+            compiled=self.options.compiled,
         )
 
     def allocate(
