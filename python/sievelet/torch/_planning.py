@@ -52,7 +52,7 @@ class Planner:
         for layer, plan in self.plans.items():
             if (function := flow.weight_readers.get(layer, "linear")) != "linear":
                 layer.reason = f"the model reads its weight directly, with {function}"
-            elif not layer.matrix.isfinite().all():
+            elif not torch.stack(layer.matrix.aminmax()).isfinite().all():
                 layer.reason = "its weight holds a NaN or an infinity"
             elif sparsity := sparsity_of(options.sparsities, layer.names):
                 plan.sparsity, plan.vector, plan.prunes = sparsity, options.pattern.vector, True
@@ -63,7 +63,8 @@ class Planner:
         return (layer for layer, plan in self.plans.items() if plan.prunes and not layer.reason)
 
     def _detect_pattern(self, matrix: Tensor, plan: Plan) -> None:
-        nonzeros = int(matrix.count_nonzero())
+        # count_nonzero would take eight bytes of a GPU's memory for each entry.
+        nonzeros = int(torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32).double().sum())
         if not 0 < nonzeros <= (1 - _LEAST_ZEROS) * matrix.numel():
             return
         kept = (matrix != 0).to(device="cpu", dtype=torch.float16)
