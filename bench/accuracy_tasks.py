@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
-import transformers
 from sievelet._progress import progress
 
 Scores = dict[str, Any]

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama
 
 import sievelet as sv
-import transformers
 
 from .report import Table
 from .timing import device_us

@@ -5,11 +5,11 @@ import unittest
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch._dynamo.utils import counters
 
 import sievelet as sv
-import transformers
 from compiling import Fused, awkward_tokens, quantized_after_a_kernel
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
