@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import gc
 import multiprocessing
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -147,7 +148,8 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
     with workers(cases) as pool:
         started = [worker.submit(prepare, case) for worker, case in zip(pool, cases, strict=True)]
         notes = [each.result() for each in started]
-        times = [worker.submit(measure).result() for worker in pool]
+        rounds = [[worker.submit(measure).result() for worker in pool] for _ in range(5)]
+    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
     table = Table("Transformers with random weights, in CUDA graphs")
     for index, (work, case) in enumerate(WORK.items(), len(peers)):
         peer = times[peers.index(Case(case.model, case.tokens))]
