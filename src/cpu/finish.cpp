@@ -31,6 +31,8 @@ template <class Float>
 struct Rows {
   Float* first = nullptr;
   int64_t stride = 0;
+
+  Float* operator[](int row) const { return first + row * stride; }
 };
 
 /// The head of some rows, and the ReLU and the addition that most often follow it.
@@ -48,20 +50,25 @@ struct Opening {
 
 template <Start start, bool rectifies, bool adds>
 void open(const Opening& opening) {
-  const auto [rows, columns, row_scales, row_biases, scales, biases, sums, addends, to] = opening;
-  for (int row = 0; row < rows; ++row) {
-    const float row_scale = row_scales[row];
-    const float row_bias = row_biases[row];
+  const int columns = opening.columns;
+  const float* scales = opening.scales;
+  const float* biases = opening.biases;
+  for (int row = 0; row < opening.rows; ++row) {
+    const float row_scale = opening.row_scales[row];
+    const float row_bias = opening.row_biases[row];
+    const float* sums = opening.sums[row];
+    const float* addends = opening.addends[row];
+    float* to = opening.to[row];
 #pragma omp simd
     for (int i = 0; i < columns; ++i) {
-      float value = sums.first[row * sums.stride + i];
+      float value = sums[i];
       if constexpr (start == Start::biased) value = value + biases[i] + row_bias;
       if constexpr (start == Start::scaled) {
         value = scaled(value, row_scale, scales[i], biases[i]) + row_bias;
       }
       if constexpr (rectifies) value = larger(value, 0);
-      if constexpr (adds) value += addends.first[row * addends.stride + i];
-      to.first[row * to.stride + i] = value;
+      if constexpr (adds) value += addends[i];
+      to[i] = value;
     }
   }
 }
