@@ -265,6 +265,15 @@ def test_sparse_layers_hand_over_feature_major(device):
     assert "clone" not in fused.operators
 
 
+@pytest.mark.parametrize("tokens", [16, 1100])
+def test_a_large_sparse_result_is_quantized_apart_on_a_gpu(device, tokens):
+    floats = torch.randn(2048, 128, device=device) / 8
+    w = sv.pack(sv.quantize(floats * sv.prune(floats, 0.75, vector=32), axis=0))
+    fused = Fused(lambda x: sv.dequantize(sv.quantize(sv.linear(x, w).relu(), 0.05)))
+    fused.check(torch.randn(tokens, 128, device=device).half(), tolerance=0.051)
+    assert ("fused: relu, quantize" in fused.notes) == (device == "cpu" or tokens == 16)
+
+
 def test_quantizing_for_inductor_is_exact(device):
     fused = Fused(quantized_after_a_kernel(device), generates_quantizing=True)
     fused.check(awkward_tokens(device), tolerance=0)
