@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama
 
 import sievelet as sv
+from sievelet.torch._walk import find_layers
 
 from .report import Table
 from .timing import device_us
@@ -96,8 +97,7 @@ def _convert(model: Any, case: Case) -> float:
     options: dict[str, Any] = {"min_speedup": 0, "progress": False, **(case.conversion or {})}
     if options.get("activations") == "static":
         options["calibration"] = [model.inputs(case.tokens)]
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-    floats: int = sum(tensor.nbytes for layer in layers for tensor in layer.parameters())
+    floats = sum(p.nbytes for layer in find_layers(model).values() for p in layer.parameters())
     others = _allocated() - floats
     sv.torch.convert(model, **options)
     return (_allocated() - others) / floats
