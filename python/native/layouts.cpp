@@ -22,12 +22,13 @@ template <class Visit>
 void visit_fields(Weight::Packed& packed, Visit visit) {
   auto& [layout, device, data, owned, dtype, rows, vector, density, has_gate] = packed;
   auto& [format, stored, features, depth, strip, has_zero_points, steps, longest, first_step,
-         band_group, fullest, values, indices, offsets, order, band_steps, band_starts, scales,
+         band_group, run, fullest, values, indices, offsets, order, band_steps, band_starts, scales,
          zero_points, sums, bytes] = layout;
-  [&](auto&... fields) { (visit(fields), ...); }(
-      rows, depth, dtype, vector, density, has_gate, device.kind, device.index, format, stored,
-      features, strip, has_zero_points, steps, longest, first_step, band_group, fullest, values,
-      indices, offsets, order, band_steps, band_starts, scales, zero_points, sums, bytes);
+  [&](auto&... fields) {
+    (visit(fields), ...);
+  }(rows, depth, dtype, vector, density, has_gate, device.kind, device.index, format, stored,
+    features, strip, has_zero_points, steps, longest, first_step, band_group, run, fullest, values,
+    indices, offsets, order, band_steps, band_starts, scales, zero_points, sums, bytes);
 }
 
 /// How a field is written down.

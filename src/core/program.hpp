@@ -133,10 +133,9 @@ struct Program {
   bool fetches_early = false;  ///< `sources[0]` is worth asking for before the sums are ready
   Shortcut shortcut;
   Head heads[2];
-  Instruction instructions[max_instructions + 1];  ///< kernels read one ahead
-  Source sources[max_sources];
   Carry carries[max_carries];
-
+  Source sources[max_sources];                     ///< a shortcut reads nothing past the first
+  Instruction instructions[max_instructions + 1];  ///< kernels read one ahead
   [[nodiscard]] SIEVELET_INLINE int64_t offset(const Source& source, int32_t row,
                                                int32_t column) const {
     int64_t total = uint32_t(row) * source.row_stride + uint32_t(column) * source.column_stride;

@@ -88,6 +88,7 @@ struct Layout {
   int64_t longest = 0;      ///< the most steps in one strip or band
   uint32_t first_step = 0;  ///< of a weight that is some rows of another
   int band_group = 1;
+  int run = 0;      ///< the steps of every band in every tile of K, if they are all alike
   int fullest = 0;  ///< the most steps that one group of bands takes in one tile of K
 
   // Where the arrays start. Not every format has each.

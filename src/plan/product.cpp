@@ -27,6 +27,9 @@ constexpr double finish_clocks = 900;
 
 thread_local int forced_candidate = -1;
 
+/// Two bounds that are close hold each other up.
+double slower_of(double a, double b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
+
 class Planner {
  public:
   /// Candidates are listed in `all`, if there is one.
@@ -115,11 +118,10 @@ class Planner {
     }
   }
 
-  void add(Plan plan, double clocks) {
+  /// `besides` is time in which memory is idle.
+  void add(Plan plan, double clocks, double besides = 0) {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
-    const auto fourth = [](double x) { return x * x * x * x; };
-    // Two bounds that are close hold each other up.
-    clocks = launch_clocks + std::sqrt(std::sqrt(fourth(clocks) + fourth(memory_clocks_)));
+    clocks = launch_clocks + besides + slower_of(clocks, memory_clocks_);
     if (plan.cluster > 1 && !is_dense(layout_.format))
       clocks += 600.0 * plan.cluster + 15 * plan.tile_tokens;
     if (plan.splits > 1) {
@@ -164,14 +166,14 @@ class Planner {
       plan.shared_bytes = blocks::persistent_bytes +
                           blocks::persistent_term_stages * blocks::terms_bytes + barrier_bytes;
       // With every processor loading at once, the L2 gives each less than it could take.
-      const double feed = std::min(60.0, 4000.0 / static_cast<double>(plan.blocks));
+      const double feed = std::min(60.0, 4400.0 / static_cast<double>(plan.blocks));
       const double loaded = 128 + tokens / (cluster == 1 ? 1.0 : 2.0);
       const double products = layout_.depth_tiles() * depth_tile *
                               std::max(tokens * 128 / wgmma_int8_rate, loaded / feed);
-      const double finishing = (tokens == 128 ? 7 : 14) * finish_clocks;
+      const double finishing = (tokens == 128 ? 9 : 11) * finish_clocks;
       const double turn =
           tokens == 128 ? std::max(products, (products + finishing) / 2) : products + finishing;
-      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200);
+      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200, 1500);
     }
   }
 
@@ -223,17 +225,22 @@ class Planner {
     plan.pace = static_cast<int>(1.0 * plan.feature_tiles * cluster * plan.tile_features *
                                  depth_tile / device_.bytes_per_clock);
 
-    const auto sharing = static_cast<double>(ceil_div(plan.blocks, cluster_slots(cluster, 1)));
-    const double step = std::max({rows * plan.tile_features * depth_tile / wgmma_int8_rate,
-                                  stage_bytes / feed_bytes_per_clock, 170 / sharing});
-    // Blocks that follow one another, or that have few stages, leave gaps in the feed.
-    const double gaps = sharing > (plan.stages > 3 ? 2 : 1) ? 1.35 : 1;
+    // The rates are fitted to `python -m bench plans`, and to as many other shapes.
+    const auto blocks = static_cast<double>(plan.blocks);
+    const double sharing = std::ceil(blocks / slots);
+    const double step =
+        std::max({sharing * rows * plan.tile_features * (depth_tile / wgmma_int8_rate),
+                  sharing * stage_bytes * (1 / 75.0), 150.0});
+    const double gaps = sharing > 2 ? 1.3 : 1;  // between blocks that follow one another
+    const double products =
+        depth_tiles * slower_of(gaps * step, blocks * stage_bytes * (1 / 5200.0));
     const int chunks = ceil_div(plan.tile_features / 32, cluster);
     const double exchange =
-        cluster == 1 ? 0 : 2000.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 4.0;
-    add(plan, gaps * sharing * depth_tiles * step +
-                  std::ceil(sharing / 2) * (chunks * finish_clocks + exchange) +
-                  (rows * plan.tile_features > 8192 ? 2000 : 0));
+        cluster == 1 ? 0 : 300.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 4.0;
+    // The next kernel gets its early start only where this one leaves it room.
+    const double crowding = std::clamp(2 * (blocks / slots - 1), 0.0, 1.0);
+    add(plan, products + std::ceil(sharing / 2) * (2 * chunks * finish_clocks + exchange),
+        1800 * crowding - 500);
   }
 
   void plan_dense_sm80() {
@@ -284,17 +291,18 @@ class Planner {
         return bands::stage_bytes(boxes * plan.stage_depth, plan.stage_steps, row_bytes);
       };
       const auto stages = [&] { return stages_beside(least_staging_bytes, stage_bytes()); };
-      // Few steps do not pay for a stage's barriers, so a stage takes two tiles of K if it can.
       const int usual = static_cast<int>(
           std::ceil(bands::per_block * mean_steps(bands::features) / layout_.depth_tiles()));
+      // Few steps do not pay for a stage's barriers, so a stage takes two tiles of K if it can.
       plan.stage_depth = 2;
-      plan.stage_steps = plan.stage_depth * std::max({layout_.fullest, usual, 1});
-      if (plan.stage_depth == 2 && stages() < 3) plan.stage_depth = 1, plan.stage_steps /= 2;
+      plan.stage_steps = 2 * std::max({layout_.fullest, usual, 1});
+      if (stages() < 3) plan.stage_depth = 1, plan.stage_steps /= 2;
       // Steps that do not fit take further stages. Rare ones may, rather than cost us a stage.
       while (stages() < 3 && plan.stage_steps > usual * 5 / 4) --plan.stage_steps;
       while (stages() < 2) plan.stage_steps = ceil_div(plan.stage_steps, 2);
       size_memory(plan, stage_bytes());
-      add_bands(plan, 0, 0.5 + width / 48.0);
+      // Bytes are rearranged on their way to the tensor cores, and their sums scaled.
+      element_ == 1 ? add_bands(plan, 110, 6) : add_bands(plan, 40, 1 + width / 48.0);
     }
   }
 

@@ -99,21 +99,23 @@ def test_a_gate(device, rng, vector, tokens, features, weight_type):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("vector", "dtype"), [(16, "bfloat16"), (32, "int8"), (64, "float16"), (128, "bfloat16")]
+    ("vector", "dtype"),
+    [(16, "bfloat16"), (32, "int8"), (32, "uint8"), (64, "float16"), (128, "bfloat16")],
 )
 @pytest.mark.parametrize("transpose_out", [False, True])
 def test_a_residual_behind_a_sparse_product(device, rng, vector, dtype, transpose_out):
     features, depth, tokens = 296, 520, 272
     weight = rng.normal(size=(features, depth)) * strip_mask(rng, (features, depth), vector, 0.3)
     weight, x = (
-        on(device, values / 4, "float16" if dtype == "int8" else dtype)
+        on(device, values / 4, "float16" if "int" in dtype else dtype)
         for values in (weight, rng.normal(size=(2, depth, tokens)))
     )
-    if dtype == "int8":
-        weight, x = sv.quantize(weight, axis=0), sv.quantize(x, axis=(0, 2))
+    if "int" in dtype:
+        weight = sv.quantize(weight, axis=0)
+        x = sv.quantize(x, axis=(0, 2), dtype=dtype, symmetric=dtype == "int8")
     w = sv.pack(weight, vector=vector)
     bias = on(device, rng.normal(size=features), "bfloat16")
-    real_w, real_x = (reference.real(v) if dtype == "int8" else host(v) for v in (weight, x))
+    real_w, real_x = (reference.real(v) if "int" in dtype else host(v) for v in (weight, x))
     expected = np.maximum(real_w @ real_x + host(bias)[:, None], 0)
     expected = expected.mT if transpose_out else expected
     residual = on(device, rng.normal(size=expected.shape), "float16")

@@ -6,6 +6,7 @@
 // after the last product may wait for it.
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mailbox.cuh"
+#include "cuda/common/program_argument.cuh"
 #include "cuda/common/tile_map.hpp"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
@@ -271,8 +272,8 @@ template <int Blocks>
 __global__ void __launch_bounds__(2 * 128 + loading_threads, 2)
     dense_cluster_kernel(const __grid_constant__ CUtensorMap x,
                          const __grid_constant__ Product product,
-                         const __grid_constant__ Program program) {
-  const Block block{product, program};
+                         const __grid_constant__ ProgramArgument<(Blocks > 0)> program) {
+  const Block block{product, *program};
   if (threadIdx.x == 0) {
     block.pipeline.initialize(2, block.consumers / 32);
     block.started().initialize(1);
@@ -298,10 +299,13 @@ void dense_cluster(const Context& context, const Product& product, const Program
                           plan.shared_bytes, plan.cluster};
   const CUtensorMap x = tile_map(product.x, plan.tile_tokens);
   if (!program.shortcut.applies) {
-    return launch<dense_cluster_kernel<0>>(context, geometry, x, product, program);
+    return launch<dense_cluster_kernel<0>>(context, geometry, x, product,
+                                           ProgramArgument<false>(program));
   }
-  if (program.gated) return launch<dense_cluster_kernel<2>>(context, geometry, x, product, program);
-  launch<dense_cluster_kernel<1>>(context, geometry, x, product, program);
+  const ProgramArgument<true> shortcut(program);
+  if (program.gated)
+    return launch<dense_cluster_kernel<2>>(context, geometry, x, product, shortcut);
+  launch<dense_cluster_kernel<1>>(context, geometry, x, product, shortcut);
 }
 
 }  // namespace sievelet::cuda

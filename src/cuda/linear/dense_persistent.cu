@@ -7,6 +7,7 @@
 // their tokens for both.
 #include "cuda/common/hopper.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/common/program_argument.cuh"
 #include "cuda/common/tile_map.hpp"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
@@ -51,21 +52,57 @@ struct Block {
     return tile;
   }
 
+  /// Rows of a residual to ask the L2 for with each stage. None where the warpgroups take turns,
+  /// which hides its loads, or where so many requests would hold up the copy engine.
+  [[nodiscard]] SIEVELET_DEVICE int residual_rows() const {
+    constexpr int most = 12;
+    const int stages = product.layout.depth_tiles() - 2;
+    return takes_turns() || stages * most < 2 * tile_size ? 0 : ceil_div(2 * tile_size, stages);
+  }
+
   [[nodiscard]] SIEVELET_DEVICE TileTerms& tile_terms() const {
     return *reinterpret_cast<TileTerms*>(shared_memory() + terms.stage());
   }
 };
 
+/// Asks the L2 for a tile's residual, a few rows with each stage. Asked for at once, by every block
+/// at the same moment, it would hold up the stages.
+class ResidualPrefetch {
+ public:
+  SIEVELET_DEVICE ResidualPrefetch(const Program& program, const DenseTile& tile)
+      : pitch_(int(program.sources[0].row_stride) * 2),
+        bytes_(min(tile.columns, program.columns - tile.column) * 2),
+        rows_left_(program.shortcut.adds_residual && bytes_ > 0 ? tile.rows(program) : 0),
+        row_(static_cast<const char*>(program.sources[0].data) + int64_t{tile.token} * pitch_ +
+             int64_t{tile.column} * 2) {}
+
+  SIEVELET_DEVICE void ask_for(int rows) {
+#pragma unroll 1
+    for (rows = min(rows, rows_left_); rows > 0; --rows, --rows_left_, row_ += pitch_) {
+      prefetch_range(row_, bytes_);
+    }
+  }
+
+ private:
+  int pitch_;
+  int bytes_;
+  int rows_left_;
+  const char* row_;
+};
+
+template <bool Short>
 SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
   const Product& product = block.product;
   Pipeline& pipeline = block.pipeline;
   const int depth_tiles = product.layout.depth_tiles();
   DenseTile tile(product, blockIdx.x);
   const int tokens_before = blockIdx.x % product.plan.cluster * product.plan.tile_tokens / 2;
+  const int rows_with_stage = block.residual_rows();
   wait_for_previous_kernel();
   for (int index = blockIdx.x; index < block.tiles();
        tile = {product, uint32_t(index += gridDim.x)}) {
     const uint8_t* weights[2] = {tile.weights(product, 0), tile.weights(product, 1)};
+    ResidualPrefetch residual(block.program, tile);
 #pragma unroll 1
     for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
       pipeline.wait_until_empty();
@@ -81,6 +118,7 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
         load_bytes(pipeline.stage() + half * blocks::bytes,
                    weights[half] + int64_t{k} * blocks::bytes, blocks::bytes, pipeline.full());
       }
+      if constexpr (Short) residual.ask_for(rows_with_stage);
     }
   }
   // The other block of a pair signals our barriers until it has read every stage.
@@ -115,7 +153,7 @@ SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int tu
   const bool releases = lane_index() < block.product.plan.cluster;
   const int depth_tiles = block.product.layout.depth_tiles();
   const int tokens = weight_bytes + block.first_token(turn) * depth_tile;
-  const int fetching = max(depth_tiles - 3, 0);
+  const int fetching = max(depth_tiles - (block.residual_rows() > 0 ? 1 : 3), 0);
   Barrier previous = pipeline.empty();
 #pragma unroll 1
   for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
@@ -233,8 +271,8 @@ template <bool Short>
 __global__ void __launch_bounds__(threads, 1)
     dense_persistent_kernel(const __grid_constant__ CUtensorMap x,
                             const __grid_constant__ Product product,
-                            const __grid_constant__ Program program) {
-  const Block block{product, program};
+                            const __grid_constant__ ProgramArgument<Short> program) {
+  const Block block{product, *program};
   if (threadIdx.x == 0) {
     prefetch_map(x);
     block.pipeline.initialize(1, product.plan.tile_tokens / 32 * product.plan.cluster);
@@ -249,7 +287,7 @@ __global__ void __launch_bounds__(threads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<40>();
-    if (threadIdx.x == 0) produce(block, x);
+    if (warp == 0 && is_elected()) produce<Short>(block, x);
     if (warp >= 2) prepare_epilogues<Short>(block);
   } else {
     grow_registers<232>();
@@ -264,9 +302,11 @@ void dense_persistent(const Context& context, const Product& product, const Prog
   const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
   const CUtensorMap x = tile_map(product.x, plan.tile_tokens / plan.cluster);
   if (program.shortcut.applies) {
-    return launch<dense_persistent_kernel<true>>(context, geometry, x, product, program);
+    return launch<dense_persistent_kernel<true>>(context, geometry, x, product,
+                                                 ProgramArgument<true>(program));
   }
-  launch<dense_persistent_kernel<false>>(context, geometry, x, product, program);
+  launch<dense_persistent_kernel<false>>(context, geometry, x, product,
+                                         ProgramArgument<false>(program));
 }
 
 }  // namespace sievelet::cuda

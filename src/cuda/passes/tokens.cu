@@ -108,8 +108,10 @@ __global__ void __launch_bounds__(threads) quantize_kernel(const TokenQuantizati
 template <DType X>
 __global__ void __launch_bounds__(32 * transposed_tokens)
     quantize_transposing_kernel(const TokenQuantization job, int parts) {
-  constexpr int span = 4 * 32 * piece;
-  __shared__ __align__(8) uint8_t tile[transposed_tokens][span];
+  constexpr int span_pieces = 4;
+  constexpr int span = span_pieces * 32 * piece;
+  // The second half of the tokens is shifted, into other banks.
+  __shared__ __align__(8) uint8_t tile[transposed_tokens][span + 16];
   const int warp = warp_index();
   const int first_token = blockIdx.x / parts * transposed_tokens;
   const int token = first_token + warp;
@@ -122,22 +124,37 @@ __global__ void __launch_bounds__(32 * transposed_tokens)
     job.scales[token] = quantizer.scale;
   }
   for (int64_t first = blockIdx.x % parts * span; first < job.from.columns; first += parts * span) {
+    Piece pieces[span_pieces] = {};
+    const auto column_of = [&](int i) { return first + (32 * i + lane_index()) * piece; };
+    if (first + span <= row.depth) {  // all loads go first, so that they are in flight together
 #pragma unroll
-    for (int along = lane_index() * piece; along < span; along += 32 * piece) {
-      Piece values = {};
-      if (first + along < row.depth) row.load(first + along, values), quantizer.apply(values);
-      reinterpret_cast<float2&>(tile[warp][along]) = {values[0], values[1]};
+      for (int i = 0; i < span_pieces; ++i)
+        fetch_aligned<size_of(X)>(row.data, column_of(i), pieces[i]);
+#pragma unroll
+      for (Piece& values : pieces) decode<X>(values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < span_pieces; ++i) {
+        if (column_of(i) < row.depth) row.load(column_of(i), pieces[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < span_pieces; ++i) {
+      quantizer.apply(pieces[i]);
+      reinterpret_cast<float2&>(tile[warp][column_of(i) - first + (warp & 16)]) = {pieces[i][0],
+                                                                                   pieces[i][1]};
     }
     __syncthreads();
-    const int64_t column = first + threadIdx.x;
+    // Two neighbouring lanes write the halves of a sector.
+    const int half = threadIdx.x % 2 * 16;
 #pragma unroll
-    for (int half = 0; half < transposed_tokens; half += 16) {
-      if (column >= job.from.columns || first_token + half >= job.from.rows) break;
+    for (int along = threadIdx.x / 2; along < span; along += span / 2) {
+      if (first + along >= job.from.columns || first_token + half >= job.from.rows) break;
       uint32_t words[4] = {};
 #pragma unroll
       for (int i = 0; i < 16; ++i)
-        words[i / 4] |= uint32_t{tile[half + i][threadIdx.x]} << i % 4 * 8;
-      *reinterpret_cast<uint4*>(job.to + column * job.row_bytes + first_token + half) = {
+        words[i / 4] |= uint32_t{tile[half + i][along + half]} << i % 4 * 8;
+      *reinterpret_cast<uint4*>(job.to + (first + along) * job.row_bytes + first_token + half) = {
           words[0], words[1], words[2], words[3]};
     }
     __syncthreads();

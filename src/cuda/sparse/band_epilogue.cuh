@@ -85,11 +85,36 @@ struct BandEpilogue : WarpPatches<bands::features> {
     return i / 4 % 4 * 8 + lane_index() % 4 * 2 + i % 2;
   }
 
+  /// Calls `body` with each value of a patch of paired tokens, its token's term, and the number of
+  /// its feature among this thread's 8.
+  template <class OfToken, class Body>
+  static SIEVELET_DEVICE void with_token_terms(float (&values)[patch_tokens], OfToken of_token,
+                                               Body body) {
+#pragma unroll
+    for (int row = 0; row < patch_tokens / 8; ++row) {
+      const auto term = of_token(row / 4, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
+#pragma unroll
+      for (int j = 0; j < 8; ++j)
+        body(values[row / 2 * 16 + j / 2 * 4 + row % 2 * 2 + j % 2], term, j);
+    }
+  }
+
   SIEVELET_DEVICE void apply_head(int part, float (&values)[patch_tokens],
                                   const WarpTerms& terms) const {
+    const auto feature_at = [](int j) { return feature_of(j / 2 * 4 + j % 2); };
+    if (paired() && terms.corrects(program)) {
+      uint32_t sums[8];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[j] = terms.feature_sum(feature_at(j));
+      with_token_terms(
+          values, [&](int run, int token) { return terms.zero_point(part, run, token); },
+          [&](float& sum, int zero_point, int j) {
+            sum = __uint_as_float(word(sum) - zero_point * sums[j]);
+          });
+    }
     float biases[8];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) biases[j] = terms.bias(feature_of(j / 2 * 4 + j % 2));
+    for (int j = 0; j < 8; ++j) biases[j] = terms.bias(feature_at(j));
     if (!paired()) {
 #pragma unroll
       for (int i = 0; i < patch_tokens; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
@@ -97,17 +122,10 @@ struct BandEpilogue : WarpPatches<bands::features> {
     }
     float scales[8];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_of(j / 2 * 4 + j % 2));
-#pragma unroll
-    for (int row = 0; row < patch_tokens / 8; ++row) {
-      const float scale =
-          terms.token_scale(part, row / 4, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        float& value = values[row / 2 * 16 + j / 2 * 4 + row % 2 * 2 + j % 2];
-        value = scaled(value, scale, scales[j], biases[j]);
-      }
-    }
+    for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_at(j));
+    with_token_terms(
+        values, [&](int run, int token) { return terms.token_scale(part, run, token); },
+        [&](float& sum, float scale, int j) { sum = scaled(sum, scale, scales[j], biases[j]); });
   }
 
   /// A run is 8 of `mma`'s rows, in all 32 features.
@@ -131,8 +149,9 @@ struct BandEpilogue : WarpPatches<bands::features> {
 #pragma unroll
     for (int i = 0; i < 32; i += 2) {
       const auto address = [&](int odd) {
-        return rows.at(feature_of(2 * i + odd), i / 8 * 2 + lane_index() / 16) +
-               lane_index() / 4 % 4 * 4;
+        // The swizzle repeats every 8 rows.
+        const uint32_t start = rows.at(feature_of(odd), i / 8 * 2 + lane_index() / 16);
+        return start + lane_index() / 4 % 4 * 4 + i / 2 % 4 * 8 * 128;
       };
       const uint32_t first = Stores ? pairs[i] : read_word(address(0));
       const uint32_t second = Stores ? pairs[i + 1] : read_word(address(1));

@@ -54,15 +54,16 @@ class StepRows {
     return is_byte(X) ? lane_index() : lane_index() % 8 + lane_index() / 16 * 8;
   }
 
-  SIEVELET_DEVICE void read(uint32_t first_byte) {
+  /// `x` is where the step's tile of K starts.
+  SIEVELET_DEVICE void read(uint32_t first_byte, uint32_t x = 0) {
 #pragma unroll
     for (int strip = 0; strip < Strips; ++strip) {
-      rows_[strip] = swizzled(read_byte(first_byte + strip * slots_of<X>), chunk_);
+      rows_[strip] = x + swizzled(read_byte(first_byte + strip * slots_of<X>), chunk_);
     }
   }
 
-  /// One step over the tile of x at `x`. `meanwhile` runs between products, where it costs nothing,
-  /// and may read the next step's rows.
+  /// One step; `x` is its tile's start, unless `read` knew that. `meanwhile` runs between products,
+  /// where it costs nothing, and may read the next step's rows.
   template <int Tokens, class Meanwhile>
   SIEVELET_DEVICE void multiply(uint32_t (&sums)[Tokens], uint32_t x, const StepValues& values,
                                 Meanwhile meanwhile) const {

@@ -22,6 +22,18 @@ struct Step {
   uint32_t tile;  ///< of K
 };
 
+SIEVELET_DEVICE const uint4* values_of(const Product& product, Step step) {
+  return weight_array<uint4>(product,
+                             product.layout.values + size_t{step.number} * bands::step_bytes);
+}
+
+/// Of the blocks that share a band, one asks the L2 for it.
+SIEVELET_DEVICE bool leads(const SparseTile& tile) { return tile.token == 0 && tile.matrix == 0; }
+
+/// How far ahead it asks. If it asked for everything, some warps would get nothing until the end,
+/// and have all of their steps still to do.
+constexpr int steps_ahead = 3;
+
 /// The rows of x that `mma` wants from one lane in a step. They are read a step early, so that the
 /// gather is the only thing that a step waits for.
 template <DType X, int Strips>
@@ -79,8 +91,10 @@ SIEVELET_DEVICE void multiply_steps(uint32_t (&sums)[4][4], const Product& produ
   for (int i = 0; i < count; ++i) {
     const LaneRows<X, Strips> rows = next;
     next = {product, step_at(i + 1)};
-    const auto* words = weight_array<uint4>(
-        product, product.layout.values + size_t{step_at(i).number} * bands::step_bytes);
+    if (lane_index() == i + steps_ahead && lane_index() < count && leads(tile)) {
+      prefetch_range(values_of(product, mine), bands::step_bytes);
+    }
+    const uint4* words = values_of(product, step_at(i));
     const StepValues values{{__ldcs(words + lane_index()), __ldcs(words + 32 + lane_index())}};
 #pragma unroll
     for (int strip = 0; strip < Strips; ++strip) {
@@ -115,11 +129,10 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
     const uint32_t place = band.x + first + min(lane_index(), count - 1);
     const auto listed = weight_array<bands::Step>(product, layout.band_steps)[place];
     const Step mine{place + listed.distance, listed.tile};
-    if (tile.token == 0 && tile.matrix == 0 && lane_index() < count) {
+    if (leads(tile) && lane_index() < count) {
       const int row_bytes = bands::row_bytes(product.x.dtype, layout.strip);
       prefetch_sector(product.weights + layout.indices + size_t{mine.number} * row_bytes);
-      prefetch_range(product.weights + layout.values + size_t{mine.number} * bands::step_bytes,
-                     bands::step_bytes);
+      if (lane_index() < steps_ahead) prefetch_range(values_of(product, mine), bands::step_bytes);
     }
     if (first == 0 && program.reads_arrays) prefetch_operands(program, patch_of());
     with_band_shape(product, [&](auto x_type, auto strips) {
@@ -162,7 +175,9 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
 }  // namespace
 
 void bands_direct(const Context& context, const Product& product, const Program& program) {
-  const auto warps = static_cast<int>(std::clamp<int64_t>(product.layout.longest, 2, most_warps));
+  // Idle warps would only keep the next kernel's blocks from moving in.
+  const int64_t usual_steps = ceil_div(product.layout.steps, product.plan.feature_tiles);
+  const auto warps = static_cast<int>(std::clamp<int64_t>(round_up(usual_steps, 2), 2, most_warps));
   launch<bands_direct_kernel>(
       context, {product.plan.blocks, 32 * warps, warps * int{sizeof(Partial)}}, product, program);
 }

@@ -108,47 +108,114 @@ SIEVELET_DEVICE void produce(Block block, const CUtensorMap& x) {
   }
 }
 
-template <int Tokens, class Rows>
-SIEVELET_DEVICE void multiply_tile(Block& block, int depth_tiles, int band,
-                                   uint32_t (&sums)[Tokens], Rows rows) {
-  Pipeline& pipeline = block.pipeline;
+/// A band's steps in a stage: a run in its first tile of K, and one in its second.
+struct Runs {
+  int begin;
+  int end;
+  int second_begin;
+  int second_end;
+};
+
+/// The steps of a stage that has `tiles` tiles of K, of which earlier stages had `passed` steps.
+/// Counts this stage's to those, or starts over if it is the last for its tiles.
+SIEVELET_DEVICE Runs read_runs(const Block& block, int band, int tiles, int& passed) {
   const int room = block.plan.stage_steps;
-  const int my_offsets = kept_in_register(block.offsets + 4 * band);
-  const int my_rows = kept_in_register(block.rows + rows.first_slot());
-  const int my_values = kept_in_register(block.values + lane_index() * 16);
-  const bool releases = kept_in_register(lane_index()) == 0;
-  int passed = 0;  // steps of these tiles of K that earlier stages had
-#pragma unroll 1
-  for (; depth_tiles > 0; pipeline.advance()) {
-    const int tiles = min(depth_tiles, block.plan.stage_depth);
-    const uint32_t stage = pipeline.stage();
-    pipeline.wait_until_full();
-    const uint32_t first = read_word(stage + block.offsets) + passed;
-    const int left = read_word(stage + block.offsets + tiles * 4 * bands::per_block) - first;
-    const auto bound = [&](int i) {
-      return min(max(int(read_word(stage + my_offsets + 4 * i) - first), 0), room);
-    };
-    // This band has a run of steps in each tile of K.
-    const int begin = bound(0);
-    const int end = bound(1);
-    const int second_begin = bound(tiles == 1 ? 1 : bands::per_block);
-    const int second_end = bound(tiles == 1 ? 1 : bands::per_block + 1);
-    int step = begin == end ? second_begin : begin;
-    rows.read(stage + my_rows + step * rows.bytes);
-#pragma unroll 1
-    while (step < second_end) {
-      const uint32_t x = stage + (step < end ? 0 : rows.tile_bytes(Tokens));
-      const uint32_t values = stage + my_values + step * bands::step_bytes;
-      step = step + 1 == end ? second_begin : step + 1;
-      rows.multiply(sums, x, {{read_words(values), read_words(values + 512)}},
-                    [&] { rows.read(stage + my_rows + step * rows.bytes); });
-    }
-    __syncwarp();
-    if (releases) pipeline.empty().arrive();
-    passed = left > room ? passed + room : 0;
-    if (passed == 0) depth_tiles -= tiles;
+  if (const int run = block.product.layout.run;
+      run > 0 && tiles == 1 && run * bands::per_block <= room) {
+    return {band * run, (band + 1) * run, (band + 1) * run, (band + 1) * run};
   }
+  const uint32_t offsets = block.pipeline.stage() + block.offsets;
+  const uint32_t first = read_word(offsets) + passed;
+  const auto bound = [&](int i) { return int(read_word(offsets + 4 * i) - first); };
+  const auto clipped = [&](int i) { return min(max(bound(band + i), 0), room); };
+  passed = bound(tiles * bands::per_block) > room ? passed + room : 0;
+  return {clipped(0), clipped(1), clipped(tiles == 1 ? 1 : bands::per_block),
+          clipped(tiles == 1 ? 1 : bands::per_block + 1)};
 }
+
+/// A warp's part in the stages of one tile.
+template <int Tokens, class Rows>
+struct BandReader {
+  Block& block;
+  uint32_t (&sums)[Tokens];
+  Rows rows;
+  int my_rows = kept_in_register(block.rows + rows.first_slot());
+  int my_values = kept_in_register(block.values + lane_index() * 16);
+  bool releases = kept_in_register(lane_index()) == 0;
+
+  SIEVELET_DEVICE void multiply_tile(int band, int depth_tiles) {
+    const int steps = block.product.layout.run * block.plan.stage_depth;
+    if (steps % 2 == 0 && steps * bands::per_block == block.plan.stage_steps) {
+      multiply_pairs(band, depth_tiles);
+      depth_tiles &= block.plan.stage_depth - 1;
+    }
+    multiply_listed(band, depth_tiles);
+  }
+
+ private:
+  /// For any pattern.
+  SIEVELET_DEVICE void multiply_listed(int band, int depth_tiles) {
+    int passed = 0;
+#pragma unroll 1
+    while (depth_tiles > 0) {
+      const int tiles = min(depth_tiles, block.plan.stage_depth);
+      block.pipeline.wait_until_full();
+      const Runs runs = read_runs(block, band, tiles, passed);
+      int step = runs.begin == runs.end ? runs.second_begin : runs.begin;
+      read(step, step >= runs.end);
+#pragma unroll 1
+      while (step < runs.second_end) {
+        const int current = step;
+        step = step + 1 == runs.end ? runs.second_begin : step + 1;
+        multiply(current, step, step >= runs.end);
+      }
+      release();
+      if (passed == 0) depth_tiles -= tiles;
+    }
+  }
+
+  /// For a `Layout::run` that gives each stage an even number of a band's steps. Nothing is looked
+  /// up, and the loads of each second step overlap the products of the first.
+  SIEVELET_DEVICE void multiply_pairs(int band, int depth_tiles) {
+    const int run = block.product.layout.run;
+    const bool apart = block.plan.stage_depth == 2;
+#pragma unroll 1
+    for (; depth_tiles >= block.plan.stage_depth; depth_tiles -= block.plan.stage_depth) {
+      block.pipeline.wait_until_full();
+      int step = band * run;
+#pragma unroll 1
+      do {
+        const int second = step + (apart ? bands::per_block * run : 1);
+        read(step, false);
+        multiply(step, second, apart);
+        rows.multiply(sums, 0, values_of(second), [] {});
+        step += apart ? 1 : 2;
+      } while (step < (band + 1) * run);
+      release();
+    }
+  }
+
+  SIEVELET_DEVICE void read(int step, bool in_second_tile) {
+    const uint32_t stage = block.pipeline.stage();
+    rows.read(stage + my_rows + step * rows.bytes,
+              stage + (in_second_tile ? rows.tile_bytes(Tokens) : 0));
+  }
+
+  [[nodiscard]] SIEVELET_DEVICE StepValues values_of(int step) const {
+    const uint32_t values = block.pipeline.stage() + my_values + step * bands::step_bytes;
+    return {{read_words(values), read_words(values + 512)}};
+  }
+
+  SIEVELET_DEVICE void multiply(int step, int next, bool in_second_tile) {
+    rows.multiply(sums, 0, values_of(step), [&] { read(next, in_second_tile); });
+  }
+
+  SIEVELET_DEVICE void release() {
+    __syncwarp();
+    if (releases) block.pipeline.empty().arrive();
+    block.pipeline.advance();
+  }
+};
 
 template <int Tokens, bool Short>
 SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensorMap& result,
@@ -171,8 +238,9 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
     const WarpTerms terms = epilogue.template prepare<Short>();
     uint32_t sums[Tokens] = {};
     const int depth_tiles = tile.share_of(product, product.layout.depth_tiles()).size();
-    with_step_rows<Tokens>(product,
-                           [&](auto rows) { multiply_tile(block, depth_tiles, band, sums, rows); });
+    with_step_rows<Tokens>(product, [&](auto rows) {
+      BandReader<Tokens, decltype(rows)>{block, sums, rows}.multiply_tile(band, depth_tiles);
+    });
     if (plan.cluster > 1 &&
         !add_across_cluster(sums, Tokens, is_byte(product.x.dtype), block.memory, plan, band)) {
       break;

@@ -1,4 +1,4 @@
-// A `Shortcut` behind a sparse product, for 16-bit results without zero points. The steps run on
+// A `Shortcut` behind a sparse product, for 16-bit results. The steps run on
 // the sums as the tensor cores left them, and only 16-bit values are rearranged.
 #pragma once
 
@@ -8,9 +8,10 @@ namespace sievelet::cuda {
 
 inline bool has_sparse_shortcut(const Product& product, const Program& program) {
   const Head& head = program.heads[value_pass];
-  const bool tokens_jump = product.features_are_columns && head.rows.scale.carries > 0;
+  const bool tokens_jump =
+      product.features_are_columns && head.rows.scale.carries + head.rows.zero_point.carries > 0;
   return program.shortcut.applies && is_half(program.out.dtype) && program.out.row_stride >= 0 &&
-         !head.corrects_rows && !head.corrects_columns && !tokens_jump;
+         !tokens_jump;
 }
 
 /// Asks the L2 for what a patch's epilogue will read, beyond its `WarpTerms`.
@@ -35,17 +36,12 @@ class WarpTerms {
     const int feature = min(first_feature + lane_index(), product.layout.features - 1);
     if (head.scales) {
       feature_scale_ = in_global(static_cast<const float*>(features.scale.data))[feature];
-      const Source& scale = tokens.scale;
-      const auto* first = static_cast<const float*>(scale.data);
-      const Patch corner = tile.patch(product, 0, 1, 0, 1);
-      const int64_t start = program.offset(scale, corner.row, corner.column);
-      const int64_t stride = product.features_are_columns ? scale.row_stride : scale.column_stride;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = min(32 * i + lane_index(), product.x.columns - 1 - tile.token);
-        token_scales_[i] =
-            scale.data == nullptr ? scale.constant : in_global(first)[start + token * stride];
-      }
+      load_tokens<DType::float32>(product, program, tile, tokens.scale, token_scales_);
+    }
+    if (corrects(program)) {
+      feature_sum_ = in_global(static_cast<const int32_t*>(features.sum.data))[feature];
+      load_tokens<DType::uint8, DType::int8, DType::int32>(product, program, tile,
+                                                           tokens.zero_point, zero_points_);
     }
     const Source& bias = features.bias;
     if (bias.data == nullptr) return;
@@ -60,6 +56,11 @@ class WarpTerms {
     }
   }
 
+  /// Whether the tokens have zero points. The features' never reach an epilogue.
+  static SIEVELET_DEVICE bool corrects(const Program& program) {
+    return program.heads[value_pass].corrects_rows || program.heads[value_pass].corrects_columns;
+  }
+
   [[nodiscard]] SIEVELET_DEVICE float bias(int feature) const {
     const float mine = bias_dtype_ == DType::float16    ? from_float16(uint16_t(bias_bits_))
                        : bias_dtype_ == DType::bfloat16 ? from_bfloat16(uint16_t(bias_bits_))
@@ -69,16 +70,44 @@ class WarpTerms {
   [[nodiscard]] SIEVELET_DEVICE float feature_scale(int feature) const {
     return __shfl_sync(all_lanes, feature_scale_, feature);
   }
-  /// `half` counts 64 tokens and `run` 32 within those; both are the same in every lane.
+  [[nodiscard]] SIEVELET_DEVICE int feature_sum(int feature) const {
+    return __shfl_sync(all_lanes, feature_sum_, feature);
+  }
+
+  // `half` counts 64 tokens and `run` 32 within those; both are the same in every lane.
   [[nodiscard]] SIEVELET_DEVICE float token_scale(int half, int run, int token) const {
     return __shfl_sync(all_lanes, half == 0 ? token_scales_[run] : token_scales_[2 + run], token);
   }
+  [[nodiscard]] SIEVELET_DEVICE int zero_point(int half, int run, int token) const {
+    return __shfl_sync(all_lanes, half == 0 ? zero_points_[run] : zero_points_[2 + run], token);
+  }
 
  private:
+  template <DType... Types, class T>
+  static SIEVELET_DEVICE void load_tokens(const Product& product, const Program& program,
+                                          const SparseTile& tile, const Source& source,
+                                          T (&runs)[4]) {
+#pragma unroll
+    for (T& value : runs) value = T(source.constant);
+    if (source.data == nullptr) return;
+    const Patch corner = tile.patch(product, 0, 1, 0, 1);
+    const int64_t start = program.offset(source, corner.row, corner.column);
+    const int64_t stride = product.features_are_columns ? source.row_stride : source.column_stride;
+    with_dtype<Types...>(source.dtype, [&](auto dtype) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = min(32 * i + lane_index(), product.x.columns - 1 - tile.token);
+        runs[i] = load_as<T>(in_global(source.data), dtype, start + token * stride);
+      }
+    });
+  }
+
   uint32_t bias_bits_ = 0;
   DType bias_dtype_ = DType::float32;
   float feature_scale_ = 1;
+  int feature_sum_ = 0;
   float token_scales_[4] = {};
+  int zero_points_[4] = {};
 };
 
 }  // namespace sievelet::cuda

@@ -152,6 +152,10 @@ void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
       layout.fullest = std::max(layout.fullest, static_cast<int>(step - first));
     }
   }
+  const auto differs = [&](uint32_t begin, uint32_t end) { return end - begin != offsets[1]; };
+  if (layout.steps > 0 && std::ranges::adjacent_find(offsets, differs) == offsets.end()) {
+    layout.run = static_cast<int>(offsets[1]);
+  }
   for (int32_t& band : order) band *= bands::features;
   layout.offsets = image.append(offsets);
   layout.band_steps = image.append(band_steps);
