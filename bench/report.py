@@ -26,10 +26,13 @@ class Table:
         )
 
     def markdown(self) -> str:
+        return "\n".join([f"### {self.title}", "", *self.lines()])
+
+    def lines(self, with_rows: bool = True) -> list[str]:
         peers = list(dict.fromkeys(name for row in self.rows for name in row.peers))
         lines = [["work", "sievelet, µs", *peers, ""]]
         lines.append(["---"] * len(lines[0]))
-        for row in self.rows:
+        for row in self.rows if with_rows else ():
             cells = [
                 f"{row.peers[name]:,.1f} ({row.peers[name] / row.ours:.2f}×)"
                 if name in row.peers
@@ -46,6 +49,4 @@ class Table:
                     [f"**{label}**", "", *(f"**{summary(each):.2f}×**" for each in ratios), ""]
                 )
         columns = None if any(row.note for row in self.rows) else -1
-        return "\n".join(
-            [f"### {self.title}", "", *(f"| {' | '.join(line[:columns])} |" for line in lines)]
-        )
+        return [f"| {' | '.join(line[:columns])} |" for line in lines]

@@ -90,10 +90,11 @@ class Planner {
     if (most >= 4) body(most / 2);
   }
 
-  /// Blocks that run at once. Clusters do not span the groups that processors come in, and so leave
-  /// some of them idle.
-  [[nodiscard]] int cluster_slots(int cluster, int per_processor) const {
-    return device_.processors * per_processor * (cluster <= 2 ? 100 : 86) / 100;
+  /// Blocks that have a processor each. Clusters do not span the groups that processors come in,
+  /// and
+  /// so leave some of them idle.
+  [[nodiscard]] int cluster_slots(int cluster) const {
+    return device_.processors * (cluster <= 2 ? 100 : 86) / 100;
   }
 
   /// Calls `body` with each way to split a sparse product's K: on Hopper among the blocks of a
@@ -112,7 +113,7 @@ class Planner {
     }
     split(&Plan::cluster, 1);
     for (const int cluster : {2, 3, 4, 8}) {
-      if (whole.tiles * cluster <= cluster_slots(cluster, 1) && cluster <= depth_steps) {
+      if (whole.tiles * cluster <= cluster_slots(cluster) && cluster <= depth_steps) {
         split(&Plan::cluster, cluster);
       }
     }
@@ -156,6 +157,7 @@ class Planner {
 
   void plan_persistent() {
     for (const auto& [tokens, cluster] : {std::pair{128, 1}, {128, 2}, {256, 2}}) {
+      if (size_.tokens <= tokens - 128) continue;
       Plan plan = tiled(Kernel::dense_persistent, tokens, 128);
       plan.cluster = cluster;
       plan.feature_tiles = round_up(plan.feature_tiles, cluster);
@@ -195,8 +197,9 @@ class Planner {
     const int tokens = round_up(ceil_div(size_.tokens, token_tiles), 8);
     const Plan plan = tiled(Kernel::dense_cluster, tokens, features);
     for (const int cluster : {1, 2, 4, 8}) {
-      const bool overfills = cluster > 1 && plan.tiles * cluster > cluster_slots(cluster, 2);
-      if (!overfills && cluster <= layout_.depth_tiles()) add_cluster(plan, cluster);
+      const bool overfills = plan.tiles * cluster > cluster_slots(cluster);
+      if (cluster > 1 && (overfills || cluster > layout_.depth_tiles())) break;
+      add_cluster(plan, cluster);
     }
   }
 
@@ -213,7 +216,7 @@ class Planner {
     // A block takes it all where the next kernel has processors of its own, and where it is bound
     // by its own feed, so that no other can land beside it.
     constexpr int long_feed_bytes = 700'000;
-    const int slots = cluster_slots(cluster, 1);
+    const int slots = cluster_slots(cluster);
     const bool alone =
         2 * plan.blocks <= slots ||
         (plan.blocks <= slots && int64_t{depth_tiles} * stage_bytes > long_feed_bytes);
@@ -222,8 +225,9 @@ class Planner {
     plan.shared_bytes =
         std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;
 
-    plan.pace = static_cast<int>(1.0 * plan.feature_tiles * cluster * plan.tile_features *
-                                 depth_tile / device_.bytes_per_clock);
+    const double weight_bytes =
+        1.0 * plan.feature_tiles * cluster * plan.tile_features * depth_tile;
+    plan.pace = static_cast<int>(std::min(weight_bytes / device_.bytes_per_clock, 1e6));
 
     // The rates are fitted to `python -m bench plans`, and to as many other shapes.
     const auto blocks = static_cast<double>(plan.blocks);
