@@ -108,7 +108,8 @@ def test_bad_arguments():
 
 
 def test_only_tall_float_strips_are_free():
-    assert pattern_for("auto", "float16") == (32, True)
+    assert pattern_for("auto", "int8") == pattern_for(32, "float16") == (32, True)
+    assert pattern_for("auto", "float16") == (64, False)
     assert pattern_for(64, "bfloat16") == (64, False)
     assert pattern_for(64, "int8") == (64, True)
 

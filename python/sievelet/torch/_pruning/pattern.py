@@ -7,8 +7,8 @@ import torch
 
 from ..._weights import Vector, prune
 
-#: Of the patterns that outrun a dense layer, this one costs the least accuracy (docs/accuracy.md).
-_AUTO_VECTOR = 32
+#: The lowest strips that keep tensor cores busy, and the tallest that int8 kernels use.
+_ALIGNED_VECTOR = 32
 #: From here up, 16-bit weights go to a kernel that gathers any columns at the same speed.
 _FREE_VECTOR = 64
 
@@ -34,7 +34,9 @@ class Pattern(NamedTuple):
 def pattern_for(vector: Vector, dtype: str) -> Pattern:
     """The loosest pattern of this height that weights of `dtype` run at full speed."""
     prune(torch.empty(0, 0), 0.0, vector=vector)  # checks the height
-    height = _AUTO_VECTOR if vector == "auto" else int(vector)
+    # Free strips of 64 are as accurate as aligned ones of 32, and faster (docs/accuracy.md).
+    best = _ALIGNED_VECTOR if dtype == "int8" else _FREE_VECTOR
+    height = best if vector == "auto" else int(vector)
     return Pattern(height, aligned=dtype == "int8" or height < _FREE_VECTOR)
 
 
