@@ -1,6 +1,6 @@
 """What compressing trained models costs in accuracy, and gains in speed: tables and a plot.
 
-Accuracy is measured on the CPU back end. Speed and fine-tuning need a GPU, and are left blank
+Accuracy is measured on the CPU back end. Speed and fine-tuning need a GPU, and are left out
 without one. Every result is kept in `--cache`, so a run can be resumed, or shared among machines.
 """
 
@@ -140,6 +140,7 @@ def main() -> None:
         measure_speeds([s for s in chosen if cache.read(s, "speed") is None], cache)
     if options.only in (None, "report"):
         results = [Result(s, cache.read(s, "scores"), cache.read(s, "speed")) for s in SETTINGS]
+        results = [result for result in results if result.scores]
         print(tables(results))
         plot(results, options.plot)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .accuracy_settings import Setting
+from .accuracy_settings import SETTINGS, Setting
 
 _MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D"}
 
@@ -33,8 +33,8 @@ def _cell(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def _change(result: Result, dense: Result) -> str:
-    if result.quality is None or dense.quality is None or result is dense:
+def _change(result: Result, dense: Result | None) -> str:
+    if dense is None or result.quality is None or dense.quality is None or result is dense:
         return ""
     if result.setting.task.measure == "accuracy":
         return f"{result.quality - dense.quality:+.2f}"
@@ -52,7 +52,7 @@ def _accuracy_against_speed(results: Sequence[Result]) -> str:
                 setting.task.title,
                 ": ".join(dict.fromkeys([setting.family, setting.label])),
                 _cell(result.quality, "{:.2f}"),
-                _change(result, dense[setting.task]),
+                _change(result, dense.get(setting.task)),
                 _cell((result.scores or {}).get("divergence"), "{:.4f}"),
                 _cell(result.speedup, "{:.2f}×"),
             ]
@@ -86,19 +86,22 @@ def plot(results: Sequence[Result], path: Path) -> None:
     points = [(n, r) for n, r in enumerate(results, 1) if r.quality and r.speedup]
     if not points:
         return
-    tasks = list(dict.fromkeys(result.setting.task for result in results))
+    tasks = list(dict.fromkeys(setting.task for setting in SETTINGS))
     figure = Figure(figsize=(9, 4.6), layout="constrained")
     panels = dict(zip(tasks, figure.subplots(1, len(tasks), width_ratios=[5, 2]), strict=True))
     for task, panel in panels.items():
-        panel.set(title=task.title, xlabel="speed against float16 on an H100", ylabel=task.measure)
+        panel.set(title=task.title, xlabel="speed against float16", ylabel=task.measure)
         panel.margins(0.12, 0.08)
         panel.grid(alpha=0.25)
+        panel.locator_params(axis="x", nbins=5)
     legend = {}
     for number, result in points:
         panel, family = panels[result.setting.task], result.setting.family
         point = result.speedup, result.quality
         (legend[family],) = panel.plot(*point, _MARKERS[family], markersize=5)
-        panel.annotate(str(number), point, (5, -3), textcoords="offset points", fontsize=8)
+        # Neighbouring rows often lie close together, so their numbers go on opposite sides.
+        offset = (9 if number % 2 else -9, -3)
+        panel.annotate(str(number), point, offset, textcoords="offset points", size=8, ha="center")
     panels[tasks[0]].legend(legend.values(), legend.keys())
     # Text stays text, and the same results give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "sievelet"}):

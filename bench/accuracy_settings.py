@@ -72,7 +72,6 @@ SETTINGS = [
     *_int8(Sst2, "sst2"),
     _feed_forward(0.5, "magnitude"),
     _feed_forward(0.5, "second-order"),
-    _feed_forward(0.75, "second-order"),
     *map(_unpermuted, ("magnitude", "activation", "second-order")),
     _encoder("50-32", 0.5, 32, "second-order"),
     _encoder("50-64", 0.5, 64, "second-order"),
