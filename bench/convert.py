@@ -19,11 +19,12 @@ FORMATS: dict[str, dict[str, Any]] = {
     "float16, 75% sparse": {"weights": "float16", "sparsity": 0.75},
 }
 #: N, K, and the axes of x beside K. Three of them make the layer a convolution in NCHW.
-LAYERS = [
+LAYERS: list[tuple[int, int, tuple[int, ...]]] = [
     (features, depth, (tokens,))
     for features, depth in [(768, 768), (3072, 768), (768, 3072), (4096, 4096)]
     for tokens in (16, 512, 4096)
-] + [(256, 1024, (32, 16, 16)), (2048, 512, (32, 8, 8))]
+]
+LAYERS += [(256, 1024, (32, 16, 16)), (2048, 512, (32, 8, 8))]
 
 
 def layer_us(layer: nn.Module, x: torch.Tensor, weight_bytes: int) -> float:
@@ -51,7 +52,7 @@ def compare(table: Table, features: int, depth: int, axes: tuple[int, ...], name
 def run(options: argparse.Namespace) -> Iterator[Table]:
     table = Table("Converted layers alone, rows × N × K")
     with torch.no_grad():
-        for layer in LAYERS:
+        for features, depth, axes in LAYERS:
             for name in FORMATS:
-                compare(table, *layer, name)
+                compare(table, features, depth, axes, name)
     yield table
