@@ -58,7 +58,7 @@ class Lookahead {
   static SIEVELET_INLINE void ask_for(const char* line, bool is_written) {
     if (!is_written) return __builtin_prefetch(line, 0, 2);
 #ifdef __x86_64__
-    asm volatile("prefetchw %a0" : : "p"(line));  // which no Highway target lets GCC use
+    asm volatile("prefetchw (%0)" : : "r"(line));  // which no Highway target lets GCC use
 #else
     __builtin_prefetch(line, 1, 2);
 #endif
