@@ -23,12 +23,13 @@ Banner read_banner(TextReader& text) {
     }
     return word;
   };
-  const auto is_comment = [&text] {
+  const auto is_above_banner = [&text] {  // a comment or a title, but no numbers
     const std::string line = lower_case(text.rest_of_line());
-    return (line.starts_with('%') || line.starts_with('#')) &&
-           line.find("%matrixmarket") == std::string::npos;
+    const bool has_words = line.find_first_not_of("0123456789+-.e,; \t") != std::string::npos;
+    const bool has_digits = std::ranges::any_of(line, is_digit);
+    return (has_words || !has_digits) && line.find("%matrixmarket") == std::string::npos;
   };
-  while (text.next_line(true) && is_comment()) {
+  while (text.next_line(true) && is_above_banner()) {
   }
   one_of("the banner", {"%%matrixmarket", "%matrixmarket"});
   one_of("the object", {"matrix"});
@@ -41,6 +42,7 @@ Banner read_banner(TextReader& text) {
   banner.mirror = symmetry == "general" ? 0 : symmetry == "skew-symmetric" ? -1 : 1;
   if (banner.is_array && banner.is_pattern) text.refuse("an array cannot be a pattern");
   text.next_line();
+  text.skip_titles();
   return banner;
 }
 
@@ -55,7 +57,7 @@ void add(Entries& matrix, const Banner& banner, int64_t row, int64_t column, dou
 void read_array(TextReader& text, const Banner& banner, Entries& matrix) {
   const int64_t below = matrix.rows * (matrix.rows + banner.mirror) / 2;
   text.expect_room_for(banner.mirror == 0 ? matrix.rows * matrix.columns : below);
-  for (int64_t column = 0; column < matrix.columns; ++column) {
+  for (int64_t column = 0; column < matrix.columns && matrix.rows > 0; ++column) {
     const int64_t first = banner.mirror == 0 ? 0 : column + (banner.mirror < 0 ? 1 : 0);
     for (int64_t row = first; row < matrix.rows; ++row) {
       const double value = text.real("a value");
@@ -67,6 +69,7 @@ void read_array(TextReader& text, const Banner& banner, Entries& matrix) {
 void read_coordinates(TextReader& text, const Banner& banner, Entries& matrix) {
   const int64_t count = text.integer("the entry count", 0, max_file_extent * max_file_extent);
   text.expect_room_for(count * (banner.is_pattern ? 2 : 3));
+  if (count > 0) text.skip_titles();
   for (int64_t entry = 0; entry < count; ++entry) {
     const int64_t row = text.integer("a row index", 1, matrix.rows);
     const int64_t column = text.integer("a column index", 1, matrix.columns);

@@ -1,5 +1,4 @@
 #include "formats/npy.hpp"
-#include "formats/file.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,6 +6,7 @@
 #include <cstring>
 
 #include "core/views.hpp"
+#include "formats/file.hpp"
 #include "formats/text.hpp"
 
 namespace sievelet::formats {
@@ -49,7 +49,9 @@ class Header {
   }
 
   [[nodiscard]] Shape shape() const {
-    TextReader extents(name_, value("shape", ")").substr(1), "");
+    std::string list(value("shape", ")").substr(1));
+    std::erase(list, 'L');  // as Python 2 wrote long integers
+    TextReader extents(name_, list, "");
     Shape shape;
     while (!extents.at_end()) {
       if (shape.rank() == Shape::max_rank) {
@@ -58,6 +60,14 @@ class Header {
       shape.push_back(extents.integer("an extent", 0, int64_t{1} << 40));
     }
     return shape;
+  }
+
+  [[nodiscard]] bool is_column_major() const {
+    const std::string_view flag = trimmed(value("fortran_order", ",}"));
+    if (flag != "True" && flag != "False") {
+      fail(name_, ": fortran_order is ", quoted(flag), "; expected True or False");
+    }
+    return flag == "True";
   }
 
  private:
@@ -97,6 +107,9 @@ Array decode(std::string_view body, const Code& code, bool big_endian, const Sha
 }  // namespace
 
 Array parse_npy(const std::string& name, std::string_view bytes) {
+  if (bytes.starts_with("PK\3\4")) {
+    fail(name, ": is a zip archive, as numpy.savez writes; expected one array, from numpy.save");
+  }
   if (bytes.size() < 12 || !bytes.starts_with(magic)) {
     fail(name, ": is not a .npy file; expected one written by numpy.save");
   }
@@ -108,7 +121,11 @@ Array parse_npy(const std::string& name, std::string_view bytes) {
   const Header header(name, bytes.substr(start, length));
   const std::string_view body = bytes.substr(start + length);
 
-  const std::string_view type = header.value("descr", "'\"").substr(1);
+  const std::string_view description = header.value("descr", "'\"");
+  if (description.starts_with('[')) {
+    fail(name, ": holds records with named fields; expected a plain array of numbers");
+  }
+  const std::string_view type = description.substr(1);
   const auto* code = std::find_if(codes.begin(), codes.end(), [type](const Code& candidate) {
     return type.size() == 3 && type.ends_with(candidate.letters);
   });
@@ -119,12 +136,21 @@ Array parse_npy(const std::string& name, std::string_view bytes) {
   }
   const Shape shape = header.shape();
   double promised = code->letters[1] - '0';
-  for (const int64_t extent : shape) promised *= static_cast<double>(extent);
+  double spanned = 1;  // what the strides of an empty array are computed from
+  for (const int64_t extent : shape) {
+    promised *= static_cast<double>(extent);
+    spanned *= static_cast<double>(std::max<int64_t>(extent, 1));
+  }
   if (promised > static_cast<double>(body.size())) {
     fail(name, ": the header promises shape ", shape, ", but only ", body.size(), " bytes follow");
   }
+  if (spanned > 0x1p56) fail(name, ": has shape ", shape, "; the limit is 2^56 elements");
   Array array = decode(body, *code, type.starts_with('>'), shape);
-  if (!header.value("fortran_order", ",}").starts_with("True")) return array;
+  if (code->letters == "u8" &&
+      std::ranges::any_of(array.as<int64_t>(), [](int64_t value) { return value < 0; })) {
+    fail(name, ": holds a uint64 of 2^63 or more; expected values that int64 can hold");
+  }
+  if (!header.is_column_major()) return array;
   array.strides = reversed(row_major_strides(reversed(shape)));
   return Array::copy_of(array);
 }

@@ -7,6 +7,7 @@ Entries parse_smtx(const std::string& name, std::string_view bytes) {
   TextReader text(name, bytes, "%#");
   Entries matrix;
   matrix.is_pattern = true;
+  text.skip_titles();
   matrix.rows = text.integer("the row count", 0, max_file_extent);
   matrix.columns = text.integer("the column count", 0, max_file_extent);
   const int64_t count = text.integer("the entry count", 0, max_file_extent * max_file_extent);

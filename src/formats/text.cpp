@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <charconv>
+#include <filesystem>
 
 namespace sievelet::formats {
 namespace {
 
 constexpr std::string_view spaces = " \t\v\f\r\n";
-constexpr std::string_view separators = " \t\v\f,";
+constexpr std::string_view separators = " \t\v\f,;";
 
 std::string_view without_plus(std::string_view word) {
   return word.starts_with('+') && !word.starts_with("+-") ? word.substr(1) : word;
@@ -15,24 +16,29 @@ std::string_view without_plus(std::string_view word) {
 
 }  // namespace
 
-std::string as_utf8(std::string_view bytes) {
+std::string as_utf8(const std::string& name, std::string_view bytes) {
   if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));
   const bool big_endian = bytes.starts_with("\xFE\xFF");
   if (!big_endian && !bytes.starts_with("\xFF\xFE")) return std::string(bytes);
-  std::string text;
+  std::u16string units;
   for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
     const auto high = static_cast<uint8_t>(bytes[at + (big_endian ? 0 : 1)]);
     const auto low = static_cast<uint8_t>(bytes[at + (big_endian ? 1 : 0)]);
-    const int unit = high << 8 | low;
-    if (unit < 0x80) {
-      text += static_cast<char>(unit);
-      continue;
-    }
-    if (unit >= 0x800) text += static_cast<char>(0xE0 | unit >> 12);
-    text += static_cast<char>(unit >= 0x800 ? 0x80 | (unit >> 6 & 0x3F) : 0xC0 | unit >> 6);
-    text += static_cast<char>(0x80 | (unit & 0x3F));
+    units += static_cast<char16_t>(high << 8 | low);
   }
-  return text;
+  try {
+    return std::filesystem::path(units).string();  // the standard's one conversion not deprecated
+  } catch (const std::filesystem::filesystem_error&) {
+    fail(name, ": starts as UTF-16, but does not go on so; expected UTF-8 or UTF-16");
+  }
+}
+
+int64_t line_at(std::string_view text, size_t position) {
+  int64_t line = 1;
+  for (size_t at = 0; at < std::min(position, text.size()); ++at) {
+    if (text[at] == '\n' || (text[at] == '\r' && !text.substr(at).starts_with("\r\n"))) ++line;
+  }
+  return line;
 }
 
 std::string lower_case(std::string_view text) {
@@ -81,7 +87,7 @@ std::optional<double> parse_real(std::string_view word) {
 }
 
 TextReader::TextReader(std::string name, std::string_view bytes, std::string_view comment_marks)
-    : name_(std::move(name)), text_(as_utf8(bytes)), comment_marks_(comment_marks) {}
+    : name_(std::move(name)), text_(as_utf8(name_, bytes)), comment_marks_(comment_marks) {}
 
 bool TextReader::next_line(bool keep_comments) {
   const std::string_view text = text_;
@@ -110,6 +116,20 @@ bool TextReader::at_end() {
   return false;
 }
 
+void TextReader::skip_titles() {
+  while (!at_end()) {
+    const std::string_view line = line_;
+    bool is_title = !parse_real(word_in_line());
+    int64_t lead_of_words = 1;
+    for (auto word = word_in_line(); is_title && !word.empty(); word = word_in_line()) {
+      lead_of_words += parse_real(word) ? -1 : 1;
+    }
+    if (is_title && lead_of_words >= 0) continue;
+    line_ = line;
+    return;
+  }
+}
+
 std::string_view TextReader::word(std::string_view what) {
   if (at_end()) refuse("the file ends; expected ", what);
   return word_in_line();
@@ -126,9 +146,21 @@ int64_t TextReader::integer(std::string_view what, int64_t lowest, int64_t highe
 }
 
 double TextReader::real(std::string_view what) {
-  const std::string_view spelled = word(what);
+  const std::string_view whole = word(what);
+  std::string spelled(whole);
+  if (line_.size() > 1 && line_[0] == ',' && is_digit(line_[1])) {
+    // Commas separate the numbers of a line only if nothing else does.
+    const std::string_view before(text_.data(), whole.data() - text_.data());
+    const std::string_view gap = before.substr(before.find_last_not_of(separators) + 1);
+    if (gap.find(';') != std::string_view::npos) {
+      spelled += join('.', word_in_line());
+    } else if (!gap.empty() && gap.find(',') == std::string_view::npos) {
+      refuse(what, " is ", formats::quoted(join(whole, ',', word_in_line())),
+             "; expected a number with a decimal point");
+    }
+  }
   const auto value = parse_real(spelled);
-  if (!value) refuse(what, " is ", quoted(spelled), "; expected a number");
+  if (!value) refuse(what, " is ", formats::quoted(spelled), "; expected a number");
   return *value;
 }
 

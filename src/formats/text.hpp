@@ -10,8 +10,13 @@
 
 namespace sievelet::formats {
 
-/// UTF-8 without a byte-order mark, from that or from UTF-16 with one.
-std::string as_utf8(std::string_view bytes);
+/// UTF-8 without a byte-order mark, from that or from UTF-16 with one. `name` is for messages.
+std::string as_utf8(const std::string& name, std::string_view bytes);
+
+/// The number of the line that holds a byte, from 1.
+int64_t line_at(std::string_view text, size_t position);
+
+inline bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
 std::string lower_case(std::string_view text);
 std::string_view trimmed(std::string_view text);
@@ -32,13 +37,16 @@ class TextReader {
   bool next_line(bool keep_comments = false);
   [[nodiscard]] std::string_view rest_of_line() const { return line_; }
 
-  /// The next word of this line, or an empty one. Commas count as spaces.
+  /// The next word of this line, or an empty one. Commas and semicolons count as spaces.
   std::string_view word_in_line();
   /// The next word, on this line or a later one; `what` names it if the text ends first.
   std::string_view word(std::string_view what);
   bool at_end();
+  /// Moves past lines that start with a word and are mostly words, such as a title or a header.
+  void skip_titles();
 
   int64_t integer(std::string_view what, int64_t lowest, int64_t highest);
+  /// A comma is a decimal mark in a number that follows a semicolon.
   double real(std::string_view what);
 
   /// Refuses a header that promises more numbers than the rest of the text has room for.

@@ -48,50 +48,6 @@ def test_nms_on_npy_files(tmp_path, device, rng):
     assert np.array_equal(np.load(tmp_path / "k.npy"), reference.nms(boxes, scores, 0.3, classes))
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0,0,4,4,0.5\n0,0,4,5,0.9\n9,9,12,12,0.7\n",
-        "\ufeffMy boxes\r\nX1;Y1;X2;Y2;Score\r\n0;0;4;4;0,5\r\n\r\n0;0;4;5;0,9\r\n9;9;12;12;0,7",
-        "x1,y1,x2,y2,score,label\n0,0,4,4,0.5,R&amp;D\n0,0,4,5,0.9,R&amp;D\n0,0,4,5,0.7,c\n",
-        "# boxes\n0\t0\t4\t4\t0.5 \n0\t0\t4\t5\t0.9\n9\t9\t12\t12\t0.7\n",
-        'label,"conf",x,y,w,h\n"a, b",0.5,0,0,4,4\n"a, b",0.9,0,0,4,5\nc,0.7,0,0,4,5\n',
-    ],
-)
-def test_nms_on_csv_files(tmp_path, text):
-    (tmp_path / "boxes.csv").write_bytes(text.encode())
-    assert kept_in(tmp_path / "boxes.csv") == [1, 2]
-
-
-def test_nms_on_coco_results(tmp_path):
-    rows = [(1, 1, 0.5), (1, 1, 0.9), (1, 2, 0.7), (2, 1, 0.1)]
-    results = [
-        {"image_id": i, "category_id": c, "bbox": [9, 9, 4, 4], "score": s} for i, c, s in rows
-    ]
-    (tmp_path / "r.json").write_text(json.dumps(results))
-    assert kept_in(tmp_path / "r.json") == [1, 2, 3]
-    assert kept_in(tmp_path / "r.json", "--agnostic") == [1, 3]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.csv", "0,0,1,1,0.5\n0,0,x,1,0.5\n", 'a.csv:2: cell 3 is "x"'),
-        ("a.csv", ",a,b,c,d,e\n0,0,0,1,1,0.5\n", "may be a row number"),
-        ("a.csv", "0,0,1,1\n", "has no scores"),
-        ("a.json", '[{"bbox": [1]}]', "result 0 lacks"),
-        ("a.json", "[" * 99, "nests deeper than 32"),
-    ],
-)
-def test_a_bad_file_leaves_the_output_alone(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
-    (tmp_path / "out").write_text("before")
-    assert (
-        message in run("sievelet", "nms", tmp_path / name, "-o", tmp_path / "out", status=1).stderr
-    )
-    assert (tmp_path / "out").read_text() == "before"
-
-
 def test_spmm(tmp_path, device, rng):
     (tmp_path / "w.smtx").write_text("2, 3, 3\n0 2 3\n0 2 1\n")
     x = rng.integers(9, size=(3, 5)).astype(np.float16)

@@ -15,6 +15,7 @@ HABITS = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "big-endian UTF-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "tabs": lambda text: text.replace(" ", "\t").encode(),
     "spaces and blank lines": lambda text: f"\n{text}".replace("\n", "  \n\n ").encode(),
     "comments": lambda text: text.replace("\n", "\n% a note, 1 2\n").encode(),
@@ -28,6 +29,24 @@ def test_text_reads_like_the_clean_file(tmp_path, habit):
     for name, text, expected in (("a.MTX", MTX, DENSE), ("a.smtx", SMTX, DENSE != 0)):
         (tmp_path / name).write_bytes(HABITS[habit](text))
         assert np.array_equal(sv.read_matrix(tmp_path / name).to_dense(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.mtx", "Layer 3 of 12\n-----\n" + MTX),
+        ("a.mtx", MTX.replace("2 3 3\n", "rows columns entries\n2 3 3\nrow,column,value\n")),
+        ("a.mtx", MTX.replace(" ", ",")),
+        ("a.mtx", MTX.replace(" ", ";").replace("\n", ";\n;;;\n")),
+        ("a.mtx", MTX.replace(" ", "; ").replace(".", ",")),
+        ("a.smtx", "Layer 3\nrows, columns, nnz\n" + SMTX),
+        ("a.smtx", SMTX.replace(" ", ";")),
+    ],
+)
+def test_titles_headers_and_separators(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    expected = DENSE if name == "a.mtx" else DENSE != 0
+    assert np.array_equal(sv.read_matrix(tmp_path / name).to_dense(), expected)
 
 
 def test_unsorted_and_repeated_entries(tmp_path):
@@ -56,6 +75,9 @@ def test_npy(tmp_path, dtype, order):
         ("a.mtx", MTX + "1 1 1\n", "more entries follow"),
         ("a.mtx", MTX.replace("real", "complex"), "complex"),
         ("a.mtx", "", "the banner"),
+        ("a.mtx", MTX.split("\n", 1)[1], 'a.mtx:1: the banner is "2"'),
+        ("a.mtx", MTX.replace("1.5", "1,500"), 'a.mtx:3: a value is "1,500"; .* decimal point'),
+        ("a.smtx", "x" + SMTX, 'a.smtx:1: the row count is "x2"'),
         ("a.smtx", SMTX.replace("0 2 3", "0 3 2"), "a.smtx:2: a row offset"),
         ("a.smtx", SMTX[:-3] + "   ", "the file ends; expected a column index"),
         ("a.npy", MTX, "not a .npy file"),
@@ -66,6 +88,33 @@ def test_bad_files_are_refused_with_the_place(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         sv.read_matrix(tmp_path / name)
+
+
+def npy_file(descr="<f4", order="False", shape="(2, 3)", body=b""):
+    header = f"{{'descr': {descr!r}, 'fortran_order': {order}, 'shape': {shape}, }}\n".encode()
+    return b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + body
+
+
+def test_npy_from_python_2(tmp_path):
+    (tmp_path / "a.npy").write_bytes(npy_file(shape="(2L, 3L)", body=DENSE.tobytes()))
+    assert np.array_equal(sv.read_matrix(tmp_path / "a.npy").to_dense(), DENSE)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (npy_file(order="1", body=bytes(24)), 'fortran_order is "1"'),
+        (npy_file("<u8", body=b"\xff" * 48), "values that int64 can hold"),
+        (npy_file([("x", "<f4")]), "named fields"),
+        (npy_file(shape=(0, 2**40, 2**40)), "the limit is 2.56 elements"),
+        (b"PK\3\4", "numpy.savez"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_npy_files_that_would_be_misread(tmp_path, content, message):
+    (tmp_path / "a.npy").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        sv.read_matrix(tmp_path / "a.npy")
 
 
 def test_missing_and_truncated_files(tmp_path):
