@@ -56,8 +56,7 @@ std::vector<std::string> Json::keys() const {
   return keys;
 }
 
-std::vector<Json> Json::items() const {
-  constexpr size_t most = size_t{1} << 20;
+std::vector<Json> Json::items(size_t most) const {
   if (!value_->is_array() || value_->size() > most) refuse(join("a list of at most ", most));
   std::vector<Json> items;
   for (const nlohmann::json& item : *value_) {

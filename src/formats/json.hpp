@@ -24,7 +24,8 @@ class Json {
   /// Empty where the key is missing or null.
   [[nodiscard]] std::optional<Json> find(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
-  [[nodiscard]] std::vector<Json> items() const;
+  /// A longer list than `most` is an error, since each item carries a copy of its place.
+  [[nodiscard]] std::vector<Json> items(size_t most = size_t{1} << 20) const;
 
   [[nodiscard]] bool is_text() const;
   [[nodiscard]] const std::string& text() const;

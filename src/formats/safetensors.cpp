@@ -16,6 +16,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t length_bytes = 8;
 constexpr int64_t max_header_bytes = 100'000'000;  // the format's own limit
+constexpr size_t max_axes = 64;                    // numpy's
 
 struct Type {
   std::string_view name;
@@ -97,14 +98,15 @@ std::pair<Tensor, int64_t> parse_tensor(const Json& entry) {
   Tensor tensor{.type = entry["dtype"].text()};
   const Type* type = type_named(tensor.type);
   if (type == nullptr) entry["dtype"].refuse("a type of safetensors, such as F32");
-  for (const Json& extent : entry["shape"].items()) tensor.extents.push_back(extent.integer());
+  for (const Json& extent : entry["shape"].items(max_axes))
+    tensor.extents.push_back(extent.integer());
   int64_t bits = std::ranges::count(tensor.extents, 0) > 0 ? 0 : type->bits;
   for (const int64_t extent : tensor.extents) {
     if (__builtin_mul_overflow(bits, extent, &bits)) {
       fail(entry.place(), " has a shape with more elements than a file can hold");
     }
   }
-  const std::vector<Json> offsets = entry["data_offsets"].items();
+  const std::vector<Json> offsets = entry["data_offsets"].items(2);
   if (offsets.size() != 2) entry["data_offsets"].refuse("a beginning and an end");
   const int64_t begin = offsets[0].integer();
   tensor.size = offsets[1].integer(begin) - begin;
