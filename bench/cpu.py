@@ -1,12 +1,14 @@
 """The CPU back end against torch, ONNX Runtime, scipy and torchvision, with equal threads."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,15 +35,33 @@ LAYERS = [(768, 768), (3072, 768), (768, 3072), (1024, 12544)]
 ROWS = [1, 16, 128, 1024]
 
 
+def seconds_queued() -> float:
+    """How long this process's threads have waited for a core, where Linux says."""
+    total = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            total += int(path.read_text().split()[1])
+    return total / 1e9
+
+
 def cpu_us(call: Callable[[], object]) -> float:
-    """The median of as many calls as fit in a moment, once other libraries' threads are idle."""
-    time.sleep(0.02)
-    times: list[float] = []
-    while len(times) < 4 or (sum(times) < 0.06 and len(times) < 200):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1e6
+    """The median of as many calls as fit in a moment, once other libraries' threads are idle.
+
+    A moment in which threads had to wait for a core is tried again, and the best one counts.
+    """
+    medians = []
+    for _ in range(8):
+        time.sleep(0.02)
+        queued = seconds_queued()
+        times: list[float] = []
+        while len(times) < 4 or (sum(times) < 0.06 and len(times) < 200):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        medians.append(statistics.median(times[1:]))
+        if seconds_queued() - queued < sum(times) / 10:
+            break
+    return min(medians) * 1e6
 
 
 def held_to_avx2(call: Callable[[], object]) -> dict[str, float]:

@@ -74,7 +74,10 @@ class Engine {
     };
     if (buckets == 1) {
       int end = 0;
-      for (int16_t at = 0; at < count; ++at) places_[end] = at, end += is_somewhere(at);
+      for (int at = 0; at < count; ++at) {
+        places_[end] = static_cast<int16_t>(at);
+        end += is_somewhere(at);
+      }
       starts_[0] = 0, starts_[1] = end;
       return;
     }

@@ -116,7 +116,7 @@ TEST_P(CpuTarget, WideAndDeepWeightsAreRight) {
 
 TEST_P(CpuTarget, RoundedSumsDoNotDependOnTheThreads) {
   const auto fractions = [](const Shape& shape) {
-    const Array array = random_array(DType::float32, shape);
+    Array array = random_array(DType::float32, shape);
     for (float& value : array.as<float>()) value /= 7;
     return array;
   };
