@@ -32,10 +32,14 @@ def layer(rng):
 def threads_started_by(*calls):
     """For each call in turn, on a thread that has no pool yet."""
 
+    def threads():
+        # One listing can skip a thread while those of an earlier pool are ending.
+        return {name for _ in range(5) for name in os.listdir("/proc/self/task")}
+
     def count(call):
-        before = set(os.listdir("/proc/self/task"))
+        before = threads()
         call()
-        return len(set(os.listdir("/proc/self/task")) - before)
+        return len(threads() - before)
 
     with ThreadPoolExecutor(1) as pool:
         return list(pool.map(count, calls))
@@ -54,7 +58,7 @@ def test_torch_keeps_its_count_and_lends_its_threads(layer):
     layer()
     assert torch.get_num_threads() == 3
     sv.set_num_threads(3)
-    assert threads_started_by(lambda: torch.ones(1 << 20).sin(), layer) == [2, 0]
+    assert threads_started_by(lambda: torch.ones(1 << 20), layer) == [2, 0]
 
 
 def test_python_runs_during_a_call(layer):
