@@ -111,6 +111,9 @@ def _error(got: Tensor, expected: Tensor) -> float:
 def prepare(case: Case) -> str:
     """Builds, compiles and checks a worker's model, and returns a note on it."""
     torch.manual_seed(0)
+    # Other workers have the other cores. Static scales give each layer kernels of its own.
+    is_static = (case.conversion or {}).get("activations") == "static"
+    torch._inductor.config.compile_threads = 3 if is_static else 1
     with torch.device("cuda"):
         model = case.model().half().eval()
         inputs = model.inputs(case.tokens)

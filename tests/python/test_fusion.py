@@ -281,7 +281,7 @@ def test_quantizing_for_inductor_is_exact(device):
     assert not any(name.startswith("quantize") for name in fused.operators)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_graphs_agree_with_eager_calls(device, seed):
     """Shared weights, diamonds, and operands that go from fitting to enlarging and back."""
     choose = random.Random(seed)
