@@ -73,6 +73,7 @@ class NmsImage {
       for (int i = 0; i < batch; ++i) {
         if (first + i >= job_.class_count) break;
         summary.largest = raw[i] > summary.largest ? raw[i] : summary.largest;
+        // NOLINTNEXTLINE(misc-redundant-expression): a NaN differs from itself
         const bool wins = summary.best < 0 || raw[i] > best || (raw[i] != raw[i] && best == best);
         if (wins && !is_background(first + i)) best = raw[i], summary.best = first + i;
       }

@@ -21,7 +21,7 @@ std::string absence();
 class Scope {
  public:
   explicit Scope(Device device);
-  ~Scope();
+  ~Scope();  // NOLINT(performance-trivially-destructible): it is trivial only without CUDA
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 

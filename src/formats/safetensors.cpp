@@ -201,6 +201,7 @@ Safetensors open_safetensors(const std::filesystem::path& path) {
 void write_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
   // With the widest types first, every tensor is aligned and there are no gaps.
   std::vector<const std::pair<const std::string, Tensor>*> order;
+  order.reserve(contents.tensors.size());
   for (const auto& named : contents.tensors) order.push_back(&named);
   std::ranges::stable_sort(order, std::greater(),
                            [](const auto* named) { return type_named(named->second.type)->bits; });

@@ -138,6 +138,7 @@ size_t Runner::most_workspace_bytes() { return lay_out({}, {}, true); }
 std::vector<std::string> Runner::plans() {
   lay_out({}, {}, false);
   std::vector<std::string> plans;
+  plans.reserve(launches_.size());
   for (const Launch& launch : launches_) {
     plans.push_back(launch.product  ? launch.product->explain()
                     : launch.copies ? "pass: copies x, since it has gaps\n"
