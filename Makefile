@@ -7,7 +7,7 @@ WERROR ?= OFF
 SOURCES = $(shell find bench cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 
-.PHONY: demo build test gpu-check lint format package-check packages
+.PHONY: demo build test gpu-check lint lint-cpp lint-python format package-check packages
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc) --target box_head
@@ -31,21 +31,27 @@ $(BUILD)/build.ninja: | $(VENV)/building
 build: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc)
 
+# Threads that spin as they wait would take the cores from the other test processes.
 test: build $(VENV)/testing
 	$(BUILD)/bin/sievelet_tests --gtest_brief=1
-	$(PYTHON) -m pytest
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadfile
 
 gpu-check: build $(VENV)/testing
 	PYTHON=$(PYTHON) scripts/gpu-check $(BUILD)
 
-lint: $(BUILD)/build.ninja $(VENV)/testing
-	scripts/install-packages clang-format clang-tidy libomp-dev
+lint: lint-python lint-cpp
+	scripts/check-layers
+
+lint-cpp: $(BUILD)/build.ninja
+	scripts/install-packages clang-format clang-tidy-22 || \
+	  scripts/install-packages clang-format clang-tidy libomp-dev
 	clang-format --dry-run --Werror $(SOURCES)
+	scripts/tidy $(BUILD)
+
+lint-python: $(VENV)/testing
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	scripts/check-layers
-	scripts/tidy $(BUILD)
 
 format: $(VENV)/testing
 	clang-format -i $(SOURCES)
