@@ -1,4 +1,4 @@
-"""The manual's Python examples and commands run, and its C++ compiles.
+"""The manual's Python examples and commands run, its C++ compiles, and its links lead somewhere.
 
 scripts/check-packages tries the rest: the ways to install, and the lines for CMake.
 """
@@ -89,3 +89,17 @@ def test_commands_run(page, rng, tmp_path):
             arguments.append("--help")
         path = Path(sv.__file__).parent / "bin" / program
         subprocess.run([path, *arguments], cwd=tmp_path, check=True)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
