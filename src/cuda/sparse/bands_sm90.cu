@@ -141,7 +141,6 @@ struct BandReader {
   Rows rows;
   int my_rows = kept_in_register(block.rows + rows.first_slot());
   int my_values = kept_in_register(block.values + lane_index() * 16);
-  bool releases = kept_in_register(lane_index()) == 0;
 
   SIEVELET_DEVICE void multiply_tile(int band, int depth_tiles) {
     const int steps = block.product.layout.run * block.plan.stage_depth;
@@ -210,9 +209,9 @@ struct BandReader {
     rows.multiply(sums, 0, values_of(step), [&] { read(next, in_second_tile); });
   }
 
+  /// Comes after a loop of steps: in one block with their loads, it could overtake them.
   SIEVELET_DEVICE void release() {
-    __syncwarp();
-    if (releases) block.pipeline.empty().arrive();
+    block.pipeline.empty().arrive();
     block.pipeline.advance();
   }
 };
@@ -260,7 +259,7 @@ __global__ void __launch_bounds__(threads, 1)
   if (threadIdx.x == 0) {
     prefetch_map(x);
     if constexpr (Short) prefetch_map(result);
-    block.pipeline.initialize(1, bands::per_block);
+    block.pipeline.initialize(1, band_threads);
     Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();
     publish_barriers();
   }
