@@ -168,6 +168,12 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
   vector_ = static_cast<int>(field(vector_field, "vector", 128));
   has_gate_ = field(gate_field, "gate flag", 1) == 1;
   if (vector_ != dense_vector) check_vector(vector_);
+  // Packing a dense weight walks each side, and without values the file's size bounds neither.
+  constexpr int64_t longest_empty_side = int64_t{1} << 20;
+  if (vector_ == dense_vector && std::min(shape_[0], shape_[1]) == 0 &&
+      std::max(shape_[0], shape_[1]) > longest_empty_side) {
+    fail("is empty, with shape ", shape_, "; expected no side longer than ", longest_empty_side);
+  }
 
   dtype_ = take("values", operand_types).dtype;
   for (const std::string& prefix : prefixes(has_gate_)) {

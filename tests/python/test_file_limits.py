@@ -68,6 +68,7 @@ CLAIMS = [
     ("a.safetensors", raw_file(4, a=("U8", [2**33], [0, 2**33])), "is truncated"),
     ("a.safetensors", raw_file(1, **{"\1" * 200: ("U8", [1] * 10**6, [0, 1])}), "at most 64"),
     ("a.safetensors", weight_file(2**29, 2**29, values=np.float32([[1]])), "values has shape"),
+    ("a.safetensors", weight_file(2**29, 0, values=np.zeros((2**29, 0), "f4")), "no side longer"),
 ]
 
 
