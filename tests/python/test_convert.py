@@ -103,7 +103,7 @@ def test_dense_float_layers_are_left():
 
 def test_layers_predicted_slower_are_left(device):
     model = nn.Sequential(nn.Linear(4096, 4096), nn.Linear(4096, 2)).to(device, torch.float16)
-    _, report = sv.torch.convert(model, tokens=1024)
+    _, report = sv.torch.convert(model, tokens=1024, compiled=False)
     assert report[0].converted
     assert report[1].speedup < 1 < report[0].speedup
     assert report[1].reason == "predicted slower at 1024 tokens"
