@@ -341,7 +341,9 @@ class Planner {
     const Plan plan = tiled(Kernel::bands_direct, 16, bands::features);
     const double steps = steps_per_tile(plan, bands::features);
     const double strips = static_cast<double>(bands::features) / layout_.strip;
-    const double throughput = rounds(plan.tiles) * steps * (25 + 25 * strips);
+    // Blocks cost as much as a dozen steps to start and finish; the launch hides the first few.
+    const double throughput = rounds(plan.tiles) * steps * (25 + 50 * strips / element_) +
+                              std::max(rounds(plan.tiles) - 8, 0.0) * 800;
     const double latency =
         std::ceil(rounds(plan.tiles) / 4) * (std::ceil(steps / 8) * 450 + finish_clocks);
     add(plan, std::max(throughput, latency));

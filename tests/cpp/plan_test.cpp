@@ -72,6 +72,14 @@ TEST(Planner, FewTilesSplitK) {
   EXPECT_GT(plan(a100, 300, 1024, 12'544).splits, 1);
 }
 
+TEST(Planner, OnlyFewTokensGatherDirectly) {
+  for (const DType dtype : {DType::int8, DType::float16}) {
+    const Layout layout = layout_for(h100, dtype, 32, 3072, 768);
+    EXPECT_EQ(plan_product(h100, layout, {.tokens = 16}).kernel, Kernel::bands_direct);
+    EXPECT_EQ(plan_product(h100, layout, {.tokens = 512}).kernel, Kernel::bands_sm90);
+  }
+}
+
 TEST(Planner, KnowsWhenDenseIsFaster) {
   const ProductSize size{.tokens = 4096};
   const auto gain = [&](int vector, double density) {
