@@ -1,7 +1,6 @@
 #include "graph/dimensions.hpp"
 
 #include <algorithm>
-#include <iomanip>
 
 #include "core/errors.hpp"
 
@@ -69,18 +68,6 @@ std::string describe(const Dimensions& shape) {
     text += is_fixed(axis) ? join(axis.extent) : is_unknown(axis) ? "?" : printable(axis.symbol);
   }
   return text + ']';
-}
-
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const unsigned char letter : text) {
-    if (letter < ' ' || letter > '~') {
-      shown += join("\\x", std::hex, std::setw(2), std::setfill('0'), int{letter});
-    } else {
-      shown += static_cast<char>(letter);
-    }
-  }
-  return shown;
 }
 
 }  // namespace sievelet::graph

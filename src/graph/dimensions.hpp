@@ -1,6 +1,7 @@
 // Shapes as they are known before a call, and the rules that a call's shapes share with them.
 #pragma once
 
+#include "formats/json.hpp"
 #include "graph/node.hpp"
 
 namespace sievelet::graph {
@@ -27,7 +28,6 @@ std::optional<Dimensions> reshaped(const Dimensions& source, Dimensions target);
 /// Such as `[batch, ?, 768]`.
 std::string describe(const Dimensions& shape);
 
-/// A user's text, safe to print on one line.
-std::string printable(std::string_view text);
+using formats::printable;
 
 }  // namespace sievelet::graph

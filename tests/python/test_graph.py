@@ -88,7 +88,7 @@ def test_a_value_that_is_needed_is_left_alone(rng, outputs_of, reason):
     y = g.label(g.linear(g.input("x", ["n", 32]), layer(rng, "cpu")), "first\n\x1b")
     g.set_outputs(outputs_of(g, y))
     assert kernels(g)[0] == "linear"
-    assert f'  does not join %1 linear "first\\x0a\\x1b": {reason}\n' in g.explain()
+    assert f'  does not join %1 linear "first\\n\\u001b": {reason}\n' in g.explain()
 
 
 def test_a_long_chain_goes_on_in_a_second_kernel(device, rng):
