@@ -48,8 +48,8 @@ class MultiheadAttention(nn.Module):
         self.dropout = original.dropout
         self.batch_first = original.batch_first
         self.add_zero_attn = original.add_zero_attn
-        self.register_parameter("bias_k", original.bias_k)
-        self.register_parameter("bias_v", original.bias_v)
+        for name in ("bias_k", "bias_v"):
+            self.register_parameter(name, getattr(original, name))
         weights: Any = (original.q_proj_weight, original.k_proj_weight, original.v_proj_weight)
         if original._qkv_same_embed_dim:
             weights = original.in_proj_weight.chunk(3)
@@ -60,7 +60,7 @@ class MultiheadAttention(nn.Module):
     def _heads(self, x: Tensor, batched: bool) -> Tensor:
         """`[batch, heads, length, head_dim]`."""
         x = x[None] if not batched else x if self.batch_first else x.transpose(0, 1)
-        return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(x, -1, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _extended(self, x: Tensor, learned: Any) -> Tensor:
         """Keys or values, with the positions that `add_bias_kv` and `add_zero_attn` append."""

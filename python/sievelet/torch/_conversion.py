@@ -121,7 +121,8 @@ class Conversion:
         batches: Sequence[Any],
         stop_at: Iterable[nn.Module] = (),
     ) -> dict[Source, Statistics]:
-        found, watched = {}, {}
+        found: dict[Source, Statistics] = {}
+        watched: dict[nn.Module, Statistics] = {}
         for source, with_hessian in needs_hessian.items():
             first = source.layers[0]
             found[source] = Statistics(first.matrix.shape[1], first.matrix.device, with_hessian)

@@ -236,12 +236,13 @@ class PackedConv(PackedLayer):
         if x.stride(channels) == 1:
             return self.multiply(x.movedim(channels, -1), self.bias).movedim(-1, channels)
         y = self.multiply(x.flatten(channels + 1), self.bias, feature_major=True)
-        return y.unflatten(-1, x.shape[channels + 1 :])
+        return torch.unflatten(y, -1, x.shape[channels + 1 :])
 
 
 def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
     """The positions that a 1×1 convolution reads."""
-    return x if max(stride) == 1 else x[(..., *(slice(None, None, step) for step in stride))]
+    steps: tuple[Any, ...] = (..., *(slice(None, None, step) for step in stride))
+    return x if max(stride) == 1 else x[steps]
 
 
 def check_weight(name: str, packed: Weight, shape: tuple[int, ...]) -> None:

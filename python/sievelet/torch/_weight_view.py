@@ -35,7 +35,7 @@ class WeightView(Tensor):
         view.layer = layer
         return view
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({self.layer.stored.packed!r})"
 
     @classmethod
@@ -51,7 +51,9 @@ class WeightView(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return WeightView(args[0].layer)
         if func._schema.is_mutable and isinstance(args[0], WeightView):
