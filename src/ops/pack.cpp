@@ -50,6 +50,8 @@ Projection fetch(const char* name, const Operand& operand) {
   return projection;
 }
 
+constexpr double densest_sparse_integers = 0.76;
+
 class Packer {
  public:
   Packer(const Shape& shape, DType dtype, Device source, const PackOptions& options)
@@ -84,7 +86,9 @@ class Packer {
   Weight pack(Projection weight) {
     weight_ = std::move(weight);
     if (is_integer()) write_row_terms();
-    if (is_integer() && options_.vector == dense_vector) return finish_dense();
+    const bool stays_dense = is_integer() && (options_.vector == dense_vector ||
+                                              (options_.vector == auto_vector && has_few_zeros()));
+    if (stays_dense) return finish_dense();
     return pack(strips_from(weight_));
   }
 
@@ -120,10 +124,24 @@ class Packer {
     return strips_of(as_floats(projection.values, projection.zero_points), vector);
   }
 
+  /// Too few for any pattern to pay. Looking for one would take 16 bytes for each entry.
+  [[nodiscard]] bool has_few_zeros() const {
+    if (weight_.strips) return false;
+    const auto bytes = weight_.values.as<uint8_t>();
+    const int64_t depth = packed_.layout.depth;
+    int64_t kept = std::ssize(bytes);
+    for (int64_t row = 0; row < packed_.rows; ++row) {
+      kept -=
+          std::ranges::count(bytes.subspan(row * depth, depth), uint8_t(weight_.zero_points[row]));
+    }
+    return static_cast<double>(kept) > densest_sparse_integers * static_cast<double>(bytes.size());
+  }
+
   /// Sparsity pays once it removes a good part, and for int8 only in strips that fill a product.
   [[nodiscard]] int detect_vector(const Matrix& matrix) const {
     const auto [vector, density] = detect_pattern(matrix);
-    if (is_integer()) return vector >= 8 && density <= 0.76 ? vector : dense_vector;
+    if (is_integer())
+      return vector >= 8 && density <= densest_sparse_integers ? vector : dense_vector;
     return density <= (vector >= 8 ? 0.9 : 0.6) ? vector : dense_vector;
   }
 
