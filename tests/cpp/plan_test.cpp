@@ -38,6 +38,9 @@ void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) 
     EXPECT_GT(plan.blocks, 0);
     EXPECT_EQ(plan.blocks % plan.cluster, 0);
     EXPECT_GT(plan.microseconds, 0);
+    if (plan.staging_bytes > 0 && plan.cluster > 1) {  // the stages take seven warps' sums
+      EXPECT_GE(plan.shared_bytes - 8 * plan.staging_bytes - barrier_bytes, 7 * 128 * 128);
+    }
     if (plan.splits == 1) continue;
     EXPECT_LE(plan.splits * int64_t{round_up(tokens, 8)} * round_up(layout.features, 8),
               most_split_sums(device));
