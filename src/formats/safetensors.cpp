@@ -112,7 +112,7 @@ std::pair<Tensor, int64_t> parse_tensor(const Json& entry) {
   tensor.size = offsets[1].integer(begin) - begin;
   if (bits % 8 != 0 || bits / 8 != tensor.size) {
     fail(entry.place(), " has ", tensor.size, " bytes, but its type and shape take ",
-         ceil_div(bits, 8));
+         ceil_div(static_cast<uint64_t>(bits), 8U));
   }
   return {tensor, begin};
 }

@@ -276,6 +276,7 @@ def raw_file(body, **tensors):
         (raw_file(4, a=("U8", [2**50], [0, 2**50])), "is truncated"),
         (raw_file(4, a=("U8", [2**40, 2**40], [0, 4])), "more elements than a file can hold"),
         (raw_file(4, a=("F32", [2], [0, 4])), "has 4 bytes, but its type and shape take 8"),
+        (raw_file(4, a=("U8", [2**60 - 1], [0, 4])), f"shape take {2**60 - 1}"),
         (raw_file(4, a=("U8", [-4], [0, 4])), "is -4; expected a whole number"),
         (raw_file(4, a=("Q4", [4], [0, 4])), 'is "Q4"; expected a type'),
         (raw_file(4, a=("U8", [4], [0, 4]), b=("U8", [4], [0, 4])), "inside another"),
