@@ -61,8 +61,8 @@ nb::dlpack::dtype dlpack_type(DType dtype) {
   const std::string type = nb::type_name(array.type()).c_str();
   if (dtype.is_none()) fail_type(name, " is a ", type, "; expected an array that speaks DLPack");
   fail_type(name, " is a ", type, " of ", nb::str(dtype).c_str(),
-            "; expected a strided array on a ",
-            "CPU or CUDA device, of a real type in native byte order");
+            "; expected a plain strided array on a CPU or CUDA device: bool, int8, uint8, int32, "
+            "int64 or floats of 16 bits or more, in native byte order");
 }
 
 View view_of(const char* name, nb::handle array, const nb::dlpack::dltensor& tensor) {
@@ -90,6 +90,16 @@ View view_of(const char* name, nb::handle array, const nb::dlpack::dltensor& ten
   return view;
 }
 
+/// PyTorch negates `z.conj().imag` lazily, and exports it without that sign. Such a view steps over
+/// the real parts, so other arrays need not be asked.
+void check_sign(const char* name, nb::handle array, const View& view) {
+  const bool is_float = codes.at(static_cast<size_t>(view.dtype)) == Code::Float;
+  if (!is_float || (view.shape.rank() > 0 && view.strides[-1] == 1)) return;
+  if (nb::hasattr(array, "is_neg") && nb::cast<bool>(array.attr("is_neg")())) {
+    fail(name, " is negated lazily; expected the result of its resolve_neg()");
+  }
+}
+
 bool is_number(nb::handle value) {
   return PyFloat_Check(value.ptr()) != 0 || PyLong_Check(value.ptr()) != 0;
 }
@@ -115,7 +125,9 @@ View Call::view(const char* name, nb::handle array, bool writes) {
       refuse(name, array);
     }
     if (exchange_ == nullptr) exchange_ = exchange;
-    return view_of(name, array, tensor);
+    const View view = view_of(name, array, tensor);
+    check_sign(name, array, view);
+    return view;
   }
   const nb::object exportable = framework_.attr("exportable")(array);
   nb::ndarray<nb::ro>& held = borrowed_.emplace_back();

@@ -61,6 +61,12 @@ inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::
 
 nb::tuple tuple_of(const Shape& shape);
 
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
 void bind_arrays(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_layouts(nb::module_& module);

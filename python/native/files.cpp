@@ -15,12 +15,6 @@ namespace {
 using Path = std::filesystem::path;
 using store::ArchiveReader;
 
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release release;
-  return work();
-}
-
 /// Returns the weight that `pack` makes of a placement, and the framework's array that holds its
 /// buffer, if one does.
 template <class Pack>

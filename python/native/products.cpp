@@ -59,10 +59,7 @@ nb::object multiply(nb::handle framework, bool feature_major, nb::handle x, cons
                                        : Call::Result{nb::borrow(out), call.view("out", out, true)};
   if (out_dtype) check_dtype("out", y.view.dtype, {dtype});
   const Context context = call.context(w.device(), product.workspace_bytes());
-  {
-    const nb::gil_scoped_release release;
-    product.run(context, y.view);
-  }
+  without_gil([&] { product.run(context, y.view); });
   return y.array;
 }
 
@@ -119,10 +116,7 @@ nb::object dequantized(nb::handle framework, nb::handle q, std::string_view dtyp
   check_dtype("dtype", dtype_named(dtype), float_types);
   const Call::Result y = call.allocate(values.device, dtype_named(dtype), values.shape);
   const Context context = call.context(values.device, 0);
-  {
-    const nb::gil_scoped_release release;
-    dequantize(context, {values, operand.scale, operand.zero_point}, y.view);
-  }
+  without_gil([&] { dequantize(context, {values, operand.scale, operand.zero_point}, y.view); });
   return y.array;
 }
 

@@ -47,10 +47,8 @@ nb::tuple pack_weight(nb::handle framework, nb::handle weight, int vector, nb::h
   options.device = device ? device_named(*device) : home;
   nb::object buffer = nb::none();
   call.provide_buffer(options, buffer);
-  const Weight packed = [&] {
-    const nb::gil_scoped_release release;
-    return matrix != nullptr ? pack(*matrix, options) : pack(values, options);
-  }();
+  const Weight packed = without_gil(
+      [&] { return matrix != nullptr ? pack(*matrix, options) : pack(values, options); });
   return nb::make_tuple(packed, buffer);
 }
 
@@ -68,10 +66,7 @@ nb::tuple prune_weight(nb::handle framework, nb::handle weight, double sparsity,
   Call call(framework);
   const View values = call.view("weight", weight);
   const PruneOptions options{vector, call.optional_view("scores", scores), aligned};
-  const Pruned pruned = [&] {
-    const nb::gil_scoped_release release;
-    return prune(values, sparsity, options);
-  }();
+  const Pruned pruned = without_gil([&] { return prune(values, sparsity, options); });
   return nb::make_tuple(call.hand_over(pruned.mask, values.device), pruned.sparsity);
 }
 

@@ -56,6 +56,7 @@ class Torch(Framework):
 
     def __init__(self) -> None:
         self._torch: Any = sys.modules["torch"]
+        self._is_recording = self._torch._C._is_tracing
         self._device = functools.cache(
             lambda i: self._torch.device("cpu" if i < 0 else f"cuda:{i}")
         )
@@ -67,6 +68,8 @@ class Torch(Framework):
         )
 
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        if self._is_recording():  # it would keep this allocation, and miss the kernel that fills it
+            raise TypeError("torch.jit.trace cannot record sievelet; expected torch.compile")
         return self._model(device, dtype).new_empty(shape)
 
     def stream(self, device: int) -> int:

@@ -53,3 +53,19 @@ def test_results_come_in_kind(rng, name, monkeypatch):
     for got, expected in zip(results(wrap), results(torch.tensor), strict=True):
         assert isinstance(got, kind)
         assert np.array_equal(unwrap(got), expected.numpy())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_a_trace_that_would_miss_the_kernels_is_refused():
+    x = torch.randn(4, 4)
+    w = sv.pack(x)
+    for call in (lambda x: sv.linear(x, w), lambda x: sv.nms_padded(x, x[0], 0.5)):
+        with pytest.raises(TypeError, match=r"torch\.jit\.trace cannot record"):
+            torch.jit.trace(call, x)
+
+
+def test_a_sign_that_dlpack_would_drop_is_refused():
+    z, w = torch.tensor([[1j, 2j]]), sv.pack(torch.eye(2))
+    with pytest.raises(ValueError, match="x is negated lazily"):
+        sv.linear(z.conj().imag, w)
+    assert sv.linear(z.imag, w).tolist() == [[1, 2]]
