@@ -66,11 +66,10 @@ nb::tuple nms_sized(nb::handle framework, nb::handle boxes, nb::handle scores, n
   HostCount count(corners.device);
   engine.write_to(Kept{indices.view, count.view()});
   const Context context = call.context(corners.device, engine.workspace_bytes());
-  const int64_t kept = [&] {
-    const nb::gil_scoped_release release;
+  const int64_t kept = without_gil([&] {
     engine.run(context);
     return count.wait(context);
-  }();
+  });
   return nb::make_tuple(indices.array, kept);
 }
 
@@ -103,10 +102,12 @@ nb::tuple nms_padded(nb::handle framework, nb::handle boxes, nb::handle scores,
   return nb::make_tuple(indices.array, count.array, decayed.array);
 }
 
-std::string explain_nms(nb::handle framework, nb::handle boxes, nb::handle scores) {
+std::string explain_nms(nb::handle framework, nb::handle boxes, nb::handle scores, Count top_k,
+                        Count max_out) {
   Call call(framework);
-  NmsCall engine = NmsCall::for_nms(call.view("boxes", boxes), call.view("scores", scores), {});
-  limit(engine, std::nullopt);
+  NmsCall engine =
+      NmsCall::for_nms(call.view("boxes", boxes), call.view("scores", scores), {.top_k = top_k});
+  limit(engine, max_out);
   return engine.explain();
 }
 
@@ -119,11 +120,10 @@ nb::tuple mxnet_nms(nb::handle framework, nb::handle data, const BoxNmsOptions& 
   Call::Result sources{nb::none(), {}};
   if (wants_sources) sources = call.allocate(rows.device, DType::int64, leading(rows.shape, -1));
   const Context context = call.context(rows.device, bytes);
-  {
-    const nb::gil_scoped_release release;
+  without_gil([&] {
     box_nms(context, rows, out.view, options,
             wants_sources ? std::optional(sources.view) : std::nullopt);
-  }
+  });
   return nb::make_tuple(out.array, sources.array);
 }
 
@@ -139,11 +139,10 @@ nb::tuple onnx_sized(nb::handle framework, nb::handle boxes, nb::handle scores, 
   const auto selected = call.allocate(corners.device, DType::int64, {most, 3});
   HostCount count(corners.device);
   const Context context = call.context(corners.device, onnx_nms_workspace(ranks, options));
-  const int64_t kept = [&] {
-    const nb::gil_scoped_release release;
+  const int64_t kept = without_gil([&] {
     onnx_nms(context, corners, ranks, {selected.view, count.view()}, options);
     return count.wait(context);
-  }();
+  });
   return nb::make_tuple(selected.array, kept);
 }
 
@@ -215,7 +214,7 @@ void bind_nms(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("nms", nms_sized, any, any, any, any, any);
   module.def("nms_padded", nms_padded, any, any, any, any, any, any, any, any, any, any, any, any);
-  module.def("explain_nms", explain_nms, any, any, any);
+  module.def("explain_nms", explain_nms, any, any, any, any, any);
   module.def("box_nms", mxnet_nms, any, any, any, any);
   module.def("onnx_nms", onnx_sized, any, any, any, any, any, any, any);
   module.def("detect", detect_objects, any, any, any, any, any, any, any, any, any, any);

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,6 +47,14 @@ def optional_real(name: str, value: Any) -> float | None:
 
 def optional_integer(name: str, value: Any, bits: int = 64) -> int | None:
     return None if value is None else integer(name, value, bits)
+
+
+def listed(name: str, values: Any, expected: str) -> Sequence[Any]:
+    """A list, a tuple or an array, in Python's own numbers."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(items, str) or not isinstance(items, Sequence):
+        raise TypeError(f"{name} is {values!r}; expected {expected}")
+    return items
 
 
 def choice(name: str, value: Any, choices: Mapping[Any, T]) -> T:

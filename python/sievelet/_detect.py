@@ -1,10 +1,12 @@
 """A detection head's raw outputs to its detections."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from . import _native
-from ._arguments import Array, choice, integer, optional_integer, optional_real, real
+from ._arguments import Array, choice, integer, listed, optional_integer, optional_real, real
 from ._frameworks import framework_of
 from ._native import ScoreActivation
 from ._nms import BOX_FORMATS
@@ -23,14 +25,19 @@ class Detections(NamedTuple):
 
 
 def _reals(name: str, values: Any, count: int) -> list[float]:
-    if not isinstance(values, Sequence) or len(values) != count:
+    if len(items := listed(name, values, f"{count} numbers")) != count:
         raise ValueError(f"{name} is {values!r}; expected {count} numbers")
-    return [real(name, value) for value in values]
+    return [real(name, item) for item in items]
+
+
+def level_sizes(levels: Any) -> list[int]:
+    sizes = () if levels is None else listed("levels", levels, "each level's number of boxes")
+    return [integer("levels", size) for size in sizes]
 
 
 def image_size_pairs(sizes: Sequence[Any], options: _native.DetectOptions) -> list[list[float]]:
     """One size goes into `options`; different ones are returned."""
-    is_one = len(sizes) > 0 and not isinstance(sizes[0], Sequence)
+    is_one = len(sizes) > 0 and not isinstance(sizes[0], Sequence) and np.ndim(sizes[0]) == 0
     pairs = [_reals("image_sizes", pair, 2) for pair in ([sizes] if is_one else sizes)]
     if pairs and all(pair == pairs[0] for pair in pairs):
         options.image_size = pairs[0]
@@ -48,34 +55,24 @@ def _image_sizes(sizes: Any, boxes: Array, options: _native.DetectOptions) -> Ar
     return framework.convert(pairs, device, "float32")
 
 
-def detect_options(
-    *,
-    box_weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
-    box_format: str = "xyxy",
-    activation: str | None = None,
-    background: int | None = None,
-    across_levels: bool = False,
-    min_size: float | None = None,
-    multi_label: bool = True,
-    agnostic: bool = False,
-    score_threshold: float | None = None,
-    iou_threshold: float = 0.5,
-    top_k: int | None = None,
-    top_k_per_class: bool = False,
-) -> _native.DetectOptions:
+def detect_options(given: Mapping[str, Any]) -> _native.DetectOptions:
+    """From all of `detect`'s arguments by name, those that are not arrays."""
+    box_format = given["box_format"]
+    if box_format is None:
+        box_format = "cxcywh" if given["scores"] is None else "xyxy"
     options = _native.DetectOptions()
-    options.box_weights = _reals("box_weights", box_weights, 4)
+    options.box_weights = _reals("box_weights", given["box_weights"], 4)
     options.box_format = choice("box_format", box_format, BOX_FORMATS)
-    options.activation = choice("activation", activation, _ACTIVATIONS)
-    options.background = optional_integer("background", background, bits=32)
-    options.across_levels = bool(across_levels)
-    options.min_size = optional_real("min_size", min_size)
-    options.multi_label = bool(multi_label)
-    options.agnostic = bool(agnostic)
-    options.score_threshold = optional_real("score_threshold", score_threshold)
-    options.iou_threshold = real("iou_threshold", iou_threshold)
-    options.top_k = optional_integer("top_k", top_k)
-    options.top_k_per_class = bool(top_k_per_class)
+    options.activation = choice("activation", given["activation"], _ACTIVATIONS)
+    options.background = optional_integer("background", given["background"], bits=32)
+    options.across_levels = bool(given["across_levels"])
+    options.min_size = optional_real("min_size", given["min_size"])
+    options.multi_label = bool(given["multi_label"])
+    options.agnostic = bool(given["agnostic"])
+    options.score_threshold = optional_real("score_threshold", given["score_threshold"])
+    options.iou_threshold = real("iou_threshold", given["iou_threshold"])
+    options.top_k = optional_integer("top_k", given["top_k"])
+    options.top_k_per_class = bool(given["top_k_per_class"])
     return options
 
 
@@ -108,20 +105,7 @@ def detect(
     `[..., n, classes, 4]` or `[..., n, 4 * classes]`; with `anchors` it holds deltas. Without
     `scores`, `boxes` is YOLO's `[..., 4 + classes, n]`. docs/detect.md has each keyword.
     """
-    options = detect_options(
-        box_weights=box_weights,
-        box_format=box_format or ("cxcywh" if scores is None else "xyxy"),
-        activation=activation,
-        background=background,
-        across_levels=across_levels,
-        min_size=min_size,
-        multi_label=multi_label,
-        agnostic=agnostic,
-        score_threshold=score_threshold,
-        iou_threshold=iou_threshold,
-        top_k=top_k,
-        top_k_per_class=top_k_per_class,
-    )
+    options = detect_options(locals())
     framework = framework_of(boxes)
     results = _native.detect(
         framework,
@@ -131,7 +115,7 @@ def detect(
         objectness,
         counts,
         _image_sizes(image_sizes, boxes, options),
-        [] if levels is None else [integer("levels", level) for level in levels],
+        level_sizes(levels),
         options,
         optional_integer("max_out", max_out),
     )

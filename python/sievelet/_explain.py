@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._arguments import choice
+from ._arguments import choice, optional_integer
 from ._frameworks import framework_of
 from ._nms import batched_nms, nms, nms_padded
 from ._products import linear, native_arguments, spmm
@@ -28,7 +28,8 @@ def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     given = inspect.signature(operator).bind_partial(*args, **kwargs).arguments
     if operator not in (linear, spmm):
         boxes = given.get("boxes")
-        return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"))
+        limits = (optional_integer(name, given.get(name)) for name in ("top_k", "max_out"))
+        return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"), *limits)
     values, x, steps = native_arguments(given.get("x"), given.get("w"), given.get("epilogue"))
     weight = given["w"]._packed
     arguments = (framework_of(values), operator is spmm, x, weight, given.get("bias"), steps)

@@ -1,5 +1,6 @@
 """Adding nodes to a `Graph`."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from ._arguments import (
     optional_real,
     real,
 )
-from ._detect import Detections, detect_options, image_size_pairs
+from ._detect import Detections, detect, detect_options, image_size_pairs, level_sizes
 from ._epilogue import GELUS
 from ._frameworks import framework_of
 from ._native import Activation
@@ -33,7 +34,8 @@ Operand = Any
 def check_text(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} is {text!r}; expected a str")
-    return text.encode().decode()
+    text.encode()  # raises a ValueError for half a surrogate pair, which no file can hold
+    return text
 
 
 def _dimensions(shape: Sequence[Dimension]) -> list[int | str]:
@@ -312,13 +314,15 @@ class Builder:
         anchors: Operand = None,
         objectness: Operand = None,
         counts: Operand = None,
-        levels: Sequence[int] = (),
+        levels: Sequence[int] | None = None,
         image_sizes: Any = None,
         max_out: int = 300,
         **keywords: Any,
     ) -> Detections:
         """As `sievelet.detect`, with its keywords. The fields of the result are values."""
-        options = detect_options(**keywords)
+        given = inspect.signature(detect).bind(boxes, scores, **keywords)
+        given.apply_defaults()
+        options = detect_options(given.arguments)
         if isinstance(image_sizes, Sequence):
             pairs = image_size_pairs(image_sizes, options)
             image_sizes = np.array(pairs, np.float32) if pairs else None
@@ -332,7 +336,7 @@ class Builder:
                 "image_sizes": image_sizes,
             },
             detect=options,
-            levels=[integer("levels", level) for level in levels or ()],
+            levels=level_sizes(levels),
             max_out=integer("max_out", max_out),
         )
         return Detections(*self._results(first, 5))

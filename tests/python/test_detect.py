@@ -170,3 +170,17 @@ def test_a_patched_faster_rcnn_has_the_same_losses(device, rng):
 def test_other_models_are_refused():
     with pytest.raises(TypeError, match=r"model is a Linear; expected .* Faster R-CNN"):
         sv.torch.patch_torchvision(torch.nn.Linear(1, 1))
+
+
+def test_small_arguments_may_be_arrays(rng):
+    boxes, scores = torch.tensor(rng.random((2, 2, 5, 4), np.float32))
+    plain = {"levels": [2, 3], "box_weights": (1, 1, 2, 2), "image_sizes": [(1, 2), (2, 1)]}
+    arrays = {name: np.array(value) for name, value in plain.items()}
+    arrays["image_sizes"] = list(torch.tensor(plain["image_sizes"]))
+    expected = sv.detect(boxes, scores, anchors=boxes, top_k=2, **plain)
+    torch.testing.assert_close(sv.detect(boxes, scores, anchors=boxes, top_k=2, **arrays), expected)
+
+    g = sv.Graph()
+    b, s = g.input("b", [2, 5, 4]), g.input("s", [2, 5, 4])
+    g.set_outputs(g.detect(b, s, anchors=b, box_format=None, top_k=2, **arrays)._asdict())
+    torch.testing.assert_close(g.run({"b": boxes, "s": scores}), expected._asdict())

@@ -66,6 +66,7 @@ TYPE_ERRORS = {
     "operand is a str": lambda: CHAIN.add("1"),
     "boxes is int32": lambda: sv.nms(BOXES.astype("i4"), SCORES, 0.5),
     "iou_threshold is '0.5'": lambda: sv.nms(BOXES, SCORES, "0.5"),
+    "levels is 5": lambda: sv.detect(BOXES, SCORES[:, None], levels=5),
     "top_k is 1.5": lambda: sv.nms_padded(BOXES, SCORES, 0.5, top_k=1.5),
 }
 

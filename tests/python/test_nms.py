@@ -159,3 +159,13 @@ def test_too_many_boxes_are_refused_at_once(device):
     with pytest.raises(ValueError, match="the limit is 67108864"):
         sv.nms(one.expand(2**36, 4), one.expand(2**36), 0.5)
     assert time.monotonic() - start < 10
+
+
+def test_explain_plans_for_the_limits_that_it_is_given(device, rng):
+    boxes, scores = (on(device, array) for array in crowded_boxes(rng, 5000))
+
+    def workspace(**limits):
+        text = sv.explain(sv.nms_padded, boxes, scores, 0.5, **limits)
+        return int(text.split("workspace: ")[1].split()[0])
+
+    assert workspace(top_k=100, max_out=10) < workspace()
