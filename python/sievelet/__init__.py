@@ -1,7 +1,7 @@
 """Fused int8 layers, column-vector-sparse layers and non-maximum suppression, on CPU and GPU."""
 
-import importlib
-from types import ModuleType
+import importlib as _importlib
+import types as _types
 
 from . import _missing
 
@@ -18,7 +18,7 @@ from ._products import linear, spmm
 from ._quantize import Quantized, dequantize, quantize
 from ._runtime import devices, set_num_threads
 from ._weights import Matrix, Weight, pack, prune, read_matrix
-from .onnx import from_onnx
+from .onnx._from_onnx import from_onnx
 
 __version__: str = _native.VERSION
 
@@ -52,8 +52,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     if name == "torch":
         with _missing.remedies():
-            return importlib.import_module(".torch", __name__)
+            return _importlib.import_module(".torch", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

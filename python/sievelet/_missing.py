@@ -7,6 +7,8 @@ _REMEDIES = {
     "libhwy.so": "on Debian or Ubuntu: sudo apt-get install libhwy-dev",
     "libgomp.so": "on Debian or Ubuntu: sudo apt-get install libgomp1",
     "No module named 'torch'": "to install it: pip install 'sievelet[torch]'",
+    "No module named 'safetensors'": "to install it: pip install 'sievelet[torch]'",
+    "No module named 'onnx'": "to install it: pip install 'sievelet[onnx]'",
 }
 
 

@@ -61,6 +61,7 @@ def test_no_compiler(tmp_path, monkeypatch):
         ),
         ("sievelet._native", "libgomp.so.1: cannot open shared object", "apt-get install libgomp1"),
         ("torch", "No module named 'torch'", "pip install 'sievelet[torch]'"),
+        ("onnx", "No module named 'onnx'", "pip install 'sievelet[onnx]'"),
     ],
 )
 def test_a_library_that_an_import_lacks(module, error, remedy):
@@ -72,6 +73,6 @@ class Absent:
             raise ImportError({error!r})
 sys.meta_path.insert(0, Absent())
 import sievelet
-sievelet.torch
+sievelet.from_onnx('a') if {module!r} == 'onnx' else sievelet.torch
 """
     assert remedy in failure(sys.executable, "-c", script).splitlines()[-1]

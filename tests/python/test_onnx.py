@@ -2,8 +2,6 @@
 
 import math
 import re
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -335,9 +333,3 @@ def test_damaged_files_raise_value_errors(rng, path):
     assert refused > len(damaged) / 2
     with pytest.raises(ValueError, match="cannot be read: No such file"):
         sv.from_onnx(path.with_name("absent"))
-
-
-def test_onnx_is_optional():
-    script = "import sys; sys.modules['onnx'] = None; import sievelet; sievelet.from_onnx('a')"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ImportError: from_onnx needs the onnx package" in result.stderr

@@ -1,7 +1,10 @@
 """Programs and scripts written against one release run under every later one."""
 
+import pkgutil
+
 import pytest
 
+import sievelet as sv
 import surface
 
 
@@ -13,6 +16,15 @@ def test_nothing_becomes_public_unnoticed():
     promised = set(surface.promised())
     unlisted = [line for line in surface.current() if line not in promised]
     assert unlisted == [], "make these private, or promise them: python tests/python/surface.py"
+
+
+def test_no_module_shows_a_name_by_accident():
+    packages = (sv, sv.onnx, sv.torch)
+    modules = [m.name for one in packages for m in pkgutil.iter_modules(one.__path__)]
+    assert {name for name in modules if not name.startswith("_")} == {"onnx", "torch"}
+    for package in packages:
+        shown = {name for name in vars(package) if not name.startswith("_")} - {"onnx", "torch"}
+        assert shown == set(getattr(package, "__all__", ()))
 
 
 @pytest.mark.parametrize(

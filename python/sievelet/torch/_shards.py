@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._missing import remedies
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -37,7 +39,8 @@ class Shards:
     """The tensors of all shards, each read when it is taken."""
 
     def __init__(self, folder: Path) -> None:
-        import safetensors
+        with remedies():
+            import safetensors
 
         self.unread: dict[str, Any] = {}
         for path in _shards_of(folder):
