@@ -132,6 +132,19 @@ def read_matrix(path: PathLike, *, vector: int = 1) -> Matrix:
     return Matrix(_native.read_matrix(path, integer("vector", vector, bits=32)))
 
 
+def is_missed(sparsity: float, reached: float) -> bool:
+    return abs(reached - sparsity) > 0.01
+
+
+def pruned(
+    weight: Array, sparsity: float, vector: Vector, scores: Array | None, aligned: bool
+) -> tuple[Array, float]:
+    """The mask of `prune`, and the sparsity that it reaches."""
+    framework = framework_of(weight)
+    mask, reached = _native.prune(framework, weight, sparsity, _vector(vector), scores, aligned)
+    return framework.finish(mask), reached
+
+
 def prune(
     weight: Array,
     sparsity: float,
@@ -145,14 +158,11 @@ def prune(
     A vector is worth the sum of its `scores`, by default the squared weights. `aligned=False`
     leaves the columns free. It warns if the pattern misses `sparsity` by more than one point.
     """
-    framework = framework_of(weight)
     sparsity = real("sparsity", sparsity)
-    mask, reached = _native.prune(
-        framework, weight, sparsity, _vector(vector), scores, bool(aligned)
-    )
-    if abs(reached - sparsity) > 0.01 and 0 not in weight.shape:
+    mask, reached = pruned(weight, sparsity, vector, scores, bool(aligned))
+    if is_missed(sparsity, reached) and 0 not in weight.shape:
         warnings.warn(f"prune reached sparsity {reached:.4g}, not {sparsity:.4g}", stacklevel=2)
-    return framework.finish(mask)
+    return mask
 
 
 def _is_sparse(weight: Any) -> bool:

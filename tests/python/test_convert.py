@@ -117,7 +117,10 @@ def test_eager_layers_each_pay_for_their_input(device):
     assert eager["a"].speedup < compiled["a"].speedup
 
 
-@pytest.mark.parametrize(("dtype", "vector"), [("int8", 0), ("int8", 32), ("float16", 64)])
+@pytest.mark.parametrize(
+    ("dtype", "vector"),
+    [("int8", 0), ("int8", 8), ("int8", 32), ("float16", 16), ("float16", 32), ("float16", 64)],
+)
 def test_predictions_are_the_planners_for_the_packed_weight(device, dtype, vector):
     weight = torch.randn(512, 1024, device=device).half()
     weight = weight * sv.prune(weight, 0.75, vector=vector) if vector else weight
@@ -163,6 +166,25 @@ def test_a_norm_with_other_readers_is_not_rescaled(device, activations, is_resid
     _, report = convert(model, activations=activations, calibration=[x.cpu()], smoothing=0.5)
     assert report[0].notes == (f"smoothed {place}, strength 0.5",)
     assert torch.equal(model.norm.weight, norm) == is_residual
+    assert error(model(x), expected) < 0.02
+
+
+def test_a_batch_norm_in_training_learns_nothing_from_smoothing():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 64)), torch.randn(64, 64) + 3
+    expected = copy.deepcopy(model).eval()(x)
+    _, report = convert(model, calibration=[x], smoothing=0.5)
+    assert report[0].notes == ("smoothed in the norm, strength 0.5",)
+    assert (model[0].training, model[0].num_batches_tracked) == (True, 0)
+    assert error(model.eval()(x), expected) < 0.02
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(64), nn.GroupNorm(4, 64)])
+def test_a_norm_along_another_axis_takes_no_smoothing(norm):
+    model, x = nn.Sequential(norm, nn.Linear(64, 64)).eval(), torch.randn(3, 64, 64)
+    expected = model(x)
+    _, report = convert(model, calibration=[x], smoothing=0.5)
+    assert report[0].notes == ("smoothed at run time, strength 0.5",)
     assert error(model(x), expected) < 0.02
 
 
@@ -242,6 +264,32 @@ def test_calibrated_pruning_beats_magnitude(device, weights):
     assert error(tuned(x), model(x)) < 0.6 * error(plain(x), model(x))
 
 
+def test_autocast_does_not_coarsen_the_refit():
+    x, plain, cast = correlated(512, "cpu"), mlp()[:1], mlp()[:1]
+    convert(plain, sparsity=0.5, calibration=[x], smoothing=None)
+    with torch.autocast("cpu"):
+        convert(cast, sparsity=0.5, calibration=[x], smoothing=None)
+    assert torch.equal(cast(x), plain(x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_report_says_where_pruning_falls_short():
+    _, (row,) = convert(nn.Linear(5, 32), sparsity=0.5)
+    assert row.format.endswith("40% sparse, V=32")
+    assert "asked for 50% sparse" in row.notes
+    _, report = convert(mlp(), sparsity=0.5, calibration=[torch.randn(200, 128)])
+    assert ["refitted on only 200 tokens" in str(row.notes) for row in report] == [False, True]
+
+
+def test_sensitivity_and_inference_mode():
+    with torch.inference_mode():
+        frozen, x = mlp(), torch.randn(256, 128)
+    options = {"sparsity": 0.5, "allocation": "sensitivity", "calibration": [x]}
+    assert "sparse" in repr(convert(mlp(), **options)[0])
+    with pytest.raises(ValueError, match="model was made in inference mode"):
+        convert(frozen, **options)
+
+
 def test_sparsity_by_glob_and_by_sensitivity():
     _, report = convert(mlp(), sparsity={"2": 0.75})
     assert [row.format for row in report] == ["int8, dynamic", "int8, dynamic, 75% sparse, V=32"]
@@ -316,6 +364,9 @@ def test_a_failure_midway_undoes_everything(device, monkeypatch, failure):
         ({"calibration": []}, "calibration is empty"),
         ({"calibration": "text"}, "calibration is a str"),
         ({"calibration": [torch.full((2, 128), torch.nan)]}, "gives 0 a NaN"),
+        ({"calibration": ["text"]}, "holds a str, .* 0 gets a str; expected a tensor"),
+        ({"calibration": [(torch.ones(128), 7)]}, "holds a tuple, and with that as 2 arguments"),
+        ({"calibration": [{"x": torch.ones(128)}]}, r"as the keywords \['x'\]"),
         ({"skip": [1]}, "skip is"),
         ({"tokens": 0}, "tokens is 0"),
         ({"min_speedup": float("nan")}, "min_speedup is nan"),

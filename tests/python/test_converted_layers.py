@@ -133,6 +133,8 @@ def test_reading_the_weight_directly(device):
         assert error(model(x), expected) < 0.02
     with pytest.raises(TypeError, match="read-only"):
         weight.data.zero_()
+    with pytest.raises(TypeError, match="read-only"):
+        model.raw.weight = nn.Parameter(torch.zeros(8, 24))
 
 
 @pytest.mark.parametrize("options", [{}, {"activations": "static", "sparsity": 0.5}])

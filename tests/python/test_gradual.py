@@ -170,6 +170,16 @@ def test_overflowed_gradients_are_ignored():
     assert torch.equal(pruning.masks["weight"], expected)
 
 
+def test_warnings_name_the_glob_or_the_layer():
+    with pytest.warns(UserWarning, match="skip has 'nope'") as caught:
+        sv.torch.prune(mlp(), 0.5, skip="nope")
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match=r"0\.weight reached sparsity 0\.4, not 0\.5"):
+        pruning = sv.torch.prune(nn.Sequential(nn.Linear(5, 32)), 0.5, skip=None)
+    with pytest.raises(ValueError, match="state has no masks"):
+        pruning.load_state_dict(mlp().state_dict())
+
+
 def test_a_step_without_gradients_warns():
     with pytest.warns(UserWarning, match="before zero_grad"):
         sv.torch.prune(mlp(), 0.5, steps=3).step()

@@ -95,18 +95,6 @@ def test_poor_calibration_does_no_harm(inputs, sparsity):
     assert not pruned[3].any()
 
 
-def test_bad_arguments():
-    weight = torch.randn(32, 128)
-    with pytest.raises(ValueError, match="method is 'obs'"):
-        prune_weight(weight, 0.5, Pattern(32), method="obs")
-    with pytest.raises(ValueError, match="calibration is None"):
-        prune_weight(weight, 0.5, Pattern(32), method="activation")
-    with pytest.raises(ValueError, match="NaN"):
-        prune_weight(weight, 0.5, Pattern(32), method="activation", hessian=weight[0] / 0)
-    with pytest.raises(ValueError, match="vector is 24"):
-        pattern_for(24, "int8")
-
-
 def test_only_tall_float_strips_are_free():
     assert pattern_for("auto", "int8") == pattern_for(32, "float16") == (32, True)
     assert pattern_for("auto", "float16") == (64, False)

@@ -115,6 +115,26 @@ def test_any_instance_can_be_filled(tmp_path, target):
     assert attention.q_proj.input_multiplier is attention.k_proj.input_multiplier is not None
 
 
+def test_compiling_changes_no_name(tmp_path):
+    model, x = torch.compile(Assorted().eval(), backend="eager"), assorted_input()
+    model.encoder = torch.compile(model.encoder, backend="eager")
+    _, report = convert(model, skip="head")
+    assert [row.name for row in report if not row.converted] == ["head"]
+    assert "encoder.self_attn.q_proj" in report
+    sv.torch.save(model, tmp_path)
+    with torch.compiler.set_stance("force_eager"):
+        for empty in (empty_assorted(), torch.compile(empty_assorted(), backend="eager")):
+            assert torch.equal(sv.torch.load(empty, tmp_path)(x), model(x))
+
+
+def test_names_that_save_pretrained_would_change(tmp_path):
+    model, _ = convert(language_model("gpt_neox"))
+    batch = token_batches(model)[0]
+    model.save_pretrained(tmp_path, save_original_format=False)
+    loaded = sv.torch.load(skeleton(tmp_path), tmp_path)
+    assert torch.equal(loaded(**batch).logits, model(**batch).logits)
+
+
 def test_caches_need_not_match(tmp_path):
     model, _ = convert(mlp())
     model.register_buffer("grown", torch.arange(5), persistent=False)
@@ -146,6 +166,7 @@ def test_a_file_of_weights_packed_without_their_model(tmp_path):
     [
         (lambda m: m.add_module("extra", nn.LayerNorm(2)), "it lacks extra.weight, extra.bias"),
         (lambda m: delattr(m, "head"), "holds head.bias, head.weight, which the model lacks"),
+        (lambda m: setattr(m, "top", m._modules.pop("head")), "lacks top.weight.*; it holds head"),
         (lambda m: setattr(m, "head", nn.Linear(16, 5)), r"head.weight has shape \[4, 16\]"),
         (lambda m: setattr(m, "second", nn.Linear(9, 9)), r"second.weight has shape \[16, 16\]"),
     ],
@@ -174,6 +195,15 @@ def test_files_that_cannot_be_read(tmp_path):
     with pytest.raises(ValueError, match="holds a float model"):
         sv.torch.load(model, tmp_path / "float")
     assert is_untouched(model)
+
+
+def test_a_bad_device_or_folder(tmp_path):
+    for device in ("gpu", "meta", "cuda:99"):
+        with pytest.raises(ValueError, match=f"device is '{device}'; expected one of .'cpu'"):
+            sv.torch.load(empty_assorted(), FIXTURES / "format_1", device)
+    (tmp_path / "file").write_text("kept")
+    with pytest.raises(ValueError, match="file: cannot be written as a folder"):
+        sv.torch.save(mlp(), tmp_path / "file")
 
 
 def test_a_failed_save_keeps_the_old_files(tmp_path):

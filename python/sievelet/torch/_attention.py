@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ._edits import Edits
 from ._layers import PackedLayer
-from ._walk import has_own_forward, refresh_weights
+from ._walk import has_own_forward, named_modules, refresh_weights
 
 
 def _linear_over(weight: Tensor, bias: Tensor | None) -> nn.Module:
@@ -124,7 +124,7 @@ def split_attention(
 ) -> dict[MultiheadAttention, nn.Module]:
     """Replaces the attention modules whose names are `wanted`, and returns each one's original."""
     originals: dict[MultiheadAttention, nn.Module] = {}
-    for name, module in list(edits.model.named_modules()):
+    for name, module in named_modules(edits.model):
         is_attention = isinstance(module, nn.MultiheadAttention)
         if is_attention and not has_own_forward(module, nn.MultiheadAttention) and wanted(name):
             split = MultiheadAttention(module)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._progress import progress
 from ._layers import strided
-from ._walk import CONVOLUTIONS
+from ._walk import CONVOLUTIONS, is_compiled_wrapper
 
 #: The tokens kept of each input, on which rescalings are tried and errors measured.
 SAMPLE_TOKENS = 256
@@ -31,17 +31,28 @@ def batches_of(calibration: Any) -> list[Any]:
 
 def run(model: nn.Module, batch: Any) -> Any:
     """Calls the model with a mapping as keywords, a tuple or list as arguments, or one argument."""
-    args, kwargs = (batch,), {}
+    args: tuple[Any, ...] = (batch,)
+    kwargs, manner = {}, "the one argument"
     if isinstance(batch, Mapping):
-        args, kwargs = (), dict(batch)  # type: ignore[assignment]
+        args, kwargs, manner = (), dict(batch), f"the keywords {list(batch)}"
     elif isinstance(batch, tuple | list):
-        args = tuple(batch)
+        args, manner = tuple(batch), f"{len(batch)} arguments"
     # Inputs may wait on the host for a model that is on a GPU.
     devices = (getattr(module, "device", None) for module in model.modules())
     device = next((p.device for p in model.parameters()), None) or next(filter(None, devices), None)
-    if device is not None:
-        args, kwargs = tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
-    return model(*args, **kwargs)
+    # What was made in inference mode can take part in a backward pass only as a copy.
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(device, copy=t.is_inference()), (args, kwargs)
+    )
+    try:
+        return model(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"calibration holds a {type(batch).__name__}, and with that as {manner} the model "
+            f"fails: {error}"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -54,7 +65,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for encoder in nesting:
             encoder.use_nested_tensor = False
         # Compiled code would not call the hooks that watch the layers.
-        is_compiled = any(m._compiled_call_impl or "_orig_mod" in m._modules for m, _ in modes)
+        is_compiled = any(m._compiled_call_impl or is_compiled_wrapper(m) for m, _ in modes)
         with torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext():
             yield
     finally:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import _files
 from .._progress import progress as with_progress
+from .._runtime import devices
 from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
 from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, slots_of
@@ -29,6 +30,19 @@ def _path(directory: Any) -> Path:
     return Path(directory)
 
 
+def _device_for(model: nn.Module, given: Any) -> torch.device:
+    if given is None:
+        held = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+        given = next(held, "cpu")
+    try:
+        device = torch.empty(0, device=given).device  # which gives plain "cuda" its index
+    except (AssertionError, RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {given!r}; expected one of {list(devices())}")
+    return device
+
+
 def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     """Writes the model's packed weights, parameters and buffers, for `load` on any device.
 
@@ -41,7 +55,7 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         if (tensor := table[key].detach()).is_meta:
             raise ValueError(f"{name} is on the meta device; expected a model that has its values")
         name += DERIVED if key in module._non_persistent_buffers_set else ""
-        entries[name] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        entries[name] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     for prefix, module in prefixed_modules(model):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise TypeError(
@@ -50,8 +64,12 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         if isinstance(module, PackedLayer):
             entries |= {f"{prefix}weight": module.stored.packed, **module.grid_tensors(prefix)}
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".saving-")
+    except OSError as error:
+        raise ValueError(f"{folder}: cannot be written as a folder: {error.strerror}") from None
+    with scratch as staging:
         config = getattr(model, "config", None)
         if config is not None and hasattr(config, "save_pretrained"):
             config.save_pretrained(staging)
@@ -75,11 +93,7 @@ def load(
     """
     check_model(model)
     path = _path(directory)
-    real = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    device = next(real, "cpu") if device is None else device
-    device = torch.empty(0, device=device).device
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device is {device}; expected a CPU or CUDA one")
+    device = _device_for(model, device)
     with torch.inference_mode(False), torch.device("cpu"), Edits(model) as edits:
         entries = _read(path, model, device, progress)
         try:

@@ -12,6 +12,7 @@ from .._progress import progress
 from .._quantize import Quantized
 from .._weights import Weight, pack
 from ._shards import Shards, read_json
+from ._walk import named_modules
 
 _FORMATS = ("int-quantized", "naive-quantized")
 _EXPECTED = "expected W8A8: int8 weights by channel or tensor, and int8 activations"
@@ -142,7 +143,7 @@ def read_checkpoint(
 ) -> dict[str, Any]:
     """The checkpoint's weights and tensors on `device`, named as `save` names them."""
     entries: dict[str, Any] = {}
-    modules = dict(model.named_modules())
+    modules = dict(named_modules(model))
     quantized = [
         key.removesuffix("_scale") for key in shards.unread if key.endswith("weight_scale")
     ]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._progress import progress
 from .._quantize import quantize
-from .._weights import Weight, pack
+from .._weights import Weight, is_missed, pack
 from ._calibration import Statistics, collect, evaluating
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
@@ -174,14 +174,22 @@ class Conversion:
         plan = self.plans[layer]
         if not plan.prunes:
             return layer.matrix, None
-        prune = partial(prune_weight, layer.matrix, plan.sparsity, self.options.pattern)
-        if statistics is None:
-            return prune(method="magnitude")
-        return prune(
+        prune = partial(
+            prune_weight,
+            layer.matrix,
+            plan.sparsity,
+            self.options.pattern,
             method=self.options.method,
-            hessian=statistics.power if statistics.hessian is None else statistics.hessian,
-            mean=statistics.mean if layer.has_bias else None,
         )
+        if statistics is None:
+            return prune()
+        if statistics.hessian is not None and statistics.tokens < layer.matrix.shape[1]:
+            plan.notes.append(f"refitted on only {statistics.tokens} tokens, so error is too low")
+        with torch.autocast(layer.matrix.device.type, enabled=False):
+            return prune(
+                hessian=statistics.power if statistics.hessian is None else statistics.hessian,
+                mean=statistics.mean if layer.has_bias else None,
+            )
 
     def _uncalibrated_input(self, matrix: Tensor) -> _Input:
         shape, generator = (_RANDOM_TOKENS, matrix.shape[1]), torch.Generator().manual_seed(0)
@@ -238,6 +246,8 @@ class Conversion:
         found = packed.multiply(x * taken.factor if taken.multiplier is None else x, shift)
         error = float((found - exact).norm() / exact.norm().clamp(min=1e-30))
         plan = self.plans[layer]
+        if plan.prunes and is_missed(plan.sparsity, 1 - stored.packed.density):
+            plan.notes.append(f"asked for {100 * plan.sparsity:.3g}% sparse")
         first, *tied = (
             replace(row, format=describe(packed), error=error, speedup=plan.speedup) for row in rows
         )

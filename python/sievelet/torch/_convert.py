@@ -15,7 +15,7 @@ from ._edits import Edits
 from ._layers import PackedLayer, join_siblings
 from ._options import Options, checked_options
 from ._report import Report
-from ._walk import check_model, matches, warn_of_unmatched
+from ._walk import check_model, matches, named_modules, warn_of_unmatched
 
 
 def convert(
@@ -70,9 +70,8 @@ def convert(
 
 def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
     originals = split_attention(edits, lambda name: not any(matches(name, g) for g in options.skip))
-    warn_of_unmatched("skip", options.skip, edits.model)
-    warn_of_unmatched("sparsity", options.sparsities, edits.model)
-    order = {name: index for index, (name, _) in enumerate(edits.model.named_modules())}
+    warn_of_unmatched(edits.model, stacklevel=3, skip=options.skip, sparsity=options.sparsities)
+    order = {name: index for index, (name, _) in enumerate(named_modules(edits.model))}
     rows = Conversion(edits, options, batches).run()
     for split, original in originals.items():
         if not any(isinstance(child, PackedLayer) for child in split.children()):

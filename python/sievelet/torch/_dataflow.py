@@ -84,12 +84,7 @@ def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
 
 def _is_norm(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
-    return (
-        weight is not None
-        and not module._modules
-        and type(weight) is nn.Parameter
-        and (weight.dim() == 1)
-    )
+    return type(weight) is nn.Parameter and weight.dim() == 1 and not module._modules
 
 
 class _Tracer(TorchFunctionMode):
@@ -155,6 +150,8 @@ class _Tracer(TorchFunctionMode):
     def before_layer(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.is_paused = True
         layer, x = self.layer_of[module], first_argument(args, kwargs)
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{layer.name} gets a {type(x).__name__}; expected a tensor")
         value = self.value(x)
         value.readers.append(layer)
         self.inputs[layer].append(value)
@@ -190,10 +187,10 @@ class _Tracer(TorchFunctionMode):
     def sources(self) -> list[Source]:
         sources: dict[tuple[Any, ...], Source] = {}
         for layer, values in self.inputs.items():
-            source = Source([], self.tokens[layer], len(values) == 1)
-            sources.setdefault((layer.is_convolution and layer, *values), source).layers.append(
-                layer
-            )
+            # Convolutions may each take other positions of one input, so they share no source.
+            key = (layer if layer.is_convolution else None, *values)
+            source = sources.setdefault(key, Source([], self.tokens[layer], len(values) == 1))
+            source.layers.append(layer)
         for source in sources.values():
             value = self.inputs[source.layers[0]][0]
             is_private = source.called_once and not value.is_used and value.readers == source.layers

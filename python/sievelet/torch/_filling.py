@@ -14,7 +14,7 @@ from ._attention import leave_fused_paths, split_attention
 from ._edits import Edits
 from ._layers import PackedLayer, check_weight, packed_layer
 from ._stored import Grid, Stored
-from ._walk import form_obstacle, is_transposed, matrix_of
+from ._walk import form_obstacle, is_transposed, matrix_of, named_modules
 
 #: An entry of checkpoints that were saved from a model. Each weight has a version of its own.
 VERSION_KEY = "sievelet.torch.version"
@@ -23,7 +23,7 @@ DERIVED = ".derived"
 
 
 def prefixed_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    modules = model.named_modules(remove_duplicate=False)
+    modules = named_modules(model, every_name=True)
     return [(f"{name}." if name else "", module) for name, module in modules]
 
 
@@ -53,10 +53,11 @@ class Filler:
         self._replace_layers()
         self._compute_buffers()
         missing = self._assign_tensors()
-        if missing:
-            raise ValueError(f"it lacks {_listed(missing)}")
+        faults = [f"lacks {_listed(missing)}"] if missing else []
         if self.unused:
-            raise ValueError(f"it holds {_listed(sorted(self.unused))}, which the model lacks")
+            faults.append(f"holds {_listed(sorted(self.unused))}, which the model lacks")
+        if faults:
+            raise ValueError(f"it {'; it '.join(faults)}")
         leave_fused_paths(self.edits)
         loose = [
             prefix + key

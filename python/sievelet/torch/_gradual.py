@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._arguments import choice, integer
-from .._weights import Vector
+from .._weights import Vector, is_missed
 from ._calibration import Statistics, batches_of, collect
 from ._dataflow import reorder, trace
 from ._options import sparsities_of, sparsity_of, weights_of
@@ -22,6 +22,7 @@ from ._walk import (
     has_plain_weight,
     is_transposed,
     matches,
+    named_modules,
     survey,
     warn_of_unmatched,
 )
@@ -83,6 +84,8 @@ class Pruning:
         return {"done": self._done, "masks": masks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"done", "masks"} <= state.keys():
+            raise ValueError("state has no masks; expected the result of a pruning's state_dict()")
         saved = state["masks"]
         if odd := sorted(saved.keys() ^ self._masks.keys()):
             raise ValueError(
@@ -109,8 +112,11 @@ class Pruning:
     def _shrink(self) -> None:
         # Zhu and Gupta's cubic: fast while much is redundant, and slow towards the end.
         share = 1 - (1 - self._updates_due() / _UPDATES) ** 3
-        for mask in self._masks.values():
+        for name, mask in self._masks.items():
             mask.shrink(share)
+            if share == 1 and is_missed(mask.sparsity, reached := mask.reached()):
+                message = f"{name} reached sparsity {reached:.4g}, not {mask.sparsity:.4g}"
+                warnings.warn(message, stacklevel=1)
 
 
 def prune(
@@ -140,8 +146,7 @@ def prune(
     pattern = pattern_for(vector, weights_of(weights))
     by_gradient = choice("scores", scores, {"gradient": True, "magnitude": False})
     sparsities, skip = sparsities_of(sparsity), globs_of("skip", skip)
-    warn_of_unmatched("skip", skip, model)
-    warn_of_unmatched("sparsity", sparsities, model)
+    warn_of_unmatched(model, stacklevel=2, skip=skip, sparsity=sparsities)
 
     layers = [layer for layer in survey(model, skip) if layer.reason is None]
     masks = _masks(model, layers, sparsities, skip, pattern)
@@ -163,7 +168,7 @@ def _masks(
 ) -> dict[str, Mask]:
     """A mask for each weight that is to be pruned, by the parameter's name."""
     found = [(layer.names, layer.modules[0], "weight") for layer in layers]
-    for name, module in model.named_modules():
+    for name, module in named_modules(model):
         if isinstance(module, nn.MultiheadAttention):
             found += [
                 ([name], module, key) for key in module._parameters if key.endswith("_weight")

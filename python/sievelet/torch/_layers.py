@@ -78,6 +78,11 @@ class PackedLayer(nn.Module):
         # In a compiled model, a matrix of which only the type or shape is read is never computed.
         return self.float_weight() if torch.compiler.is_compiling() else WeightView(self)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            raise TypeError("a converted layer's weight is read-only; set it before converting")
+        super().register_parameter(name, param)
+
     def float_weight(self) -> Tensor:
         """The matrix that the layer multiplies by, laid out as the float layer had it."""
         dtype = self._float_dtype or torch.float32

@@ -107,7 +107,7 @@ def checked_options(
         static=static,
         sparsities=sparsities_of(sparsity),
         pattern=pattern_for(vector, weights),
-        skip=globs_of("skip", () if skip is None else skip),
+        skip=globs_of("skip", skip),
         method=method,
         permute=bool(permute),
         allocates=allocates,

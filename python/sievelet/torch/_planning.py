@@ -112,6 +112,11 @@ class Planner:
         layers = {layer.name: layer for layer in self.pruned()}
         frailty: Mapping[str, float] = {}
         if batches and layers:
+            if any(parameter.is_inference() for parameter in model.parameters()):
+                raise ValueError(
+                    "model was made in inference mode; expected one that allows a backward pass, "
+                    "which allocation='sensitivity' needs"
+                )
             few = batches[:_SENSITIVITY_BATCHES]
             modules = {name: layer.modules[0] for name, layer in layers.items()}
             frailty = sensitivities(modules, lambda: map(partial(run, model), few))

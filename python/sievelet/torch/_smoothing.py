@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from .._quantize import dequantize, quantize
-from ._calibration import Statistics
+from ._calibration import Statistics, evaluating
 from ._dataflow import Source
 from ._stored import Grid
 
@@ -81,7 +81,6 @@ def _absorbed(source: Source, multiplier: Tensor) -> dict[str, Tensor] | None:
     # No two factors are alike, and none is near 1, so a norm that ignores them cannot pass.
     probe = torch.linspace(2, 4, len(multiplier), device=multiplier.device)
     x = source.norm_input
-    expected = norm(x).float() * probe
 
     def scaled(factor: Tensor, offset: int) -> dict[str, Tensor]:
         values = {"weight": (norm.weight.float() + offset) * factor - offset}
@@ -89,12 +88,17 @@ def _absorbed(source: Source, multiplier: Tensor) -> dict[str, Tensor] | None:
             values["bias"] = norm.bias.float() * factor
         return {name: value.to(getattr(norm, name).dtype) for name, value in values.items()}
 
-    for offset in (0, 1):
-        found = functional_call(norm, scaled(probe, offset), (x,)).float()
-        if (found - expected).norm() < 0.02 * expected.norm():
-            # An offset in 16 bits is too coarse for the small factors of outliers.
-            is_coarse = offset == 1 and norm.weight.dtype != torch.float32
-            return None if is_coarse else scaled(multiplier, offset)
+    with evaluating(norm):  # in training, a batch norm would learn from these calls
+        try:
+            expected = norm(x).float() * probe
+        except (RuntimeError, ValueError):  # its channels lie along an axis that x has cut short
+            return None
+        for offset in (0, 1):
+            found = functional_call(norm, scaled(probe, offset), (x,)).float()
+            if (found - expected).norm() < 0.02 * expected.norm():
+                # An offset in 16 bits is too coarse for the small factors of outliers.
+                is_coarse = offset == 1 and norm.weight.dtype != torch.float32
+                return None if is_coarse else scaled(multiplier, offset)
     return None
 
 

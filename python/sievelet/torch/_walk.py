@@ -18,6 +18,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 #: Hooks that compute a module's `weight` from other parameters before each call.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_WRAPPED = "_orig_mod"
 
 
 @dataclass(eq=False)
@@ -49,6 +50,19 @@ class Layer:
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return _WRAPPED in module._modules
+
+
+def named_modules(model: nn.Module, *, every_name: bool = False) -> list[tuple[str, nn.Module]]:
+    """As the method, but names are the same whether or not `torch.compile` has wrapped a module."""
+    return [
+        (".".join(part for part in name.split(".") if part != _WRAPPED), module)
+        for name, module in model.named_modules(remove_duplicate=not every_name)
+        if not is_compiled_wrapper(module)
+    ]
 
 
 def _kind(module: nn.Module) -> type[nn.Module] | None:
@@ -91,17 +105,22 @@ def matches(name: str, glob: str) -> bool:
 
 
 def globs_of(argument: str, globs: Any) -> list[str]:
+    if globs is None:
+        return []
     listed = list(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else [globs]
     if not all(isinstance(glob, str) for glob in listed):
         raise TypeError(f"{argument} is {globs!r}; expected name globs, such as ['*.lm_head']")
     return listed
 
 
-def warn_of_unmatched(argument: str, globs: Iterable[str], model: nn.Module) -> None:
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    for glob in globs:
-        if not any(matches(name, glob) for name in names):
-            warnings.warn(f"{argument} has {glob!r}, which matches no module", stacklevel=4)
+def warn_of_unmatched(model: nn.Module, stacklevel: int, **arguments: Iterable[str]) -> None:
+    """`stacklevel` counts from the caller."""
+    names = [name for name, _ in named_modules(model, every_name=True)]
+    for argument, globs in arguments.items():
+        for glob in globs:
+            if not any(matches(name, glob) for name in names):
+                message = f"{argument} has {glob!r}, which matches no module"
+                warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def form_obstacle(module: Any) -> str | None:
@@ -146,7 +165,7 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
     """Every linear layer and convolution, with the reason for those that must stay as they are."""
     skip = list(skip)
     names: dict[Any, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
+    for name, module in named_modules(model, every_name=True):
         names[module].append(name)
     owners: dict[Any, list[nn.Module]] = defaultdict(list)
     for module in names:

@@ -132,4 +132,4 @@ def _errors(
         scale = 1 / max(float(scores.sum()), 1e-30)
     else:
         scale = sensitivity * len(weight) / len(sample)
-    return [scale * float((scores * ~pattern.trial_mask(scores, level)).sum()) for level in levels]
+    return [scale * float((scores * ~pattern.mask(scores, level)).sum()) for level in levels]

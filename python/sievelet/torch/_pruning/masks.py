@@ -27,6 +27,9 @@ class Mask:
     def kept(self) -> Tensor:
         return ~self._removed
 
+    def reached(self) -> float:
+        return int(self._removed.count_nonzero()) / self._removed.numel()
+
     def has_a_strip(self) -> bool:
         return len(self._matrix(self.weight)) >= self._pattern.vector
 
@@ -66,8 +69,7 @@ class Mask:
             scores = self._worth.repeat_interleave(self._pattern.vector, dim=0)[: len(weight)]
         else:
             scores = scores_of(weight, None)
-        choose = self._pattern.mask if share == 1 else self._pattern.trial_mask
-        removed.copy_(~choose(scores.masked_fill(removed, -1), share * self.sparsity))
+        removed.copy_(~self._pattern.mask(scores.masked_fill(removed, -1), share * self.sparsity))
         self._worth.zero_()
         self.apply()
 

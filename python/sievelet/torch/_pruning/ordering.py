@@ -32,7 +32,7 @@ def order_rows(
 
     def worth(order: torch.Tensor) -> tuple[torch.Tensor, float]:
         """What each row would keep in each strip, and what all of them keep where they are."""
-        masks = [pattern.trial_mask(each[order], sparsity)[:: pattern.vector] for each in scores]
+        masks = [pattern.mask(each[order], sparsity)[:: pattern.vector] for each in scores]
         table = joined @ torch.cat(masks, dim=1).float().T
         return table, float(table[order, torch.arange(len(order)) // pattern.vector].sum())
 

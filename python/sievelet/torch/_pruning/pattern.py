@@ -1,11 +1,10 @@
 """Which of `sv.prune`'s patterns a layer gets."""
 
-import warnings
 from typing import NamedTuple
 
 import torch
 
-from ..._weights import Vector, prune
+from ..._weights import Vector, prune, pruned
 
 #: The lowest strips that keep tensor cores busy, and the tallest that int8 kernels use.
 _ALIGNED_VECTOR = 32
@@ -18,17 +17,9 @@ class Pattern(NamedTuple):
     aligned: bool = True
 
     def mask(self, scores: torch.Tensor, sparsity: float) -> torch.Tensor:
-        """Which of the `[N, K]` entries to keep."""
-        mask: torch.Tensor = prune(
-            scores, sparsity, vector=self.vector, scores=scores, aligned=self.aligned
-        )
+        """Which of the `[N, K]` entries to keep: as near to `sparsity` as the shape allows."""
+        mask: torch.Tensor = pruned(scores, sparsity, self.vector, scores, self.aligned)[0]
         return mask
-
-    def trial_mask(self, scores: torch.Tensor, sparsity: float) -> torch.Tensor:
-        """As `mask`, for a sparsity that the user did not ask for, and so may be missed."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "prune reached")
-            return self.mask(scores, sparsity)
 
 
 def pattern_for(vector: Vector, dtype: str) -> Pattern:

@@ -2,7 +2,6 @@
 
 import torch
 
-from ..._arguments import choice
 from .pattern import Pattern, scores_of
 
 METHODS = ("magnitude", "activation", "second-order")
@@ -26,17 +25,13 @@ def prune_weight(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The `[N, K]` weight with zeros, in float32, and what to add to the bias, if anything.
 
-    `hessian` is the mean of x·xᵀ over the layer's inputs; for "activation" its diagonal will do.
-    `mean` is the mean of x, for a layer whose bias can take the constant part of the error.
+    `hessian` is the mean of x·xᵀ over the layer's inputs; for "activation" its diagonal will do,
+    and without it magnitudes decide. `mean` is the mean of x, for a layer whose bias can take the
+    constant part of the error.
     """
-    choice("method", method, dict.fromkeys(METHODS))
     weight = weight.float()
-    if method == "magnitude":
+    if method == "magnitude" or hessian is None:
         return weight * pattern.mask(scores_of(weight, None), sparsity), None
-    if hessian is None:
-        raise ValueError(f"calibration is None; expected model inputs, which {method!r} needs")
-    if not hessian.isfinite().all():
-        raise ValueError("calibration gives a layer a NaN or an infinity; expected finite inputs")
 
     power = hessian if hessian.ndim == 1 else hessian.diagonal()
     variance = power if mean is None else (power - mean.square()).clamp(min=0)
