@@ -87,6 +87,15 @@ def suppressing(images: int, count: int, max_out: int | None = None) -> Call:
     return lambda: sv.nms_padded(boxes, scores, 0.7, max_out=max_out)
 
 
+def suppressing_panorama(views: int, count: int) -> Call:
+    """One image of several views side by side, so that a box has no more neighbours than in one."""
+    step = torch.tensor([1333, 0, 1333, 0])
+    parts = [proposals(count) for _ in range(views)]
+    boxes = torch.cat([boxes + view * step for view, (boxes, _) in enumerate(parts)])
+    scores = torch.cat([scores for _, scores in parts])
+    return lambda: sv.nms_padded(boxes, scores, 0.7)
+
+
 def products(form: str, tokens: int) -> Iterator[Job]:
     call = functools.partial(product, "sparse" in form)
     yield f"linear, {form}: {tokens:,} tokens", lambda times: call(tokens * times, 1024, 1024)
@@ -104,7 +113,9 @@ def jobs(path: Path, tokens: int) -> Iterator[Job]:
     yield "load, one of each: N of 2,048", lambda times: storing(path, 2048 * times, loads=True)
     yield "NMS of 6,000 boxes: 8 images", lambda times: suppressing(8 * times, 6000)
     yield "NMS, keeping 1,000: 12,000 boxes", lambda times: suppressing(1, 12_000 * times, 1000)
-    yield "NMS, keeping all: 12,000 boxes", lambda times: suppressing(1, 12_000 * times)
+    yield "NMS, keeping all: 12,000 boxes and their area", lambda n: suppressing_panorama(n, 12_000)
+    # Ten times the boxes in one area make eighty times the overlapping pairs.
+    yield "NMS, keeping all, in one area: 12,000 boxes", lambda n: suppressing(1, 12_000 * n)
 
 
 def growth_table(device: str, path: Path) -> Table:

@@ -20,10 +20,10 @@
 
 #include <hwy/highway.h>
 
+#include "cpu/masks-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 using Edges = std::array<float, 4>;
 inline constexpr int slabs = KeptBlock<float>::slabs;
@@ -98,14 +98,15 @@ using Places = std::span<int16_t>;
 template <class Real>
 class alignas(64) Bucket {
  public:
+  static constexpr int share = 256;  ///< the candidates that one thread sifts at a time
+
   [[nodiscard]] int32_t count() const { return count_; }
 
   void settle(Wave<Real>& wave, Places waiting, int threads) {
-    constexpr size_t each = 256;
-    parallel_for(count_ < 64 ? 0 : ceil_div(waiting.size(), each), threads, [&](size_t part) {
-      int16_t copy[each];
-      const Places some(copy, std::min(each, waiting.size() - part * each));
-      std::copy_n(waiting.begin() + part * each, some.size(), copy);
+    parallel_for(count_ < 64 ? 0 : ceil_div(waiting.size(), share), threads, [&](size_t part) {
+      int16_t copy[share];
+      const Places some(copy, std::min<size_t>(share, waiting.size() - part * share));
+      std::copy_n(waiting.begin() + part * share, some.size(), copy);
       sift_by_all(wave, some);
     });
     waiting = standing(wave, waiting);
@@ -215,9 +216,7 @@ class alignas(64) Bucket {
                                   hn::Ge(edge(2), hn::Set(floats, core.left)));
       const auto down = hn::And(hn::Le(edge(1), hn::Set(floats, core.bottom)),
                                 hn::Ge(edge(3), hn::Set(floats, core.top)));
-      uint8_t mask[8] = {};
-      hn::StoreMaskBits(floats, hn::And(across, down), mask);
-      bits |= (mask[0] | uint64_t{mask[1]} << 8) << at;
+      bits |= uint64_t{bits_of(floats, hn::And(across, down))} << at;
     }
     return count < 64 ? bits & ((uint64_t{1} << count) - 1) : bits;
   }

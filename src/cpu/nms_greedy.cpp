@@ -1,5 +1,6 @@
 // Greedy suppression on the CPU. Sorted candidates are settled in waves, and meet only the kept
-// boxes of their bucket of groups, so threads can take a bucket each.
+// boxes of their bucket of groups, so threads can take a bucket each. Where that would be very many
+// meetings, the rest of the candidates go into a tree, and each kept box looks for its own.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -13,6 +14,7 @@
 #include <hwy/highway.h>
 
 #include "cpu/nms_buckets-inl.h"
+#include "cpu/nms_tree-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sievelet::cpu::HWY_NAMESPACE {
@@ -21,22 +23,18 @@ namespace {
 template <class Real>
 class Engine {
  public:
-  explicit Engine(const NmsTask& task) : task_(task), job_(task.job), wave_(task) {}
+  Engine(const NmsTask& task, std::span<Key> keys)
+      : task_(task), job_(task.job), keys_(keys), wave_(task) {}
 
-  int32_t run(std::span<Key> keys) {
+  int32_t run() {
     // Sorting goes only as far as `max_out` makes it, in stretches that grow fourfold.
-    for (size_t stretch = 4 * size_t(job_.max_out); !keys.empty() && !is_done(); stretch *= 4) {
-      std::span<Key> best = keys.first(std::min(stretch, keys.size()));
-      std::nth_element(keys.begin(), keys.begin() + std::ssize(best), keys.end());
+    for (size_t stretch = 4 * size_t(job_.max_out); settled_ < keys_.size() && !is_done();
+         stretch *= 4) {
+      const std::span<Key> rest = keys_.subspan(settled_);
+      const std::span<Key> best = rest.first(std::min(stretch, rest.size()));
+      std::nth_element(rest.begin(), rest.begin() + std::ssize(best), rest.end());
       sort_keys(best, array_at<Key>(task_.scratch, task_.layout.spare_keys));
-      keys = keys.subspan(best.size());
-      while (!best.empty() && !is_done()) {
-        // A wave should not go far past the last box that is wanted.
-        const size_t wanted = std::clamp(2 * (job_.max_out - kept_), nms_wave / 8, nms_wave);
-        const std::span<Key> next = best.first(std::min(wanted, best.size()));
-        settle(next);
-        best = best.subspan(next.size());
-      }
+      settle(best);
     }
     return kept_;
   }
@@ -45,6 +43,31 @@ class Engine {
   [[nodiscard]] bool is_done() const { return kept_ == job_.max_out; }
 
   void settle(std::span<const Key> keys) {
+    while (!keys.empty() && !is_done()) {
+      uses_tree_ = uses_tree_ || tree_pays(keys.size());
+      // A wave should not go far past the last box that is wanted.
+      const size_t wave = std::clamp(2 * (job_.max_out - kept_), nms_wave / 8, nms_wave);
+      const auto next = uses_tree_ ? keys : keys.first(std::min(wave, keys.size()));
+      uses_tree_ ? settle_in_tree(next) : settle_wave(next);
+      settled_ += next.size();
+      keys = keys.subspan(next.size());
+    }
+  }
+
+  /// Whether it would for `left` more candidates, if boxes go on being kept as they have been.
+  [[nodiscard]] bool tree_pays(size_t left) const {
+    if (!task_.layout.has_tree || kept_ == 0) return false;
+    double meetings = 0;  // of a candidate, which is as likely to join a bucket as a kept box was
+    for (const Bucket<Real>& bucket : std::span(buckets_, task_.layout.buckets)) {
+      meetings += 1.0 * bucket.count() * bucket.count() / kept_;
+    }
+    const double more = std::min<double>(1.0 * left * kept_ / settled_, job_.max_out - kept_);
+    // Threads share a wave's meetings, but not a tree.
+    const int threads = std::min(task_.threads, nms_wave / Bucket<Real>::share);
+    return meetings * (1 + more / kept_ / 2) > least_meetings_for_tree * threads;
+  }
+
+  void settle_wave(std::span<const Key> keys) {
     const auto count = static_cast<int>(keys.size());
     const int buckets = task_.layout.buckets;
     wave_.read(keys, job_.iou_threshold);
@@ -59,10 +82,28 @@ class Engine {
                               buckets == 1 ? threads : 1);
     });
     for (int at = 0; at < count && !is_done(); ++at) {
-      if (!wave_.stands[at]) continue;
-      wave_.image.write_kept(kept_++, keys[at], wave_.candidates[at].box,
-                             wave_.image.score_of(keys[at]));
+      if (wave_.stands[at]) keep(keys[at], wave_.candidates[at]);
     }
+  }
+
+  void settle_in_tree(std::span<const Key> keys) {
+    CandidateTree<Real> tree(task_, keys);
+    for (const Key& key : keys_.first(kept_)) {
+      Candidate<Real> earlier;
+      wave_.image.decode(key, earlier);
+      tree.strike(earlier);
+    }
+    for (size_t rank = 0; rank < keys.size() && !is_done(); ++rank) {
+      if (const Candidate<Real>* candidate = tree.take(rank)) {
+        tree.strike(*candidate);
+        keep(keys[rank], *candidate);
+      }
+    }
+  }
+
+  HWY_INLINE void keep(const Key key, const Candidate<Real>& candidate) {
+    wave_.image.write_kept(kept_, key, candidate.box, wave_.image.score_of(key));
+    keys_[kept_++] = key;
   }
 
   /// Lists the candidates bucket by bucket. One whose core is nowhere meets no other, and is in
@@ -82,9 +123,7 @@ class Engine {
       return;
     }
     const auto bucket_of = [&](int at) {
-      // Multiplying by the golden ratio spreads any run of evenly spaced groups.
-      const uint64_t spread =
-          static_cast<uint64_t>(wave_.candidates[at].group) * 0x9E3779B97F4A7C15 >> 32;
+      const uint64_t spread = spread_group(wave_.candidates[at].group);
       return is_somewhere(at) ? spread * buckets >> 32 : buckets;
     };
     std::fill_n(starts_, buckets + 1, 0);
@@ -97,14 +136,17 @@ class Engine {
   Bucket<Real> buckets_[most_nms_buckets];
   const NmsTask& task_;
   const NmsJob& job_;
+  const std::span<Key> keys_;  ///< the kept ones move to the front, over others that are settled
   Wave<Real> wave_;
   int16_t places_[nms_wave];
   int starts_[most_nms_buckets + 1];  ///< of each bucket's places
+  size_t settled_ = 0;
   int32_t kept_ = 0;
+  bool uses_tree_ = false;  ///< for good, since it overwrites the buckets' blocks
 };
 
 int32_t suppress_keys(const NmsTask& task, std::span<Key> keys) {
-  return task.job.is_double() ? Engine<double>(task).run(keys) : Engine<float>(task).run(keys);
+  return task.job.is_double() ? Engine<double>(task, keys).run() : Engine<float>(task, keys).run();
 }
 
 }  // namespace

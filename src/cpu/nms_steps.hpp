@@ -18,6 +18,11 @@ struct NmsTask {
   [[nodiscard]] NmsImage image() const { return {job, starts}; }
 };
 
+/// 32 bits for a group. Multiplying by the golden ratio spreads any run of evenly spaced ones.
+inline uint32_t spread_group(int64_t group) {
+  return static_cast<uint64_t>(group) * 0x9E3779B97F4A7C15 >> 32;
+}
+
 /// The keys that take part, in any order.
 std::span<Key> collect_keys(const NmsTask& task);
 
@@ -26,5 +31,8 @@ void sort_keys(std::span<Key> keys, Key* spare);
 
 /// Writes the boxes that greedy NMS keeps, and returns their number.
 int32_t suppress_greedily(const NmsTask& task, std::span<Key> keys);
+
+/// Likewise for Soft-NMS.
+int32_t suppress_softly(const NmsTask& task, std::span<Key> keys);
 
 }  // namespace sievelet::cpu

@@ -25,6 +25,38 @@ struct KeptBlock {
   Candidate<Real> candidates[size];
 };
 
+/// A candidate that meets this many kept boxes costs one thread as much as it would in a tree.
+inline constexpr int least_meetings_for_tree = 2500;
+
+/// The hulls of up to 16 nodes of the level below, or leaves. That of a missing one is NaN.
+struct TreeNode {
+  static constexpr int fanout = 16;
+  static constexpr int axes = 4;
+  static constexpr int most_levels = 7;  ///< enough for 2^32 candidates
+
+  alignas(64) float lows[axes][fanout];
+  float highs[axes][fanout];
+};
+
+/// Up to 16 boxes of about one size and position.
+template <class Real>
+struct TreeLeaf {
+  alignas(64) Real left[TreeNode::fanout];
+  Real top[TreeNode::fanout];
+  Real right[TreeNode::fanout];
+  Real bottom[TreeNode::fanout];
+  Real area[TreeNode::fanout];
+
+  [[nodiscard]] SIEVELET_INLINE Box<Real> at(int i) const {
+    return {left[i], top[i], right[i], bottom[i], area[i]};
+  }
+
+  SIEVELET_INLINE void put(int i, const Box<Real>& box) {
+    left[i] = box.left, top[i] = box.top, right[i] = box.right, bottom[i] = box.bottom;
+    area[i] = box.area;
+  }
+};
+
 /// The most that one image has of each thing.
 struct CpuNmsSize {
   int64_t lists;
@@ -44,6 +76,7 @@ struct CpuNmsScratch {
   explicit CpuNmsScratch(const CpuNmsSize& size);
 
   int buckets = 1;  ///< a power of two
+  bool has_tree = false;
 
   // Offsets.
   size_t counts = 0;  ///< of each list
@@ -53,6 +86,13 @@ struct CpuNmsScratch {
   size_t scores = 0;      ///< in Soft-NMS
   size_t blocks = 0;
   size_t next_blocks = 0;
+  struct {
+    size_t candidates = 0;
+    size_t slots = 0;
+    size_t leaves = 0;
+    size_t standing = 0;
+    size_t nodes = 0;
+  } tree;  ///< over the blocks, which it replaces
   size_t bytes = 0;
 };
 

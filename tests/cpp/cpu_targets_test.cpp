@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <set>
 
 #include "cpu/kernels.hpp"
 #include "support.hpp"
@@ -216,6 +217,36 @@ TEST_P(CpuTarget, NmsOfACrowdIsGreedy) {
       expected.resize(max_out, -1);
       EXPECT_EQ(values_of(indices), expected);
     }
+  }
+}
+
+/// So many are kept that all but the first wave go into a tree.
+TEST_P(CpuTarget, NmsKeepsTheFirstBoxOfEachSpot) {
+  constexpr int64_t count = 12'000;
+  set_num_threads(1);
+  for (const DType dtype : {DType::float32, DType::float64}) {
+    std::mt19937 random(6);
+    const Array record(dtype, {count, 5});
+    std::set<unsigned> spots;
+    std::vector<double> expected;
+    for (int64_t box = 0; box < count; ++box) {
+      const unsigned spot = random() % 10'000;
+      const unsigned left = spot % 100 * 200 + random() % 2;
+      const unsigned top = spot / 100 * 200;
+      const unsigned side = 10 + spot % 170;
+      int64_t at = 5 * box;
+      for (const unsigned edge : {left, top, left + side, top + side}) {
+        store_as(record.data, dtype, at++, edge);
+      }
+      store_as(record.data, dtype, at, -box);
+      if (spots.insert(spot).second) expected.push_back(static_cast<double>(box));
+    }
+    const Array indices(DType::int64, {count});
+    const Array workspace = dirty_workspace(nms_workspace(Device::cpu(), 1, count));
+    nms({.workspace = workspace.bytes()}, record.slice(1, 0, 4), record.select(1, 4),
+        {indices, Array(DType::int64, {})}, {.iou_threshold = 0.7});
+    expected.resize(count, -1);
+    EXPECT_EQ(values_of(indices), expected);
   }
 }
 
