@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 
 import sievelet as sv
 from sievelet import _native, _progress
-from sievelet.torch import _conversion
+from sievelet.torch import _conversion, _convert
 from test_distilbert import MODEL, SENTENCES
 from tiny_models import convert, error, language_model, mlp, token_batches, with_outliers
 
@@ -345,6 +346,25 @@ def test_a_failure_midway_undoes_everything(device, monkeypatch, failure):
         convert(model, sparsity=0.5, calibration=token_batches(model), smoothing=0.5)
     assert list(model.modules()) == modules
     assert all(m.training and not m._forward_hooks and not m._forward_pre_hooks for m in modules)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_failure_undoes_the_order_of_an_attentions_columns(device, monkeypatch):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.attention = nn.Linear(128, 128), nn.MultiheadAttention(128, 2)
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.attention(x, x, x)[0]
+
+    model, options = Attending().to(device), {"calibration": [torch.randn(9, 128)], "sparsity": 0.5}
+    assert "rows reordered" in convert(copy.deepcopy(model), **options)[1]["first"].notes
+    state = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(_convert, "join_siblings", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        convert(model, **options)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 

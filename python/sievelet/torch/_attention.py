@@ -129,6 +129,7 @@ def split_attention(
         if is_attention and not has_own_forward(module, nn.MultiheadAttention) and wanted(name):
             split = MultiheadAttention(module)
             edits.replace(module, split)
+            edits.borrowers |= {split.q_proj, split.k_proj, split.v_proj}
             originals[split] = module
     return originals
 

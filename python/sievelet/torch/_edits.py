@@ -49,6 +49,8 @@ class Edits:
         self.model = model
         self._undo: list[Callable[[], Any]] = []
         self._parked: list[tuple[weakref.ref[Tensor], torch.device]] = []
+        #: Layers whose weight is a view of another module's, which undoing must reach through it.
+        self.borrowers: set[nn.Module] = set()
         self._places: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)
         self._index(model)
 
@@ -64,6 +66,7 @@ class Edits:
                 undo()
             del undo
         self._places.clear()
+        self.borrowers.clear()
         if any(reference() is not None for reference, _ in self._parked):
             gc.collect()
         # What is still alive is back in the model, or held by the caller.
@@ -105,6 +108,6 @@ class Edits:
     def park(self, replaced: nn.Module) -> None:
         """Frees the GPU memory of a replaced layer, which waits on the host in case of failure."""
         weight = replaced._parameters.get("weight")
-        if weight is not None and weight.is_cuda:
+        if weight is not None and weight.is_cuda and replaced not in self.borrowers:
             self._parked.append((weakref.ref(weight), weight.device))
             _move(weight, torch.device("cpu"))
