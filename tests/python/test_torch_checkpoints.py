@@ -135,6 +135,15 @@ def test_names_that_save_pretrained_would_change(tmp_path):
     assert torch.equal(loaded(**batch).logits, model(**batch).logits)
 
 
+def test_a_loaded_model_generates_as_it_was_told_to(tmp_path):
+    model, _ = convert(language_model("llama"))
+    model.generation_config.update(eos_token_id=[1, 7], max_new_tokens=2)
+    sv.torch.save(model, tmp_path)
+    loaded, prompt = sv.torch.load(skeleton(tmp_path), tmp_path), torch.tensor([[3, 4, 5]])
+    assert loaded.generation_config.eos_token_id == [1, 7]
+    assert torch.equal(loaded.generate(prompt), model.generate(prompt))
+
+
 def test_caches_need_not_match(tmp_path):
     model, _ = convert(mlp())
     model.register_buffer("grown", torch.arange(5), persistent=False)

@@ -15,13 +15,14 @@ from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
 from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, slots_of
 from ._layers import PackedLayer, join_siblings
-from ._shards import Shards
-from ._walk import check_model
+from ._shards import Shards, read_json
+from ._walk import check_model, named_modules
 
 #: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
 FILE_NAME = "sievelet.safetensors"
 _VERSION = 1
 _HEADER = "weight.header"
+_GENERATION = "generation_config.json"
 
 
 def _path(directory: Any) -> Path:
@@ -73,6 +74,9 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         config = getattr(model, "config", None)
         if config is not None and hasattr(config, "save_pretrained"):
             config.save_pretrained(staging)
+        generation: Any = getattr(model, "generation_config", None)
+        if hasattr(generation, "to_json_file"):
+            generation.to_json_file(Path(staging) / _GENERATION)
         _files.save(folder / FILE_NAME, entries)
         for path in Path(staging).iterdir():
             path.replace(folder / path.name)
@@ -102,7 +106,15 @@ def load(
             raise ValueError(f"{path} does not fit the model: {error}") from None
         del entries  # so that each weight is freed as it joins its siblings
         join_siblings(edits.model)
+        _restore_generation(edits, path / _GENERATION)
     return edits.model.eval()
+
+
+def _restore_generation(edits: Edits, path: Path) -> None:
+    """The tokens that end a Hugging Face model's answers are often named only there."""
+    attributes = vars(named_modules(edits.model)[0][1])
+    if path.is_file() and hasattr(kind := type(attributes.get("generation_config")), "from_dict"):
+        edits.put(attributes, "generation_config", kind.from_dict(read_json(path)))
 
 
 def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) -> dict[str, Any]:
