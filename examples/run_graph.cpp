@@ -1,23 +1,27 @@
 // Runs a saved graph with no Python: `run_graph model.safetensors [extent]`.
-// Its inputs are filled with ones, and every axis that is not fixed gets `extent`.
+// Its float inputs are ones and any others zeros; every axis that is not fixed gets `extent`.
 #include <algorithm>
 #include <iostream>
 #include <sievelet/sievelet.hpp>
-#include <string>
+#include <sstream>
 #include <vector>
 
 namespace sv = sievelet;
 
 namespace {
 
-sv::Array ones_for(const sv::Graph::Port& port, std::int64_t extent, sv::Device device) {
+sv::Array input_for(const sv::Graph::Port& port, std::int64_t extent, sv::Device device) {
   sv::Shape shape;
   for (const auto& axis : port.shape) shape.push_back(axis.extent < 0 ? extent : axis.extent);
-  const sv::Array floats(sv::DType::float32, shape);
-  std::ranges::fill(floats.as<float>(), 1.0F);
-  const sv::Array ones(port.dtype, shape);
-  sv::convert({}, floats, ones);
-  return sv::Array::copy_of(ones, device);
+  const sv::Array values(port.dtype, shape);
+  std::ranges::fill(values.bytes(), std::byte{0});
+  using enum sv::DType;
+  if (port.dtype == float32 || port.dtype == float16 || port.dtype == bfloat16) {
+    const sv::Array ones(float32, shape);
+    std::ranges::fill(ones.as<float>(), 1.0F);
+    sv::convert({}, ones, values);
+  }
+  return sv::Array::copy_of(values, device);
 }
 
 void run(const char* path, std::int64_t extent) {
@@ -26,7 +30,7 @@ void run(const char* path, std::int64_t extent) {
   std::cout << graph.explain();
 
   std::vector<sv::Array> owned_inputs;
-  for (const auto& port : graph.inputs()) owned_inputs.push_back(ones_for(port, extent, device));
+  for (const auto& port : graph.inputs()) owned_inputs.push_back(input_for(port, extent, device));
   const std::vector<sv::View> inputs(owned_inputs.begin(), owned_inputs.end());
 
   std::vector<sv::Array> owned_outputs;
@@ -54,8 +58,11 @@ void run(const char* path, std::int64_t extent) {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  if (count < 2 || count > 3) throw std::invalid_argument("usage: run_graph FILE [EXTENT]");
-  run(arguments[1], count == 3 ? std::stoll(arguments[2]) : 4);
+  std::int64_t extent = 4;
+  if (count != 2 && !(count == 3 && std::istringstream(arguments[2]) >> extent)) {
+    throw std::invalid_argument("usage: run_graph FILE [EXTENT]");
+  }
+  run(arguments[1], extent);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
