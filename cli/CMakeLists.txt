@@ -1,6 +1,7 @@
 sievelet_dependency(CLI11 libcli11-dev CLIUtils/CLI11 v2.4.2)
 
-add_library(sievelet_workbench STATIC workbench/cublas.cpp workbench/inputs.cpp workbench/timing.cpp)
+add_library(sievelet_workbench STATIC workbench/arrays.cpp workbench/cublas.cpp
+            workbench/inputs.cpp workbench/program.cpp workbench/timing.cpp)
 target_include_directories(sievelet_workbench PUBLIC .)
 target_link_libraries(sievelet_workbench PUBLIC sievelet_internals ${CMAKE_DL_LIBS})
 

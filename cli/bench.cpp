@@ -1,13 +1,15 @@
 // A quick look at this machine, with cuBLAS as the only peer. The full comparison is in bench/.
-#include <chrono>
+#include <algorithm>
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
 #include "core/errors.hpp"
+#include "workbench/arrays.hpp"
 #include "workbench/cublas.hpp"
 #include "workbench/inputs.hpp"
+#include "workbench/program.hpp"
 #include "workbench/timing.hpp"
 
 namespace sievelet::cli {
@@ -51,11 +53,7 @@ class Bench {
     if (!device_.is_cuda() || tokens < 256 || tokens > 512) return;
     std::vector<double> times;
     for (int64_t rows = tokens; rows > 0; --rows) {
-      const auto start = std::chrono::steady_clock::now();
-      layer(direct, 0, rows);
-      times.push_back(
-          std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-              .count());
+      times.push_back(host_us([&] { layer(direct, 0, rows); }));
     }
     synchronize(direct);
     add("  host time of such a call, with a row count never seen", median(times), std::nullopt);
@@ -65,8 +63,9 @@ class Bench {
     const DType dtype = device_.is_cuda() ? DType::float16 : DType::float32;
     const Array dense = inputs_.array(DType::float32, {features, depth});
     const Array mask = prune(dense, 0.75, {.vector = 32}).mask;
-    for (size_t i = 0; i < mask.bytes().size(); ++i)
+    for (size_t i = 0; i < mask.bytes().size(); ++i) {
       dense.as<float>()[i] *= static_cast<float>(mask.as<uint8_t>()[i]);
+    }
     const Array weight = converted(dense, dtype, Device::cpu());
     const Array x = inputs_.array(dtype, {depth, tokens});
     const int sets = sets_for(device_, weight.bytes().size() / 4 + x.bytes().size());
@@ -119,8 +118,9 @@ class Bench {
 
  private:
   static void verify(bool right) {
-    if (!right)
+    if (!right) {
       throw Error(Error::Kind::device, "a result is wrong; please report it with `sievelet info`");
+    }
   }
 
   [[nodiscard]] std::optional<double> dense_us(const View& w, const View& x,

@@ -3,8 +3,10 @@
 #include <iostream>
 
 #include "core/checks.hpp"
+#include "workbench/arrays.hpp"
 #include "workbench/cublas.hpp"
 #include "workbench/inputs.hpp"
+#include "workbench/program.hpp"
 #include "workbench/timing.hpp"
 
 namespace sievelet::workbench {
@@ -94,15 +96,12 @@ int run(const Flags& flags) {
 }  // namespace sievelet::workbench
 
 int main(int count, char** arguments) {
-  try {
+  return sievelet::workbench::exit_status_of("benchmark_spmm", [&] {
     CLI::App app("Times a sparse product beside cuBLAS, as CLASP's benchmark does",
                  "benchmark_spmm");
     sievelet::workbench::Flags flags;
     declare(app, flags);
     CLI11_PARSE(app, count, arguments);
     return run(flags);
-  } catch (const std::exception& error) {
-    std::cerr << "benchmark_spmm: " << error.what() << '\n';
-    return 1;
-  }
+  });
 }

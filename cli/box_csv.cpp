@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cmath>
 
 #include "box_text.hpp"
 #include "formats/csv.hpp"
+#include "formats/quoting.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -13,7 +15,7 @@ using Place = std::optional<size_t>;
 /// Which cell holds what.
 struct Columns {
   std::optional<std::array<size_t, 4>> coordinates;
-  BoxFormat format = BoxFormat::xyxy;
+  std::optional<BoxFormat> format = BoxFormat::xyxy;
   Place score, class_name, image_name;
   size_t width = 0;
 
@@ -21,12 +23,23 @@ struct Columns {
     return 1 + std::max({std::ranges::max(*coordinates), score.value_or(0), class_name.value_or(0),
                          image_name.value_or(0)});
   }
+  [[nodiscard]] bool uses(size_t place) const {
+    return std::ranges::count(*coordinates, place) > 0 || place == score || place == class_name ||
+           place == image_name;
+  }
 };
 
-/// "X_min (px)" is "xmin".
+std::string count_of_cells(size_t count) {
+  return count == 1 ? "there is 1 cell" : join("there are ", count, " cells");
+}
+
+/// "X_min (px)" and "bbox_xmin" are "xmin".
 std::string plain_name(const std::string& cell) {
   std::string name = formats::lower_case(cell.substr(0, cell.find_first_of("([")));
   std::erase_if(name, [](char letter) { return std::string_view(" _-.").find(letter) < 4; });
+  for (const std::string_view prefix : {"bbox", "box", "bb"}) {
+    if (name.starts_with(prefix)) return name.substr(prefix.size());
+  }
   return name;
 }
 
@@ -61,9 +74,11 @@ Columns columns_named(const CsvReader& table) {
         find({"cy", "yc", "ycenter", "centery"}), width, height);
   offer(BoxFormat::xywh, left, top, width, height);
   columns.score = find({"score", "scores", "conf", "confidence", "prob", "probability"});
-  columns.class_name = find({"class", "classid", "cls", "label", "category", "categoryid",
-                             "classes", "labels", "classname", "labelname"});
-  columns.image_name = find({"imageid", "image", "imagename", "filename", "file", "frame"});
+  columns.class_name =
+      find({"class", "classid", "cls", "label", "category", "categoryid", "classes", "labels",
+            "classname", "labelid", "labelname", "categoryname"});
+  columns.image_name = find({"imageid", "image", "imagename", "imagepath", "img", "imgid",
+                             "filename", "file", "frame", "frameid"});
   return columns;
 }
 
@@ -82,6 +97,7 @@ class Heading {
     if (named.coordinates || !header_.coordinates) {
       header_ = named;
       header_cells_ = table.cells();
+      header_separator_ = table.separator();
     }
     return true;
   }
@@ -93,6 +109,7 @@ class Heading {
     if (commented_.coordinates && commented_.width == width) return commented_;
     check_plain_order(table);
     return {.coordinates = {{0, 1, 2, 3}},
+            .format = has_header(table) ? std::nullopt : std::optional(BoxFormat::xyxy),
             .score = width > 4 ? Place(4) : std::nullopt,
             .class_name = width > 5 ? Place(5) : std::nullopt,
             .width = width};
@@ -104,6 +121,16 @@ class Heading {
   }
   [[nodiscard]] bool has_only_titles() const { return has_titles_ && !header_.coordinates; }
 
+  /// The names of the columns that are not read, one of which may be meant as a class or an image.
+  [[nodiscard]] std::string unused_names() const {
+    std::string names;
+    for (size_t place = 0; header_.coordinates && place < header_.width; ++place) {
+      if (header_.uses(place) || header_cells_[place].empty()) continue;
+      names += (names.empty() ? "" : ", ") + in_quotes(header_cells_[place]);
+    }
+    return names;
+  }
+
  private:
   /// A title may hold a date, but a damaged box must not pass for one.
   [[nodiscard]] bool is_title(const CsvReader& table) const {
@@ -112,23 +139,27 @@ class Heading {
     return numbers == 0 || (!header_.coordinates && numbers <= 2 && !table.number(0));
   }
 
+  /// Whether the last title has a cell for each of this row's.
+  [[nodiscard]] bool has_header(const CsvReader& table) const {
+    return header_.width == table.filled() && header_separator_ == table.separator();
+  }
+
   /// That nothing speaks against four coordinates, a score and a class.
   void check_plain_order(const CsvReader& table) const {
     constexpr const char* advice = "; expected a header that names x1, y1, x2, y2 and score";
     const size_t width = table.filled();
     if (width < 4 || width > 6) {
-      table.refuse("there are ", width, " cells; expected 4 coordinates, a score and a class");
+      table.refuse(count_of_cells(width), "; expected 4 coordinates, a score and a class");
     }
-    const bool has_header = header_.width == width;
-    if (table.cells()[0].empty() || (has_header && header_cells_[0].empty())) {
+    if (table.cells()[0].empty() || (has_header(table) && header_cells_[0].empty())) {
       table.refuse("the first column has no name, and may be a row number", advice);
     }
-    if (has_header && (header_.score.value_or(4) != 4 || header_.class_name.value_or(5) != 5 ||
-                       header_.image_name)) {
+    if (has_header(table) && (header_.score.value_or(4) != 4 ||
+                              header_.class_name.value_or(5) != 5 || header_.image_name)) {
       table.refuse("the header does not say which columns are the coordinates", advice);
     }
     const Cells counting = {"0", "1", "2", "3", "4", "5"};
-    if (!has_header && width > 4 &&
+    if (!has_header(table) && width > 4 &&
         std::equal(counting.begin(), counting.begin() + int(width), table.cells().begin())) {
       table.refuse("0, 1, 2, 3, 4 may be a box or the columns' numbers", advice);
     }
@@ -137,6 +168,7 @@ class Heading {
   Columns header_;
   Columns commented_;
   Cells header_cells_;
+  char header_separator_ = ' ';
   bool has_titles_ = false;
 };
 
@@ -144,7 +176,7 @@ BoxList::Box read_box(const CsvReader& table, const Columns& columns) {
   const auto number = [&table](size_t place) {
     const auto value = as_float32(table.number(place));
     if (!value) {
-      table.refuse("cell ", place + 1, " is ", formats::quoted(table.cells()[place]),
+      table.refuse("cell ", place + 1, " is ", in_quotes(table.cells()[place]),
                    "; expected a number such as 1234.5 that float32 can hold");
     }
     return *value;
@@ -155,6 +187,12 @@ BoxList::Box read_box(const CsvReader& table, const Columns& columns) {
   if (columns.class_name) box.class_name = table.cells()[*columns.class_name];
   if (columns.image_name) box.image_name = table.cells()[*columns.image_name];
   return box;
+}
+
+/// A spreadsheet's row of sums would pass for a box. The name is not enough: it may be a class.
+bool is_total(const CsvReader& table, double coordinate, double sum_above) {
+  return std::abs(coordinate - sum_above) <= 1e-4 * sum_above &&
+         plain_name(table.cells()[0]).find("total") != std::string::npos;
 }
 
 }  // namespace
@@ -172,16 +210,26 @@ BoxFile parse_box_csv(const std::string& name, std::string_view bytes) {
   // Columns that are not used may be left off, but then from every row.
   const size_t fewest = std::clamp(table.cells().size(), columns.needed(), columns.width);
   BoxList list;
+  int64_t count = 0;
+  double sum = 0;  // of the third coordinate, which is a width or a right edge
   for (; has_row; has_row = table.next_row()) {
     if (table.is_comment() || heading.is_repeated(table)) continue;
     if (table.cells().size() < fewest || table.filled() > columns.width) {
-      table.refuse("there are ", table.filled(), " cells; expected ", columns.width);
+      table.refuse(count_of_cells(table.filled()), "; expected ", columns.width);
     }
-    list.add(read_box(table, columns));
+    const BoxList::Box box = read_box(table, columns);
+    if (++count > 2 && is_total(table, box.coordinates[2], sum)) {
+      table.refuse("this row adds up those above it; expected only boxes");
+    }
+    sum += box.coordinates[2];
+    list.add(box);
   }
   BoxFile file = std::move(list).finish(columns.format);
   if (!columns.score) file.scores.reset();
   if (!columns.class_name) file.classes.reset();
+  if (const std::string names = heading.unused_names(); !names.empty()) {
+    file.warnings.push_back("these columns are not used: " + names);
+  }
   return file;
 }
 

@@ -1,10 +1,13 @@
 #include "box_files.hpp"
 
+#include <algorithm>
+
 #include "box_text.hpp"
+#include "core/checks.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
-#include "formats/text.hpp"
-#include "workbench/inputs.hpp"
+#include "formats/quoting.hpp"
+#include "workbench/arrays.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -12,9 +15,9 @@ namespace {
 BoxFile from_rows(const std::string& path, const Array& rows) {
   if (rows.shape.rank() != 2 || rows.shape[1] < 4 || rows.shape[1] > 6) {
     fail(path, ": has shape ", rows.shape,
-         "; expected rows of 4 coordinates, a score and a class, ", "or the first 4 or 5 of those");
+         "; expected rows of 4 coordinates, a score and a class, or the first 4 or 5 of those");
   }
-  const bool is_real = rows.dtype >= DType::float16;
+  const bool is_real = std::ranges::count(real_types, rows.dtype) > 0;
   const Array reals = is_real ? rows : workbench::converted(rows, DType::float64, Device::cpu());
   BoxFile file{reals, reals.slice(1, 0, 4)};
   if (rows.shape[1] > 4) file.scores = reals.select(1, 4);
@@ -25,14 +28,14 @@ BoxFile from_rows(const std::string& path, const Array& rows) {
 }  // namespace
 
 BoxFile read_boxes(const std::string& path) {
-  const std::string extension =
-      formats::lower_case(std::filesystem::path(path).extension().string());
+  const std::string extension = formats::extension_of(path);
   if (extension == ".npy") return from_rows(path, formats::read_npy(path));
   if (extension == ".json") return parse_coco(path, formats::read_file(path));
   if (extension == ".csv" || extension == ".tsv" || extension == ".txt") {
     return parse_box_csv(path, formats::read_file(path));
   }
-  fail(path, ": has extension ", formats::quoted(extension), "; expected .npy, .csv or .json");
+  fail(path, ": has extension ", in_quotes(extension),
+       "; expected .npy, .csv, .tsv, .txt or .json");
 }
 
 }  // namespace sievelet::cli

@@ -15,9 +15,12 @@ struct BoxFile {
   View boxes;
   std::optional<View> scores = {};
   std::optional<View> classes = {};
-  BoxFormat format = BoxFormat::xyxy;
+  /// Empty where a header names the coordinates in a way that is not known.
+  std::optional<BoxFormat> format = BoxFormat::xyxy;
   /// The rows of each image, where the file has several.
   std::vector<std::vector<std::int64_t>> images = {};
+  /// What was read in a way that the user may not have meant.
+  std::vector<std::string> warnings = {};
 };
 
 BoxFile read_boxes(const std::string& path);

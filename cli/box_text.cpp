@@ -2,12 +2,13 @@
 
 #include <cmath>
 
+#include "formats/quoting.hpp"
 #include "formats/text.hpp"
 
 namespace sievelet::cli {
 namespace {
 
-constexpr int64_t width = 6;
+constexpr int64_t width = 6;  // four coordinates, a score and a class
 
 /// Numbers the names in the order in which they appear. "3", "03" and "3.0" are one name.
 size_t number_of(const std::string& name, std::map<std::string, size_t>& numbers) {
@@ -16,6 +17,20 @@ size_t number_of(const std::string& name, std::map<std::string, size_t>& numbers
   const auto real = name.find('.') == std::string::npos ? std::nullopt : formats::parse_real(name);
   if (real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real)) whole = int64_t(*real);
   return numbers.try_emplace(whole ? std::to_string(*whole) : name, numbers.size()).first->second;
+}
+
+/// "Car" beside "car" is likely a slip, but to a reader of letters "A" is not "a".
+void warn_of_lookalikes(const char* kind, const std::map<std::string, size_t>& names,
+                        std::vector<std::string>& warnings) {
+  std::map<std::string, std::string_view> first_spellings;
+  for (const auto& [name, number] : names) {
+    const std::string plain = formats::lower_case(name.substr(0, name.find_last_not_of('.') + 1));
+    const auto [first, is_new] = first_spellings.emplace(plain, name);
+    if (is_new) continue;
+    warnings.push_back(join("the ", kind, ' ', in_quotes(first->second), " and ", in_quotes(name),
+                            " are kept apart, though they look alike"));
+    return;
+  }
 }
 
 }  // namespace
@@ -29,15 +44,23 @@ void BoxList::add(const Box& box) {
   numbers_.push_back(static_cast<float>(number_of(box.class_name, classes_)));
 }
 
-BoxFile BoxList::finish(BoxFormat format) && {
+BoxFile BoxList::finish(std::optional<BoxFormat> format) && {
   const Array rows =
       Array::copy_of({numbers_.data(), DType::float32, {std::ssize(numbers_) / width, width}});
-  return {rows,   rows.slice(1, 0, 4),       rows.select(1, 4), rows.select(1, 5),
-          format, std::move(rows_of_images_)};
+  BoxFile file{.storage = rows,
+               .boxes = rows.slice(1, 0, 4),
+               .scores = rows.select(1, 4),
+               .classes = rows.select(1, 5),
+               .format = format,
+               .images = std::move(rows_of_images_)};
+  warn_of_lookalikes("classes", classes_, file.warnings);
+  warn_of_lookalikes("images", images_, file.warnings);
+  return file;
 }
 
 std::optional<float> as_float32(std::optional<double> number) {
-  if (!number || (std::isfinite(*number) && std::isinf(float(*number)))) return std::nullopt;
+  if (!number || std::isnan(*number)) return std::nullopt;
+  if (std::isfinite(*number) && std::isinf(float(*number))) return std::nullopt;
   return float(*number);
 }
 

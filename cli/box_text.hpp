@@ -26,7 +26,7 @@ class BoxList {
 
   void add(const Box& box);
   /// Every box has a score and a class.
-  [[nodiscard]] BoxFile finish(BoxFormat format) &&;
+  [[nodiscard]] BoxFile finish(std::optional<BoxFormat> format) &&;
 
  private:
   std::vector<float> numbers_;
@@ -35,7 +35,7 @@ class BoxList {
   std::vector<std::vector<std::int64_t>> rows_of_images_;
 };
 
-/// Empty if there is no number, or if it is too large.
+/// Empty if there is no number, or if it is NaN or too large.
 std::optional<float> as_float32(std::optional<double> number);
 
 }  // namespace sievelet::cli

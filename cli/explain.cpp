@@ -4,6 +4,7 @@
 #include "core/errors.hpp"
 #include "core/numbers.hpp"
 #include "workbench/inputs.hpp"
+#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 
@@ -17,8 +18,9 @@ void ExplainCommand::run() const {
   const Array weight = workbench::Inputs().array(DType::float32, {features, depth});
   const Array mask = prune(weight, sparsity, {.vector = vector}).mask;
   const Array values(type, weight.shape);
-  for (int64_t i = 0; i < features * depth; ++i)
+  for (int64_t i = 0; i < features * depth; ++i) {
     store_as(values.data, type, i, mask.as<uint8_t>()[i]);
+  }
   const Weight w =
       pack(View(values), {.vector = sparsity > 0 ? vector : dense_vector, .device = chosen});
   const bool token_major = op == "linear";

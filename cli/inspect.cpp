@@ -3,15 +3,14 @@
 
 #include "commands.hpp"
 #include "describe.hpp"
-#include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "graph/dimensions.hpp"
+#include "sievelet/sievelet.hpp"
 #include "store/graph_file.hpp"
-#include "workbench/inputs.hpp"
+#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
-
-using formats::printable;
 
 /// Rows are printed as they come, because checking a large file takes a while.
 class Table {
@@ -25,8 +24,9 @@ class Table {
 
   void add(const std::string& name, const formats::Tensor& tensor) const {
     std::string extents;
-    for (const int64_t extent : tensor.extents)
+    for (const int64_t extent : tensor.extents) {
       extents += join(extents.empty() ? "" : ", ", extent);
+    }
     const std::optional<DType> dtype = tensor.dtype();
     print(name, '[' + extents + ']', join(tensor.size), dtype ? join(*dtype) : tensor.type);
   }
@@ -43,7 +43,7 @@ class Table {
 
 void print_metadata(const std::map<std::string, std::string>& metadata) {
   for (const auto& [key, value] : metadata) {
-    std::cout << "metadata " << printable(key) << ": " << formats::quoted_name(value) << '\n';
+    std::cout << "metadata " << printable(key) << ": " << in_quotes(value) << '\n';
   }
 }
 

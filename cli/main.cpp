@@ -3,7 +3,7 @@
 
 #include "commands.hpp"
 #include "device/gpu.hpp"
-#include "sievelet/error.hpp"
+#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -37,7 +37,9 @@ void add_nms(CLI::App& app, NmsCommand& nms) {
   flags->add_option("--score-threshold", nms.score_threshold, "Only greater scores take part");
   flags->add_option("--top-k", nms.top_k, "Only the best so many take part");
   flags->add_option("--max-out", nms.max_out, "Keep at most so many of each image");
-  flags->add_option("--box-format", nms.box_format, "By default xyxy, or xywh for COCO")
+  flags
+      ->add_option("--box-format", nms.box_format,
+                   "By default the header's, xywh for COCO, or else xyxy")
       ->check(CLI::IsMember({"xyxy", "xywh", "cxcywh"}));
   flags->add_flag("--agnostic", nms.agnostic, "Ignore the classes");
   flags->add_option("-o,--output", nms.output, "Write .npy, or text, in place of printing");
@@ -52,7 +54,7 @@ void add_spmm(CLI::App& app, SpmmCommand& spmm) {
       ->capture_default_str();
   flags->add_option("--tokens", spmm.tokens, "T, for a random x")
       ->capture_default_str()
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(std::int64_t{1}, std::int64_t{1} << 30));
   flags->add_option("--dtype", spmm.dtype, "By default float16 for an x of that type, else float32")
       ->check(CLI::IsMember({"auto", "float16", "float32"}));
   flags->add_option("-o,--output", spmm.output, "Write the product as .npy");
@@ -128,7 +130,7 @@ int run(int count, char** arguments) {
   CLI::App app("Fused int8 layers, column-vector-sparse layers and non-maximum suppression",
                "sievelet");
   app.set_version_flag("--version", std::string(version()));
-  app.require_subcommand(1);
+  app.require_subcommand(0, 1);
   app.add_subcommand("info", "Print the version, the devices and their kernels")
       ->callback(print_info);
   NmsCommand nms;
@@ -149,20 +151,15 @@ int run(int count, char** arguments) {
   add_command(app, "bench", "Time the three operators on this machine", bench)
       ->add_flag("--json", bench.json, "Print JSON in place of a table");
   CLI11_PARSE(app, count, arguments);
-  if (!std::cout.flush()) throw Error(Error::Kind::value, "the output could not be written");
-  return 0;
+  if (!app.get_subcommands().empty()) return 0;
+  std::cerr << app.help();
+  return 1;
 }
 
 }  // namespace
 }  // namespace sievelet::cli
 
 int main(int count, char** arguments) {
-  try {
-    return sievelet::cli::run(count, arguments);
-  } catch (const std::bad_alloc&) {
-    std::cerr << "sievelet: there is not enough memory\n";
-  } catch (const std::exception& error) {
-    std::cerr << "sievelet: " << error.what() << '\n';
-  }
-  return 1;
+  return sievelet::workbench::exit_status_of("sievelet",
+                                             [&] { return sievelet::cli::run(count, arguments); });
 }

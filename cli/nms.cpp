@@ -7,8 +7,8 @@
 #include "core/checks.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
-#include "tensor_files.hpp"
-#include "workbench/inputs.hpp"
+#include "sievelet/sievelet.hpp"
+#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -39,7 +39,7 @@ std::vector<int64_t> keep_among(const NmsCommand& command, const BoxFile& file,
   nms({.device = device, .workspace = workspace.bytes()}, boxes, scores, {indices, count},
       {.iou_threshold = command.iou_threshold,
        .classes = file.classes ? std::optional<View>(classes) : std::nullopt,
-       .box_format = file.format,
+       .box_format = *file.format,
        .score_threshold = command.score_threshold,
        .top_k = command.top_k});
   const Array kept = Array::copy_of(indices.slice(0, 0, Array::copy_of(count).as<int64_t>()[0]));
@@ -52,7 +52,11 @@ std::vector<int64_t> keep_among(const NmsCommand& command, const BoxFile& file,
 
 void NmsCommand::run() const {
   const Device chosen = workbench::choose_device(device);
+  if (!(iou_threshold >= 0 && iou_threshold <= 1)) {
+    fail("--iou is ", iou_threshold, "; expected a share from 0 to 1, such as 0.5");
+  }
   if (max_out && *max_out < 0) fail("--max-out is ", *max_out, "; expected 0 or more");
+  if (!output.empty()) formats::check_writable(output);
   BoxFile file = read_boxes(boxes);
   const int64_t count = file.boxes.shape[0];
   const auto read_column = [count](const std::string& path, std::optional<View>& column) {
@@ -64,12 +68,21 @@ void NmsCommand::run() const {
   };
   const Array own_scores = read_column(scores, file.scores);
   const Array own_classes = read_column(classes, file.classes);
-  if (!file.scores) fail(boxes, ": has no scores; expected a fifth column, or a second file");
+  for (const std::string& warning : file.warnings) std::cerr << boxes << ": " << warning << '\n';
+  if (!file.scores) {
+    fail(boxes,
+         ": has no scores; expected a fifth column, which a header must name score, or a second "
+         "file");
+  }
   if (agnostic) file.classes.reset();
   if (box_format) {
     file.format = box_format == "xyxy"   ? BoxFormat::xyxy
                   : box_format == "xywh" ? BoxFormat::xywh
                                          : BoxFormat::cxcywh;
+  }
+  if (!file.format) {
+    fail(boxes, ": the header does not say whether the boxes are corners or have sizes; expected ",
+         "names such as x1, y1, x2, y2, or --box-format");
   }
   if (file.images.empty()) {
     auto& rows = file.images.emplace_back(count);
@@ -77,13 +90,14 @@ void NmsCommand::run() const {
   }
 
   std::vector<int64_t> kept;
-  for (const auto& rows : file.images)
+  for (const auto& rows : file.images) {
     std::ranges::copy(keep_among(*this, file, rows, chosen), std::back_inserter(kept));
+  }
   std::string lines;
   for (const int64_t index : kept) lines += std::to_string(index) + '\n';
   if (output.empty()) {
     std::cout << lines;
-  } else if (is_npy(output)) {
+  } else if (formats::is_npy(output)) {
     formats::write_npy(output, {kept.data(), DType::int64, {std::ssize(kept)}});
   } else {
     formats::write_file(output, lines);

@@ -1,9 +1,12 @@
 #include <iostream>
 
 #include "describe.hpp"
+#include "formats/file.hpp"
+#include "formats/npy.hpp"
+#include "sievelet/sievelet.hpp"
 #include "store/archive.hpp"
 #include "tensor_files.hpp"
-#include "workbench/inputs.hpp"
+#include "workbench/arrays.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -43,8 +46,8 @@ formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& w
 }  // namespace
 
 void PackCommand::run() const {
-  if (is_npy(output)) fail("--output is ", output, "; expected a .safetensors file");
-  check_writable(output);
+  if (formats::is_npy(output)) fail("--output is ", output, "; expected a .safetensors file");
+  formats::check_writable(output);
   store::ArchiveWriter writer;
   formats::Safetensors file = open_tensors(input);
   if (store::is_archive(file)) file = carry_over(input, writer);
@@ -61,7 +64,7 @@ void PackCommand::run() const {
       return format_of(weight);
     });
   }
-  writer.write(output, is_npy(input) ? store::Kind::weight : store::Kind::checkpoint);
+  writer.write(output, formats::is_npy(input) ? store::Kind::weight : store::Kind::checkpoint);
   std::cerr << "packed " << selection.size() << " of " << file.tensors.size() << " tensors into "
             << output << '\n';
 }

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <iostream>
 
+#include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "store/archive.hpp"
 #include "tensor_files.hpp"
@@ -38,11 +39,11 @@ void PruneCommand::run() const {
   if (!(sparsity >= 0 && sparsity <= 1)) {
     fail("--sparsity is ", sparsity, "; expected a share from 0 to 1, such as 0.75");
   }
-  if (is_npy(input) != is_npy(output)) {
-    fail("--output is ", output, "; expected a ", is_npy(input) ? ".npy" : ".safetensors",
+  if (formats::is_npy(input) != formats::is_npy(output)) {
+    fail("--output is ", output, "; expected a ", formats::is_npy(input) ? ".npy" : ".safetensors",
          " file, as the input is");
   }
-  check_writable(output);
+  formats::check_writable(output);
   formats::Safetensors file = open_tensors(input);
   if (store::is_archive(file)) fail(input, ": is already packed; expected a float checkpoint");
   Selection selection(*this, file.tensors);
@@ -57,7 +58,7 @@ void PruneCommand::run() const {
       return values;
     };
   }
-  if (is_npy(output)) {
+  if (formats::is_npy(output)) {
     formats::write_npy(output, file.tensors.begin()->second.read());
   } else {
     formats::write_safetensors(output, file);

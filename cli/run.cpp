@@ -3,11 +3,13 @@
 
 #include "commands.hpp"
 #include "core/checks.hpp"
-#include "formats/json.hpp"
+#include "formats/file.hpp"
 #include "formats/npy.hpp"
+#include "formats/quoting.hpp"
+#include "sievelet/sievelet.hpp"
 #include "store/graph_file.hpp"
-#include "tensor_files.hpp"
-#include "workbench/inputs.hpp"
+#include "workbench/arrays.hpp"
+#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -16,8 +18,7 @@ using Ports = std::span<const Graph::Port>;
 
 std::string names_of(Ports ports) {
   std::string names;
-  for (const auto& port : ports)
-    names += (names.empty() ? "" : ", ") + formats::quoted_name(port.name);
+  for (const auto& port : ports) names += (names.empty() ? "" : ", ") + in_quotes(port.name);
   return names;
 }
 
@@ -39,7 +40,7 @@ std::vector<std::string> assign(const char* kind, Ports ports,
       continue;
     }
     std::string& file = files[port - ports.begin()];
-    if (!file.empty()) fail("the ", kind, ' ', formats::quoted_name(port->name), " is given twice");
+    if (!file.empty()) fail("the ", kind, ' ', in_quotes(port->name), " is given twice");
     file = argument.substr(port->name.size() + 1);
   }
   if (!unnamed.empty() && std::ssize(unnamed) != std::ranges::count(files, "")) {
@@ -56,9 +57,11 @@ bool is_float(DType dtype) { return std::ranges::count(real_types, dtype) > 0; }
 Array read_input(const std::string& file, const Graph::Port& port, Device device) {
   const Array given = formats::read_npy(file);
   if (given.dtype == port.dtype) return Array::copy_of(given, device);
-  if (is_float(port.dtype)) return workbench::converted(given, port.dtype, device);
-  const std::string expected = join("; expected integers that fit ", port.dtype, " for the input ",
-                                    formats::quoted_name(port.name));
+  if (is_float(port.dtype)) {
+    return store::blaming(file, [&] { return workbench::converted(given, port.dtype, device); });
+  }
+  const std::string expected =
+      join("; expected integers that fit ", port.dtype, " for the input ", in_quotes(port.name));
   if (is_float(given.dtype)) fail(file, ": is ", given.dtype, expected);
   const Array narrow(port.dtype, given.shape);
   for (int64_t index = 0, end = given.shape.elements(); index < end; ++index) {
@@ -86,8 +89,9 @@ Graph graph_of_weight(const store::ArchiveReader& archive, const std::vector<std
 
 Graph read_model(const RunCommand& command, Device device) {
   const store::ArchiveReader archive(command.model);
-  if (archive.kind() == store::Kind::weight)
+  if (archive.kind() == store::Kind::weight) {
     return graph_of_weight(archive, command.inputs, device);
+  }
   archive.expect(store::Kind::graph);
   return store::read_graph(archive, device);
 }
@@ -122,14 +126,14 @@ void RunCommand::run() const {
   const std::vector<std::string> targets = assign("output", declared, outputs);
   for (const std::string& target : targets) {
     if (target.empty()) continue;
-    check_writable(target);
+    formats::check_writable(target);
     if (std::ranges::count(targets, target) > 1) fail(target, ": is given for two outputs");
   }
   std::vector<Array> arrays;
   for (const std::string& file : assign("input", graph.inputs(), inputs)) {
     const Graph::Port& port = graph.inputs()[arrays.size()];
     if (file.empty()) {
-      fail("the input ", formats::quoted_name(port.name), " is missing; expected a .npy file");
+      fail("the input ", in_quotes(port.name), " is missing; expected a .npy file");
     }
     arrays.push_back(read_input(file, port, graph.device()));
   }
@@ -140,8 +144,8 @@ void RunCommand::run() const {
       result = workbench::converted(result, DType::float32, Device::cpu());
     }
     if (!targets[index].empty()) formats::write_npy(targets[index], result);
-    std::cerr << formats::printable(declared[index].name) << ": " << result.dtype << ' '
-              << result.shape << ", on " << graph.device() << ", "
+    std::cerr << printable(declared[index].name) << ": " << result.dtype << ' ' << result.shape
+              << ", on " << graph.device() << ", "
               << (targets[index].empty() ? "not written" : "in " + targets[index]) << '\n';
   }
 }

@@ -1,16 +1,13 @@
 #include "tensor_files.hpp"
 
 #include <fnmatch.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <iostream>
 
 #include "core/checks.hpp"
-#include "formats/json.hpp"
 #include "formats/npy.hpp"
-#include "formats/text.hpp"
+#include "formats/quoting.hpp"
 #include "store/archive.hpp"
 
 namespace sievelet::cli {
@@ -24,8 +21,10 @@ bool matches(const Globs& globs, const std::string& name) {
   });
 }
 
+/// An empty one has nothing to work on, and its file does not bound its other side.
 bool is_float_matrix(const formats::Tensor& tensor) {
-  return tensor.extents.size() == 2 && std::ranges::count(real_types, tensor.dtype()) > 0;
+  return tensor.extents.size() == 2 && tensor.size > 0 &&
+         std::ranges::count(real_types, tensor.dtype()) > 0;
 }
 
 /// Tables that are looked up, not multiplied, by the names that common models give them.
@@ -38,7 +37,7 @@ void check_globs(const char* flag, const Globs& globs, const Tensors& tensors) {
   for (const std::string& glob : globs) {
     if (std::ranges::none_of(tensors,
                              [&](const auto& one) { return matches({glob}, one.first); })) {
-      fail(flag, ' ', formats::quoted_name(glob), " matches no tensor; expected a pattern for ",
+      fail(flag, ' ', in_quotes(glob), " matches no tensor; expected a pattern for ",
            "whole names, such as '*.fc1.*'. `sievelet inspect` lists them");
     }
   }
@@ -46,21 +45,9 @@ void check_globs(const char* flag, const Globs& globs, const Tensors& tensors) {
 
 }  // namespace
 
-bool is_npy(const std::string& path) { return formats::lower_case(path).ends_with(".npy"); }
-
 formats::Safetensors open_tensors(const std::string& path) {
-  if (!is_npy(path)) return formats::open_safetensors(path);
+  if (!formats::is_npy(path)) return formats::open_safetensors(path);
   return {.tensors = {{"weight", formats::Tensor::of(formats::read_npy(path))}}};
-}
-
-void check_writable(const std::string& path) {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) fail(path, ": is a folder; expected the name of a file");
-  const fs::path folder = fs::absolute(path, ignored).parent_path();
-  if (!fs::is_other(path, ignored) && access(folder.c_str(), W_OK) != 0) {
-    fail(path, ": cannot be written: ", std::strerror(errno));
-  }
 }
 
 int vector_named(const std::string& name) {
@@ -76,13 +63,14 @@ Selection::Selection(const TensorFlags& flags, const Tensors& tensors) : flags_(
     if (flags.only.empty() ? !is_embedding(name) : matches(flags.only, name)) {
       names_.insert(name);
     } else if (flags.only.empty()) {
-      std::cerr << "leaving " << formats::printable(name) << ", an embedding; --only takes it\n";
+      std::cerr << "leaving " << printable(name) << ", an embedding; --only takes it\n";
     }
   }
   if (!names_.empty()) return;
-  if (is_npy(flags.input) && !is_float_matrix(tensors.begin()->second)) {
+  if (formats::is_npy(flags.input) && !is_float_matrix(tensors.begin()->second)) {
     const Array array = tensors.begin()->second.read();
-    fail(flags.input, ": is ", array.dtype, ' ', array.shape, "; expected floats of shape [N, K]");
+    fail(flags.input, ": is ", array.dtype, ' ', array.shape,
+         "; expected floats of shape [N, K], with N and K above 0");
   }
   fail(flags.input, ": none of its ", tensors.size(), " tensors is chosen; expected a float ",
        "tensor of shape [N, K] that --only and --skip let through");
@@ -91,10 +79,10 @@ Selection::Selection(const TensorFlags& flags, const Tensors& tensors) : flags_(
 void Selection::process(const std::string& name, const View& stored,
                         const std::function<std::string(const View&)>& work) {
   const View matrix = matches(flags_.transposed, name) ? stored.transposed() : stored;
-  std::cerr << '[' << ++started_ << '/' << size() << "] " << formats::printable(name) << ' '
-            << matrix.shape << ' ';
+  std::cerr << '[' << ++started_ << '/' << size() << "] " << printable(name) << ' ' << matrix.shape
+            << ' ';
   try {
-    std::cerr << store::blaming(join(flags_.input, ": ", formats::quoted_name(name)), [&] {
+    std::cerr << store::blaming(join(flags_.input, ": ", in_quotes(name)), [&] {
       return work(matrix);
     }) << '\n';
   } catch (...) {

@@ -11,13 +11,8 @@ namespace sievelet::cli {
 
 using Tensors = std::map<std::string, formats::Tensor>;
 
-bool is_npy(const std::string& path);
-
 /// A safetensors file, or a .npy file as one tensor named "weight".
 formats::Safetensors open_tensors(const std::string& path);
-
-/// So that a long step does not end in finding that its result has nowhere to go.
-void check_writable(const std::string& path);
 
 /// The value of `--vector` as the library takes it.
 int vector_named(const std::string& name);

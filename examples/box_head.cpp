@@ -50,8 +50,9 @@ Layer random_layer(std::int64_t features, std::int64_t depth, bool relu) {
 Layer pruned(const Layer& layer) {
   const Array mask = sv::prune(layer.weight, 0.75, {.vector = 32}).mask;
   const Array weight = Array::copy_of(layer.weight);
-  for (std::size_t i = 0; i < mask.bytes().size(); ++i)
+  for (std::size_t i = 0; i < mask.bytes().size(); ++i) {
     weight.as<float>()[i] *= mask.as<bool>()[i] ? 1 : 0;
+  }
   return {weight, layer.bias, layer.relu};
 }
 
@@ -168,8 +169,9 @@ bool run() {
   const Array features = Array::copy_of(as_type(host_features, dtype), device);
   const Array corners = random_floats({most_proposals, 4}, 400, 150);
   for (std::size_t i = 0; i < corners.as<float>().size(); i += 4) {
-    for (const int axis : {0, 1})
+    for (const int axis : {0, 1}) {
       corners.as<float>()[i + axis + 2] = corners.as<float>()[i + axis] + 120;
+    }
   }
   const Array proposals = Array::copy_of(corners, device);
 

@@ -8,21 +8,6 @@
 
 namespace sievelet::workbench {
 
-Device choose_device(const std::string& name) {
-  if (name != "auto") return device_named(name);
-  const std::vector<Device> usable = devices();
-  return usable[usable.size() > 1 ? 1 : 0];
-}
-
-Array converted(const View& array, DType dtype, Device device) {
-  const Array from = Array::copy_of(array);
-  const Array to(dtype, array.shape);
-  for (int64_t i = 0, end = array.shape.elements(); i < end; ++i) {
-    store_as(to.data, dtype, i, load_as<double>(from.data, from.dtype, i));
-  }
-  return Array::copy_of(to, device);
-}
-
 Array Inputs::array(DType dtype, const Shape& shape) {
   Array values(dtype, shape);
   const float reach = is_byte(dtype) ? 127 : 1;
@@ -54,8 +39,9 @@ Array Inputs::boxes(int64_t count) {
   Array rows(DType::float32, {count, 5});
   std::array<float, 4> object{};
   for (int64_t row = 0; row < count; ++row) {
-    if (row % 100 == 0)
+    if (row % 100 == 0) {
       object = {uniform(0, 1333), uniform(0, 800), uniform(20, 240), uniform(20, 240)};
+    }
     const auto box = rows.as<float>().subspan(5 * row, 5);
     for (int axis = 0; axis < 2; ++axis) {
       box[axis] = object[axis] + object[axis + 2] * uniform(-0.25F, 0.25F);
@@ -64,29 +50,6 @@ Array Inputs::boxes(int64_t count) {
     box[4] = uniform(0, 1);
   }
   return rows;
-}
-
-bool is_product(const View& w, const View& x, const View& y) {
-  const Array left = Array::copy_of(w);
-  const Array right = Array::copy_of(x.transposed());
-  const Array result = Array::copy_of(y);
-  const int64_t depth = w.shape[1];
-  const int64_t tokens = y.shape[1];
-  const int64_t stride = y.shape.elements() * depth / 300'000'000 * 2 + 1;
-  const double rounding = y.dtype == DType::float16 ? 0x1p-11 : 0x1p-24;
-  for (int64_t at = 0, end = y.shape.elements(); at < end; at += stride) {
-    double sum = 0;
-    double size = 0;
-    for (int64_t k = 0; k < depth; ++k) {
-      const double term = load_as<double>(left.data, left.dtype, at / tokens * depth + k) *
-                          load_as<double>(right.data, right.dtype, at % tokens * depth + k);
-      sum += term;
-      size += std::abs(term);
-    }
-    const double error = std::abs(load_as<double>(result.data, result.dtype, at) - sum);
-    if (!(error <= rounding * std::abs(sum) + 2e-6 * size + 1e-7)) return false;
-  }
-  return true;
 }
 
 }  // namespace sievelet::workbench

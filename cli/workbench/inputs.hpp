@@ -1,18 +1,11 @@
-// Random inputs for the commands that time things, and a check of their outputs.
+// Random inputs for the commands that time things.
 #pragma once
 
 #include <random>
-#include <string>
 
 #include "sievelet/sievelet.hpp"
 
 namespace sievelet::workbench {
-
-/// A device by name; "auto" is the first GPU, or else the CPU.
-Device choose_device(const std::string& name);
-
-/// A host array of any real type as another float type, on `device`.
-Array converted(const View& array, DType dtype, Device device);
 
 class Inputs {
  public:
@@ -35,8 +28,5 @@ class Inputs {
 
   std::mt19937 random_;
 };
-
-/// Whether `y` is `w * x` to within its type's rounding. Of a large product a sample is checked.
-bool is_product(const View& w, const View& x, const View& y);
 
 }  // namespace sievelet::workbench

@@ -25,6 +25,13 @@ WeightCopies::WeightCopies(const Weight& weight, int count)
   for (const Array& buffer : buffers) weights.push_back(weight.relocated(buffer.data));
 }
 
+double host_us(const std::function<void()>& call) {
+  const auto start = std::chrono::steady_clock::now();
+  call();
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
 double median(std::vector<double> values) {
   std::sort(values.begin(), values.end());
   return values[values.size() / 2];
@@ -43,11 +50,7 @@ double time_us(Device device, std::size_t workspace_bytes, int sets,
   }
   std::vector<double> times;
   for (int i = 0; i < repeats; ++i) {
-    const auto start = std::chrono::steady_clock::now();
-    call({device, nullptr, workspace.bytes()}, i % sets);
-    times.push_back(
-        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-            .count());
+    times.push_back(host_us([&] { call({device, nullptr, workspace.bytes()}, i % sets); }));
   }
   return median(times);
 }

@@ -20,6 +20,9 @@ struct WeightCopies {
   std::vector<Weight> weights;
 };
 
+/// How long the host takes over one call, in µs.
+double host_us(const std::function<void()>& call);
+
 double median(std::vector<double> values);
 
 /// The median time of `call`, in µs, as it goes through its sets of inputs. On a GPU that is in

@@ -5,7 +5,7 @@
 
 #include "arrays.hpp"
 #include "device/facts.hpp"
-#include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "sievelet/store.hpp"
 #include "store/graph_file.hpp"
 
@@ -62,7 +62,7 @@ void save_checkpoint(nb::handle framework, const Path& path, const nb::dict& ite
       const Weight& weight = *nb::inst_ptr<Weight>(value);
       without_gil([&] { return archive.add(name, weight); });
     } else {
-      archive.add(name, call.view(join("obj[", formats::quoted_name(name), "]").c_str(), value));
+      archive.add(name, call.view(join("obj[", in_quotes(name), "]").c_str(), value));
     }
   }
   without_gil([&] { archive.write(path, store::Kind::checkpoint); });

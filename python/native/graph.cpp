@@ -9,6 +9,7 @@
 
 #include "arrays.hpp"
 #include "core/checks.hpp"
+#include "formats/quoting.hpp"
 #include "graph/state.hpp"
 
 namespace sievelet::python {
@@ -73,7 +74,7 @@ View view_for(Call& call, const char* role, const Graph::Port& port, nb::handle 
   try {
     return call.view("the array", array, writes);
   } catch (const Error& error) {
-    throw Error(error.kind(), join(role, ' ', graph::in_quotes(port.name), ": ", error.what()));
+    throw Error(error.kind(), join(role, ' ', in_quotes(port.name), ": ", error.what()));
   }
 }
 

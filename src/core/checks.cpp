@@ -4,7 +4,6 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
-#include <numeric>
 
 #include "core/views.hpp"
 

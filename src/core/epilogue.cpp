@@ -1,7 +1,5 @@
 #include "sievelet/epilogue.hpp"
 
-#include <cmath>
-
 #include "core/checks.hpp"
 
 namespace sievelet {

@@ -45,7 +45,9 @@ size_t CsvReader::filled() const {
 std::optional<double> CsvReader::number(size_t place) const {
   std::string cell = cells_[place];
   if (const size_t comma = cell.find(','); comma != npos) {
-    const bool may_mark_thousands = cell.size() - comma == 4 && !cell.starts_with('0');
+    const size_t first = cell.starts_with('-') ? 1 : 0;
+    const bool may_mark_thousands =
+        cell.size() - comma == 4 && comma - first <= 3 && cell[first] != '0';
     if (may_mark_thousands && separator_ != ';') return std::nullopt;
     cell[comma] = '.';
   }
@@ -58,7 +60,8 @@ bool CsvReader::starts_comment(size_t at) const {
   const std::string_view words = before.substr(0, before.find_last_not_of(' ') + 1);
   const char next = text_[at + 1];
   if (starts_with_error(std::string_view(text_).substr(at))) return false;
-  return trimmed(before).empty() || parse_real(words.substr(words.find_last_of(",|\t; #") + 1)) ||
+  return before.find_last_not_of(" \t") == npos ||
+         parse_real(words.substr(words.find_last_of(",|\t; #") + 1)) ||
          (before.ends_with(' ') && !is_digit(next)) || (before.ends_with('\t') && next == ' ');
 }
 
@@ -73,7 +76,7 @@ size_t CsvReader::closing_quote(size_t opening) const {
 
 /// Passes on the row's letters and quoted texts, and returns where the row ends.
 template <class Plain, class Quoted>
-size_t CsvReader::scan_row(const Plain& plain, const Quoted& in_quotes) const {
+size_t CsvReader::scan_row(const Plain& plain, const Quoted& quoted) const {
   size_t at = start_;
   for (; at < text_.size() && text_[at] != '\r' && text_[at] != '\n'; ++at) {
     const char letter = text_[at];
@@ -84,7 +87,7 @@ size_t CsvReader::scan_row(const Plain& plain, const Quoted& in_quotes) const {
       continue;
     }
     const size_t end = closing_quote(at);
-    in_quotes(std::string_view(text_).substr(at + 1, end - at - 1));
+    quoted(std::string_view(text_).substr(at + 1, end - at - 1));
     at = end;
   }
   return std::min(text_.find_first_of("\r\n", at), text_.size());
@@ -96,8 +99,9 @@ void CsvReader::choose_separator() {
   scan_row(
       [&](char letter) {
         const bool is_padding = letter == '\t' && previous == ',';
-        if (const size_t kind = separators.find(letter); kind != npos && !is_padding)
+        if (const size_t kind = separators.find(letter); kind != npos && !is_padding) {
           ++counts[kind];
+        }
         previous = letter;
       },
       [](std::string_view) {});
@@ -115,15 +119,16 @@ void CsvReader::split_row() {
     if (letter != separator_ && !(by_blanks && letter == '\t')) {
       cells_.back() += letter;
     } else if (!by_blanks || !cells_.back().empty()) {
-      if (cells_.size() == max_cells)
+      if (cells_.size() == max_cells) {
         refuse("there are more than ", max_cells, " cells, the limit");
+      }
       cells_.emplace_back();
     }
   };
-  const auto in_quotes = [this](std::string_view text) {
+  const auto quoted = [this](std::string_view text) {
     for (size_t at = 0; at < text.size(); at += text[at] == '"' ? 2 : 1) cells_.back() += text[at];
   };
-  next_ = scan_row(plain, in_quotes) + 1;
+  next_ = scan_row(plain, quoted) + 1;
   for (std::string& cell : cells_) cell = std::string(trimmed(cell));
   // A spreadsheet's empty row may be narrower than four cells.
   if (cells_[0].find_first_not_of(separators) == npos && filled() == 1) cells_[0].clear();

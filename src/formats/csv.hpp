@@ -23,6 +23,8 @@ class CsvReader {
   [[nodiscard]] const std::vector<std::string>& cells() const { return cells_; }
   /// The number of cells up to the last that is not empty.
   [[nodiscard]] size_t filled() const;
+  /// A space if the row has no other.
+  [[nodiscard]] char separator() const { return separator_; }
   /// Whether the line starts with `#`. Its cells are what follows, since numpy puts a header there.
   [[nodiscard]] bool is_comment() const { return is_comment_; }
   /// Empty unless the cell can be only one number: "1,234" is one only between semicolons.
@@ -37,7 +39,7 @@ class CsvReader {
   [[nodiscard]] bool starts_comment(size_t at) const;
   [[nodiscard]] size_t closing_quote(size_t opening) const;
   template <class Plain, class Quoted>
-  size_t scan_row(const Plain& plain, const Quoted& in_quotes) const;
+  size_t scan_row(const Plain& plain, const Quoted& quoted) const;
   void choose_separator();
   void split_row();
 

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "core/errors.hpp"
+#include "formats/text.hpp"
 
 namespace sievelet::formats {
 namespace {
@@ -30,6 +31,13 @@ void check_name(const fs::path& path) {
 File open(const fs::path& path, const char* mode) {
   check_name(path);
   return {std::fopen(path.c_str(), mode), std::fclose};
+}
+
+/// What is replaced: the file behind any links.
+fs::path target_of(const fs::path& path) {
+  std::error_code error;
+  const fs::path existing = fs::canonical(path, error);
+  return error ? fs::absolute(path, error) : existing;
 }
 
 constexpr const char* descriptors = "/proc/self/fd/";
@@ -59,6 +67,8 @@ void fill(const File& file, const fs::path& path, const std::function<void(const
 }
 
 }  // namespace
+
+std::string extension_of(const fs::path& path) { return lower_case(path.extension().string()); }
 
 std::string read_file(const fs::path& path) {
   const File file = open(path, "rbe");
@@ -94,6 +104,13 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> bytes) const {
   }
 }
 
+void check_writable(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) refuse(path, "written", EISDIR);
+  if (fs::is_other(path, ignored)) return;
+  if (access(target_of(path).parent_path().c_str(), W_OK) != 0) refuse(path, "written");
+}
+
 void write_file(const fs::path& path, const std::function<void(const Sink&)>& produce) {
   check_name(path);
   std::error_code ignored;
@@ -102,7 +119,7 @@ void write_file(const fs::path& path, const std::function<void(const Sink&)>& pr
     return fill(open(path, "wbe"), path, produce);
   }
   static std::atomic<int> drafts = 0;
-  const fs::path target = fs::exists(old) ? fs::canonical(path) : fs::absolute(path, ignored);
+  const fs::path target = target_of(path);
   // Cut short, so that the longest name that a folder takes still leaves room for the ending.
   const std::string stem = target.filename().string().substr(0, 200);
   const fs::path draft = target.parent_path() / join(stem, ".", getpid(), ".", drafts++, ".part");

@@ -12,6 +12,9 @@
 
 namespace sievelet::formats {
 
+/// In lower case and with its dot, such as ".npy".
+std::string extension_of(const std::filesystem::path& path);
+
 std::string read_file(const std::filesystem::path& path);
 
 /// A file that is read in pieces. It stays the same file if its path is given to another.
@@ -30,6 +33,9 @@ class InputFile {
 };
 
 using Sink = std::function<void(std::span<const std::byte>)>;
+
+/// So that long work does not end in finding that its result has nowhere to go.
+void check_writable(const std::filesystem::path& path);
 
 /// Replaces the file in one step, so that a failure leaves the old one whole.
 void write_file(const std::filesystem::path& path, const std::function<void(const Sink&)>& produce);

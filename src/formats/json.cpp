@@ -1,4 +1,5 @@
 #include "formats/json.hpp"
+#include "formats/quoting.hpp"
 
 #include <nlohmann/json.hpp>
 
@@ -40,12 +41,12 @@ std::optional<Json> Json::find(const std::string& key) const {
   if (!value_->is_object()) refuse("an object");
   const auto found = value_->find(key);
   if (found == value_->end() || found->is_null()) return std::nullopt;
-  return Json({value_, &*found}, join(place_, '[', quoted_name(key), ']'));
+  return Json({value_, &*found}, join(place_, '[', in_quotes(key), ']'));
 }
 
 Json Json::operator[](const std::string& key) const {
   std::optional<Json> found = find(key);
-  if (!found) fail(place_, " has no ", quoted_name(key));
+  if (!found) fail(place_, " has no ", in_quotes(key));
   return *std::move(found);
 }
 
@@ -94,7 +95,7 @@ int64_t Json::integer(int64_t lowest, int64_t highest) const {
 void Json::refuse(std::string_view expected) const {
   const std::string found = value_->is_array()    ? join("a list of ", value_->size())
                             : value_->is_object() ? "an object"
-                            : is_text()           ? quoted_name(text())
+                            : is_text()           ? in_quotes(text())
                                                   : value_->dump();
   fail(place_, " is ", found, "; expected ", expected);
 }
@@ -105,19 +106,6 @@ std::string dumped(const nlohmann::json& value) {
   } catch (const nlohmann::json::type_error&) {
     fail("a name is not valid UTF-8; expected text that a safetensors file can hold");
   }
-}
-
-std::string printable(std::string_view name) {
-  // DEL and the C1 controls pass through JSON unless everything beyond ASCII is escaped.
-  const bool to_ascii = name.find_first_of("\x7F\xC2") != std::string_view::npos;
-  const std::string escaped =
-      nlohmann::json(name).dump(-1, ' ', to_ascii, nlohmann::json::error_handler_t::replace);
-  return escaped.substr(1, escaped.size() - 2);
-}
-
-std::string quoted_name(std::string_view name) {
-  constexpr size_t longest = 200;
-  return '"' + printable(name.substr(0, longest)) + (name.size() > longest ? "...\"" : "\"");
 }
 
 }  // namespace sievelet::formats

@@ -48,10 +48,4 @@ class Json {
 /// Compact JSON. Text that is not UTF-8 is an error.
 std::string dumped(const nlohmann::json& value);
 
-/// A name from a file with its control characters escaped, so that it is safe to print.
-std::string printable(std::string_view name);
-
-/// The same in quotes and cut short, for a message.
-std::string quoted_name(std::string_view name);
-
 }  // namespace sievelet::formats

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "formats/quoting.hpp"
 #include "formats/sparse_text.hpp"
 #include "formats/text.hpp"
 
@@ -12,6 +13,18 @@ struct Banner {
   int mirror = 0;  ///< what an entry is multiplied by across the diagonal; 0 for no symmetry
 };
 
+/// Moves past comments and titles, but not past numbers.
+void find_banner(TextReader& text) {
+  while (text.next_line(true)) {
+    const std::string line = lower_case(text.rest_of_line());
+    if (line.find("%matrixmarket") != std::string::npos) return;
+    const bool has_words = line.find_first_not_of("0123456789+-.e,; \t") != std::string::npos;
+    if (!has_words && std::ranges::any_of(line, is_digit)) break;
+  }
+  text.refuse("there is no banner; expected a first line such as ",
+              "\"%%MatrixMarket matrix coordinate real general\"");
+}
+
 Banner read_banner(TextReader& text) {
   const auto one_of = [&text](const char* what, std::initializer_list<std::string_view> allowed) {
     const std::string_view spelled = text.word_in_line();
@@ -19,18 +32,11 @@ Banner read_banner(TextReader& text) {
     if (std::find(allowed.begin(), allowed.end(), word) == allowed.end()) {
       std::string choices;
       for (const auto choice : allowed) choices += join(choices.empty() ? "" : " or ", choice);
-      text.refuse(what, " is ", quoted(spelled), "; expected ", choices);
+      text.refuse(what, " is ", in_quotes(spelled), "; expected ", choices);
     }
     return word;
   };
-  const auto is_above_banner = [&text] {  // a comment or a title, but no numbers
-    const std::string line = lower_case(text.rest_of_line());
-    const bool has_words = line.find_first_not_of("0123456789+-.e,; \t") != std::string::npos;
-    const bool has_digits = std::ranges::any_of(line, is_digit);
-    return (has_words || !has_digits) && line.find("%matrixmarket") == std::string::npos;
-  };
-  while (text.next_line(true) && is_above_banner()) {
-  }
+  find_banner(text);
   one_of("the banner", {"%%matrixmarket", "%matrixmarket"});
   one_of("the object", {"matrix"});
   Banner banner;
@@ -70,10 +76,22 @@ void read_coordinates(TextReader& text, const Banner& banner, Entries& matrix) {
   const int64_t count = text.integer("the entry count", 0, max_file_extent * max_file_extent);
   text.expect_room_for(count * (banner.is_pattern ? 2 : 3));
   if (count > 0) text.skip_titles();
+  // One entry to a line, so that a missing number cannot shift all those after it.
+  const auto expect_line_end = [&](bool expected) {
+    if (text.at_line_end() == expected) return;
+    text.refuse(
+        expected ? in_quotes(text.word_in_line()) + " follows the entry" : "the entry is cut short",
+        "; expected ",
+        banner.is_pattern ? "a row and a column, as in any pattern"
+                          : "a row, a column and a value");
+  };
   for (int64_t entry = 0; entry < count; ++entry) {
     const int64_t row = text.integer("a row index", 1, matrix.rows);
+    expect_line_end(false);
     const int64_t column = text.integer("a column index", 1, matrix.columns);
+    expect_line_end(banner.is_pattern);
     add(matrix, banner, row - 1, column - 1, banner.is_pattern ? 1 : text.real("a value"));
+    expect_line_end(true);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/views.hpp"
 #include "formats/file.hpp"
+#include "formats/quoting.hpp"
 #include "formats/text.hpp"
 
 namespace sievelet::formats {
@@ -20,6 +21,7 @@ struct Code {
   std::string_view letters;
   DType dtype;
 };
+/// A type is written with the first of its codes.
 constexpr std::array<Code, 12> codes = {{{"b1", DType::boolean},
                                          {"i1", DType::int8},
                                          {"u1", DType::uint8},
@@ -65,7 +67,7 @@ class Header {
   [[nodiscard]] bool is_column_major() const {
     const std::string_view flag = trimmed(value("fortran_order", ",}"));
     if (flag != "True" && flag != "False") {
-      fail(name_, ": fortran_order is ", quoted(flag), "; expected True or False");
+      fail(name_, ": fortran_order is ", in_quotes(flag), "; expected True or False");
     }
     return flag == "True";
   }
@@ -106,6 +108,8 @@ Array decode(std::string_view body, const Code& code, bool big_endian, const Sha
 
 }  // namespace
 
+bool is_npy(const std::filesystem::path& path) { return extension_of(path) == ".npy"; }
+
 Array parse_npy(const std::string& name, std::string_view bytes) {
   if (bytes.starts_with("PK\3\4")) {
     fail(name, ": is a zip archive, as numpy.savez writes; expected one array, from numpy.save");
@@ -130,7 +134,7 @@ Array parse_npy(const std::string& name, std::string_view bytes) {
     return type.size() == 3 && type.ends_with(candidate.letters);
   });
   if (code == codes.end()) {
-    fail(name, ": holds elements of type ", quoted(type),
+    fail(name, ": holds elements of type ", in_quotes(type),
          type.ends_with("c8") || type.ends_with("c16") ? " (complex)" : "",
          "; expected booleans, integers or real floats");
   }
@@ -170,11 +174,13 @@ void write_npy(const std::filesystem::path& path, const View& array) {
   constexpr size_t preamble = 10;
   header.resize(round_up(preamble + header.size() + 1, 64) - preamble, ' ');
   header.back() = '\n';
-  std::string file = join(magic, '\1', '\0', static_cast<char>(header.size()),
-                          static_cast<char>(header.size() >> 8), header);
+  const std::string start = join(magic, '\1', '\0', static_cast<char>(header.size()),
+                                 static_cast<char>(header.size() >> 8), header);
   const Array host = Array::copy_of(array);
-  file.append(static_cast<const char*>(host.data), host.bytes().size());
-  write_file(path, file);
+  write_file(path, [&](const Sink& sink) {
+    sink(std::as_bytes(std::span(start)));
+    sink(host.bytes());
+  });
 }
 
 }  // namespace sievelet::formats

@@ -9,6 +9,9 @@
 
 namespace sievelet::formats {
 
+/// By its name.
+bool is_npy(const std::filesystem::path& path);
+
 /// A row-major, native-endian array, whatever the file's order. Integer types that `DType` lacks
 /// become int64.
 Array parse_npy(const std::string& name, std::string_view bytes);

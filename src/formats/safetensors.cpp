@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "formats/text.hpp"
 
 namespace sievelet::formats {
@@ -71,7 +72,7 @@ std::string read_header(const InputFile& file) {
   uint64_t length = 0;
   std::memcpy(&length, start.data(), length_bytes);
   if (start.back() != '{' && !trimmed(start.substr(length_bytes)).empty()) {
-    fail(file.name(), ": is not a safetensors file; it starts with ", formats::quoted(start));
+    fail(file.name(), ": is not a safetensors file; it starts with ", in_quotes(start));
   }
   if (length > max_header_bytes) {
     fail(file.name(), ": claims a header of ", length, " bytes; the limit of safetensors is ",
@@ -98,8 +99,9 @@ std::pair<Tensor, int64_t> parse_tensor(const Json& entry) {
   Tensor tensor{.type = entry["dtype"].text()};
   const Type* type = type_named(tensor.type);
   if (type == nullptr) entry["dtype"].refuse("a type of safetensors, such as F32");
-  for (const Json& extent : entry["shape"].items(max_axes))
+  for (const Json& extent : entry["shape"].items(max_axes)) {
     tensor.extents.push_back(extent.integer());
+  }
   int64_t bits = std::ranges::count(tensor.extents, 0) > 0 ? 0 : type->bits;
   for (const int64_t extent : tensor.extents) {
     if (__builtin_mul_overflow(bits, extent, &bits)) {
@@ -124,7 +126,7 @@ void check_coverage(const std::string& name, std::vector<Stretch> stretches, int
   int64_t reached = 0;
   for (const Stretch& stretch : stretches) {
     if (stretch.begin != reached) {
-      fail(name, ": tensor ", quoted_name(stretch.name), " starts at byte ", stretch.begin,
+      fail(name, ": tensor ", in_quotes(stretch.name), " starts at byte ", stretch.begin,
            stretch.begin < reached ? ", inside another" : ", after a gap", "; expected ", reached);
     }
     reached = stretch.end;
@@ -133,8 +135,9 @@ void check_coverage(const std::string& name, std::vector<Stretch> stretches, int
     fail(name, ": is truncated: its tensors take ", reached, " bytes, but only ", available,
          " are there");
   }
-  if (reached < available)
+  if (reached < available) {
     fail(name, ": has ", available - reached, " bytes after its last tensor");
+  }
 }
 
 }  // namespace
@@ -165,8 +168,9 @@ Array Tensor::read() const {
   if (type == "U16") return widened<uint16_t>(fetch(), shape());
   if (type == "U32") return widened<uint32_t>(fetch(), shape());
   const std::optional<DType> known = dtype();
-  if (!known)
+  if (!known) {
     fail("its type is ", type, "; expected booleans, integers or floats of 16 to 64 bits");
+  }
   Array array = fetch();
   static_cast<View&>(array) = View(array.data, *known, shape());
   return array;
@@ -192,8 +196,9 @@ Safetensors open_safetensors(const std::filesystem::path& path) {
   }
   check_coverage(file->name(), std::move(stretches), file->size() - start);
   if (const auto metadata = header.find(std::string(metadata_key))) {
-    for (const std::string& key : metadata->keys())
+    for (const std::string& key : metadata->keys()) {
       contents.metadata[key] = (*metadata)[key].text();
+    }
   }
   return contents;
 }

@@ -1,14 +1,16 @@
 #include "formats/text.hpp"
+#include "formats/quoting.hpp"
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <filesystem>
 
 namespace sievelet::formats {
 namespace {
 
 constexpr std::string_view spaces = " \t\v\f\r\n";
-constexpr std::string_view separators = " \t\v\f,;";
+constexpr std::string_view separators = " \t\v\f,;\"";
 
 std::string_view without_plus(std::string_view word) {
   return word.starts_with('+') && !word.starts_with("+-") ? word.substr(1) : word;
@@ -55,15 +57,6 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(first, text.find_last_not_of(spaces) + 1 - first);
 }
 
-std::string quoted(std::string_view text) {
-  constexpr size_t longest = 40;
-  std::string excerpt(text.substr(0, longest));
-  std::replace_if(
-      excerpt.begin(), excerpt.end(), [](char letter) { return letter < ' ' || letter > '~'; },
-      '?');
-  return join('"', excerpt, text.size() > longest ? "..." : "", '"');
-}
-
 std::optional<int64_t> parse_integer(std::string_view word) {
   word = without_plus(word);
   int64_t value = 0;
@@ -82,8 +75,9 @@ std::optional<double> parse_real(std::string_view word) {
   const auto [end, status] = std::from_chars(spelled.data(), last, value);
   if (status == std::errc::invalid_argument || end != last) return std::nullopt;
   if (status == std::errc()) return value;
-  const bool underflows = lower_case(spelled).find("e-") != std::string::npos;
-  return underflows ? std::optional(0.0) : std::nullopt;
+  long double wide = 1;  // tells a number that is too small from one that is too large
+  std::from_chars(spelled.data(), last, wide);
+  return std::abs(wide) < 1 ? std::optional(static_cast<double>(wide)) : std::nullopt;
 }
 
 TextReader::TextReader(std::string name, std::string_view bytes, std::string_view comment_marks)
@@ -109,8 +103,12 @@ std::string_view TextReader::word_in_line() {
   return word;
 }
 
+bool TextReader::at_line_end() const {
+  return line_.find_first_not_of(separators) == std::string_view::npos;
+}
+
 bool TextReader::at_end() {
-  while (line_.find_first_not_of(separators) == std::string_view::npos) {
+  while (at_line_end()) {
     if (!next_line()) return true;
   }
   return false;
@@ -139,8 +137,10 @@ int64_t TextReader::integer(std::string_view what, int64_t lowest, int64_t highe
   const std::string_view spelled = word(what);
   const auto value = parse_integer(spelled);
   if (!value || *value < lowest || *value > highest) {
-    refuse(what, " is ", quoted(spelled), "; expected a whole number from ", lowest, " to ",
-           highest);
+    refuse(what, " is ", in_quotes(spelled), "; expected ",
+           lowest > highest    ? "none at all"
+           : lowest == highest ? join(lowest)
+                               : join("a whole number from ", lowest, " to ", highest));
   }
   return *value;
 }
@@ -155,12 +155,12 @@ double TextReader::real(std::string_view what) {
     if (gap.find(';') != std::string_view::npos) {
       spelled += join('.', word_in_line());
     } else if (!gap.empty() && gap.find(',') == std::string_view::npos) {
-      refuse(what, " is ", formats::quoted(join(whole, ',', word_in_line())),
+      refuse(what, " is ", in_quotes(join(whole, ',', word_in_line())),
              "; expected a number with a decimal point");
     }
   }
   const auto value = parse_real(spelled);
-  if (!value) refuse(what, " is ", formats::quoted(spelled), "; expected a number");
+  if (!value) refuse(what, " is ", in_quotes(spelled), "; expected a number");
   return *value;
 }
 

@@ -21,9 +21,6 @@ inline bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 std::string lower_case(std::string_view text);
 std::string_view trimmed(std::string_view text);
 
-/// A short, printable excerpt in quotes, safe to put in a message.
-std::string quoted(std::string_view text);
-
 std::optional<int64_t> parse_integer(std::string_view word);
 std::optional<double> parse_real(std::string_view word);
 
@@ -37,10 +34,12 @@ class TextReader {
   bool next_line(bool keep_comments = false);
   [[nodiscard]] std::string_view rest_of_line() const { return line_; }
 
-  /// The next word of this line, or an empty one. Commas and semicolons count as spaces.
+  /// The next word of this line, or an empty one. Commas, semicolons and quotes count as spaces.
   std::string_view word_in_line();
   /// The next word, on this line or a later one; `what` names it if the text ends first.
   std::string_view word(std::string_view what);
+  [[nodiscard]] bool at_line_end() const;
+  /// Moves to the next word, if there is one.
   bool at_end();
   /// Moves past lines that start with a word and are mostly words, such as a title or a header.
   void skip_titles();

@@ -1,6 +1,7 @@
 // The first part of a call: checking its arrays, and settling every shape from the inputs'.
 #include "core/checks.hpp"
 #include "core/views.hpp"
+#include "formats/quoting.hpp"
 #include "graph/boxes.hpp"
 #include "graph/dimensions.hpp"
 #include "graph/runner.hpp"
@@ -122,17 +123,15 @@ void Runner::check_outputs(std::span<const View> outputs, std::span<std::byte> w
   }
   for (size_t index = 0; index < outputs.size(); ++index) {
     const View& given = outputs[index];
-    try {
+    const auto name = [&] { return "output " + in_quotes(outputs_[index].name); };
+    on_behalf_of(name, [&] {
       check_output("out", given, {output(index).dtype}, definition_.device(), output(index).shape);
       check_apart("the workspace", scratch, given, false);
       for (const ValueId input : definition_.inputs()) {
         check_apart("an input", views_[input], given, false);
       }
       for (const View& other : outputs.first(index)) check_apart("an output", other, given, false);
-    } catch (const Error& error) {
-      throw Error(error.kind(),
-                  join("output ", in_quotes(outputs_[index].name), ": ", error.what()));
-    }
+    });
   }
 }
 

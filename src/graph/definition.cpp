@@ -5,35 +5,18 @@
 
 #include "core/errors.hpp"
 #include "device/facts.hpp"
+#include "formats/quoting.hpp"
 #include "graph/dimensions.hpp"
 
 namespace sievelet::graph {
 namespace {
 
-constexpr auto operator_names = std::to_array<std::string_view>({"input",
-                                                                 "constant",
-                                                                 "number",
-                                                                 "linear",
-                                                                 "add",
-                                                                 "sub",
-                                                                 "mul",
-                                                                 "div",
-                                                                 "minimum",
-                                                                 "maximum",
-                                                                 "activate",
-                                                                 "leaky_relu",
-                                                                 "clamp",
-                                                                 "lookup",
-                                                                 "convert",
-                                                                 "quantize",
-                                                                 "quantize_dynamic",
-                                                                 "quantized",
-                                                                 "softmax",
-                                                                 "reshape",
-                                                                 "slice",
-                                                                 "nms",
-                                                                 "onnx_nms",
-                                                                 "detect"});
+constexpr auto operator_names = std::to_array<std::string_view>({
+    "input",   "constant", "number",           "linear",    "add",        "sub",     "mul",
+    "div",     "minimum",  "maximum",          "activate",  "leaky_relu", "clamp",   "lookup",
+    "convert", "quantize", "quantize_dynamic", "quantized", "softmax",    "reshape", "slice",
+    "nms",     "onnx_nms", "detect",
+});
 static_assert(operator_names.size() == static_cast<size_t>(Operator::detect) + 1);
 
 constexpr auto activation_names =
@@ -59,18 +42,12 @@ Operator operator_named(std::string_view name) {
   return static_cast<Operator>(found - operator_names.begin());
 }
 
-std::string in_quotes(std::string_view text) { return '"' + printable(text) + '"'; }
-
 Definition::Definition(Device device) : device_(device) { facts_of(device); }
 
 ValueId Definition::add(Node node) {
   const ValueId first = first_results_.back();
-  std::vector<ValueFacts> results;
-  try {
-    results = results_of(*this, node);
-  } catch (const Error& error) {
-    throw Error(error.kind(), join(title_of(node), ": ", error.what()));
-  }
+  std::vector<ValueFacts> results =
+      on_behalf_of([&] { return title_of(node); }, [&] { return results_of(*this, node); });
   if (node.op == Operator::input) add_input(node, first);
   if (node.op == Operator::constant) node.array = Array::copy_of(node.array, device_);
   for (ValueFacts& result : results) {

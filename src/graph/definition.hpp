@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "core/errors.hpp"
 #include "graph/node.hpp"
 
 namespace sievelet::graph {
@@ -66,10 +67,22 @@ class Definition {
   std::set<std::string> input_names_;
 };
 
+/// Runs `body`, and puts `name()` in front of its errors. Calls that succeed pay for no name.
+template <std::invocable Name, class Body>
+auto on_behalf_of(Name name, Body body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Error(error.kind(), join(name(), ": ", error.what()));
+  }
+}
+
+template <class Body>
+auto on_behalf_of(const Definition& definition, int node, Body body) {
+  return on_behalf_of([&] { return definition.describe(node); }, body);
+}
+
 /// Checks a node against those before it, and works out its results.
 std::vector<ValueFacts> results_of(const Definition& definition, const Node& node);
-
-/// A user's text in quotes, on one line.
-std::string in_quotes(std::string_view text);
 
 }  // namespace sievelet::graph

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.hpp"
+#include "formats/quoting.hpp"
 
 namespace sievelet::graph {
 

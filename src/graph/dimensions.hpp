@@ -1,7 +1,6 @@
 // Shapes as they are known before a call, and the rules that a call's shapes share with them.
 #pragma once
 
-#include "formats/json.hpp"
 #include "graph/node.hpp"
 
 namespace sievelet::graph {
@@ -27,7 +26,5 @@ std::optional<Dimensions> reshaped(const Dimensions& source, Dimensions target);
 
 /// Such as `[batch, ?, 768]`.
 std::string describe(const Dimensions& shape);
-
-using formats::printable;
 
 }  // namespace sievelet::graph

@@ -95,8 +95,9 @@ class Fusion {
           !std::ranges::all_of(readers_[floats], is_operand_of)) {
         continue;
       }
-      for (const int reader : readers_[floats])
+      for (const int reader : readers_[floats]) {
         std::ranges::replace(inputs_[reader], floats, bytes);
+      }
     }
   }
 

@@ -32,8 +32,9 @@ std::optional<std::string> GatedWeights::refusal(int up, int gate) const {
   if (!is_dense(a.packed().layout.format) || !is_dense(b.packed().layout.format)) {
     return "only dense int8 weights share a kernel";
   }
-  if (a.shape() != b.shape() || a.dtype() != b.dtype())
+  if (a.shape() != b.shape() || a.dtype() != b.dtype()) {
     return "the weights differ in shape or type";
+  }
   if (up == gate || taken_.contains(up) || taken_.contains(gate)) {
     return "a weight would be stored twice";
   }

@@ -20,10 +20,12 @@ struct Graph::Edges {
 
   [[nodiscard]] ValueId id(const std::optional<Value>& given) const {
     if (!given) return none;
-    if (given->graph_ == nullptr)
+    if (given->graph_ == nullptr) {
       return state.add({.op = Operator::number, .number = given->number_});
-    if (given->graph_ != &state)
+    }
+    if (given->graph_ != &state) {
       fail("a value belongs to another graph; expected one of this graph");
+    }
     return given->id_;
   }
 
@@ -36,7 +38,7 @@ struct Graph::Edges {
 
   /// A part of a quantized value's grid.
   [[nodiscard]] Value part(Value q, ValueId graph::ValueFacts::*member, double otherwise) const {
-    const graph::ValueFacts& facts = state.definition()[id(q)];
+    const graph::ValueFacts& facts = state.definition().at(id(q));
     check_dtype("q", facts.dtype, byte_types);
     return facts.*member == none ? otherwise : value(facts.*member);
   }
@@ -100,7 +102,7 @@ Value Graph::quantized(Value values, Value scale, Value zero_point) {
 }
 
 Value Graph::dequantize(Value q, DType dtype) {
-  check_dtype("q", state_->definition()[edges().id(q)].dtype, byte_types);
+  check_dtype("q", state_->definition().at(edges().id(q)).dtype, byte_types);
   return convert(q, dtype);
 }
 
@@ -172,8 +174,9 @@ std::vector<Shape> Graph::output_shapes(std::span<const View> inputs) const {
   State::Lease runner(*state_, true);
   runner->bind(inputs);
   std::vector<Shape> shapes(outputs().size());
-  for (size_t index = 0; index < shapes.size(); ++index)
+  for (size_t index = 0; index < shapes.size(); ++index) {
     shapes[index] = runner->output(index).shape;
+  }
   return shapes;
 }
 

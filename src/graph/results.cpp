@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/checks.hpp"
+#include "formats/quoting.hpp"
 #include "graph/boxes.hpp"
 #include "graph/definition.hpp"
 #include "graph/dimensions.hpp"

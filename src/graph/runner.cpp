@@ -20,8 +20,7 @@ alignas(Regions::alignment) std::byte nowhere[Regions::alignment];
 /// Each feature's tokens start at a multiple of this many, as the sparse kernels read them.
 constexpr int64_t token_padding = 16;
 
-/// A call that needs more takes far longer than planning it twice, and should not burden later
-/// ones.
+/// A call that needs more takes far longer than planning it twice, and should not burden the next.
 constexpr size_t largest_usual_workspace = 64 << 20;
 
 int64_t tokens_in(const Shape& shape) { return leading(shape, -1).elements(); }
@@ -317,11 +316,13 @@ void Runner::launch(const Context& context, const Kernel& kernel, const Launch& 
   const View& x = views_[kernel.x.values];
   if (launch.product) return launch.product->run(context, launch.y);
   if (is_step(node.op)) return run_pass(context, launch.x, launch.options.epilogue, launch.y);
-  if (selects_boxes(node.op))
+  if (selects_boxes(node.op)) {
     return BoxCall(node, views_).run(context, results_of(kernel.nodes[0]));
+  }
   if (node.op == Operator::softmax) return softmax(context, x, node.axis, launch.y);
-  if (launch.copies)
+  if (launch.copies) {
     return copy(context, x, {views_[kernel.result].data, x.dtype, x.shape, x.device});
+  }
   if (node.op == Operator::quantize_dynamic) {
     Operand q;
     bind_operand(q, parts_of(definition_, kernel.result));

@@ -76,14 +76,4 @@ class Runner {
 /// Sets the shapes of a node's results from those of its inputs. `views` has each value's.
 void settle_shapes(const Definition& definition, int node, std::span<View> views);
 
-/// Runs `body`, and puts a node's name in front of its errors.
-template <class Body>
-auto on_behalf_of(const Definition& definition, int node, Body body) {
-  try {
-    return body();
-  } catch (const Error& error) {
-    throw Error(error.kind(), join(definition.describe(node), ": ", error.what()));
-  }
-}
-
 }  // namespace sievelet::graph

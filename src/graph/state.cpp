@@ -1,4 +1,5 @@
 #include "graph/state.hpp"
+#include "formats/quoting.hpp"
 
 #include <algorithm>
 
@@ -39,10 +40,9 @@ void Graph::State::finish(const std::vector<graph::Output>& declared) {
   std::set<std::string> names;
   for (const auto& [name, value] : declared) {
     const graph::ValueFacts& facts = definition_.at(value);
-    if (facts.number)
-      fail_type("output ", graph::in_quotes(name), " is a number; expected an array");
+    if (facts.number) fail_type("output ", in_quotes(name), " is a number; expected an array");
     if (!names.insert(name).second) {
-      fail("two outputs are named ", graph::in_quotes(name), "; expected a name for each");
+      fail("two outputs are named ", in_quotes(name), "; expected a name for each");
     }
     ports.push_back({name, facts.dtype, facts.shape});
     values.push_back(value);
@@ -51,8 +51,9 @@ void Graph::State::finish(const std::vector<graph::Output>& declared) {
     const ValueId rows = declared[index].value;
     const bool is_selection = definition_.producer(rows).op == graph::Operator::onnx_nms &&
                               rows == definition_.first_result(definition_[rows].node);
-    if (!is_selection || std::ranges::count(declared, rows + 1, &graph::Output::value) > 0)
+    if (!is_selection || std::ranges::count(declared, rows + 1, &graph::Output::value) > 0) {
       continue;
+    }
     std::string name = declared[index].name + ".count";
     while (!names.insert(name).second) name += '_';
     outputs.push_back({name, rows + 1});

@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <cmath>
 
 #include "core/checks.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
-#include "formats/text.hpp"
+#include "formats/quoting.hpp"
 #include "matrix/strips.hpp"
 
 namespace sievelet {
@@ -28,11 +27,11 @@ formats::Entries nonzeros_of(const std::string& name, const Array& array) {
 
 formats::Entries read_entries(const std::filesystem::path& path) {
   const std::string name = path.string();
-  const std::string extension = formats::lower_case(path.extension().string());
+  const std::string extension = formats::extension_of(path);
   if (extension == ".smtx") return formats::parse_smtx(name, formats::read_file(path));
   if (extension == ".mtx") return formats::parse_mtx(name, formats::read_file(path));
   if (extension == ".npy") return nonzeros_of(name, formats::read_npy(path));
-  fail(name, ": has extension ", formats::quoted(extension), "; expected .smtx, .mtx or .npy");
+  fail(name, ": has extension ", in_quotes(extension), "; expected .smtx, .mtx or .npy");
 }
 
 }  // namespace
@@ -40,13 +39,16 @@ formats::Entries read_entries(const std::filesystem::path& path) {
 Matrix read_matrix(const std::filesystem::path& path, int vector) {
   check_vector(vector);
   Matrix matrix = matrix_of(path.string(), read_entries(path));
+  if (matrix.rows * vector > max_extent) {
+    fail(path.string(), ": has ", matrix.rows, " rows; in vectors of ", vector, " the limit is ",
+         max_extent / vector);
+  }
   std::vector<float> widened;
   widened.reserve(matrix.values.size() * vector);
   for (const float value : matrix.values) widened.insert(widened.end(), vector, value);
   matrix.values = std::move(widened);
   matrix.rows *= vector;
   matrix.vector = vector;
-  check_matrix(matrix);
   return matrix;
 }
 

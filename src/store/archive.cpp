@@ -6,12 +6,11 @@
 #include <set>
 
 #include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "formats/text.hpp"
 
 namespace sievelet::store {
 namespace {
-
-using formats::quoted_name;
 
 constexpr std::string_view own_keys = "sievelet.";
 constexpr const char* format_key = "sievelet.format";
@@ -101,14 +100,14 @@ ArchiveReader::ArchiveReader(const std::filesystem::path& path)
   }
   const auto version = formats::parse_integer(required(format_key));
   if (!version) {
-    fail(name_, ": has format version ", quoted_name(required(format_key)),
+    fail(name_, ": has format version ", in_quotes(required(format_key)),
          "; expected a whole number up to ", format_version);
   }
   version_ = *version;
   blaming(name_, [this] { check_version(version_); });
   const auto* kind = std::ranges::find(kind_names, required(kind_key));
   if (kind == kind_names.end()) {
-    fail(name_, ": holds a ", quoted_name(required(kind_key)),
+    fail(name_, ": holds a ", in_quotes(required(kind_key)),
          "; expected a weight, a checkpoint or a graph");
   }
   kind_ = static_cast<Kind>(kind - kind_names.begin());
@@ -148,13 +147,13 @@ void ArchiveReader::check_tensors() {
           return find(join(entry.stored, '.', part));
         });
       } else if (find(entry.stored) == nullptr) {
-        fail("the tensor ", quoted_name(entry.stored), " is missing");
+        fail("the tensor ", in_quotes(entry.stored), " is missing");
       }
     });
   }
   for (const auto& [tensor, ignored] : file_.tensors) {
     if (!used.contains(tensor)) {
-      fail(name_, ": the tensor ", quoted_name(tensor), " belongs to nothing in ", entries_key);
+      fail(name_, ": the tensor ", in_quotes(tensor), " belongs to nothing in ", entries_key);
     }
   }
 }
@@ -186,7 +185,7 @@ const formats::Tensor& ArchiveReader::tensor(const Entry& entry) const {
 }
 
 std::string ArchiveReader::place_of(const Entry& entry) const {
-  return join(name_, entry.is_weight ? ": weight " : ": array ", quoted_name(entry.name));
+  return join(name_, entry.is_weight ? ": weight " : ": array ", in_quotes(entry.name));
 }
 
 Weight ArchiveReader::read_weight(const Entry& entry, const PackOptions& placement) const {

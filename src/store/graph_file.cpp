@@ -5,6 +5,7 @@
 #include <set>
 
 #include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "graph/state.hpp"
 #include "store/node_fields.hpp"
 
@@ -63,7 +64,7 @@ void decode(const Json& json, T& value) {
   } else if constexpr (std::same_as<T, Dimension>) {
     value = json.is_text() ? Dimension(json.text()) : Dimension(json.integer(-1));
   } else if constexpr (std::same_as<T, DType>) {
-    const std::string name = formats::printable(json.text());
+    const std::string name = printable(json.text());
     value = blaming(json.place(), [&] { return dtype_named(name); });
   } else if constexpr (std::is_enum_v<T>) {
     std::string expected;
@@ -105,7 +106,7 @@ class GraphReader {
 
  private:
   Node read_node(const Json& json) {
-    const std::string op = formats::printable(json["op"].text());
+    const std::string op = printable(json["op"].text());
     Node node{.op = blaming(json.place(), [&] { return graph::operator_named(op); })};
     for_each_field(node, [&]<class T>(const char* key, T& member) {
       if constexpr (Optional<T>) {

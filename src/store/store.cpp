@@ -1,7 +1,7 @@
 #include "sievelet/store.hpp"
 
 #include "device/facts.hpp"
-#include "formats/json.hpp"
+#include "formats/quoting.hpp"
 #include "store/graph_file.hpp"
 
 namespace sievelet {
@@ -26,11 +26,11 @@ void save(const std::filesystem::path& path, const Checkpoint& checkpoint) {
   store::ArchiveWriter archive;
   for (const auto& [name, array] : checkpoint.arrays) {
     if (checkpoint.weights.contains(name)) {
-      fail("checkpoint has both a weight and an array named ", formats::quoted_name(name),
+      fail("checkpoint has both a weight and an array named ", in_quotes(name),
            "; expected distinct names");
     }
     if (array.data == nullptr) {
-      fail("checkpoint's array ", formats::quoted_name(name), " has no memory; expected values");
+      fail("checkpoint's array ", in_quotes(name), " has no memory; expected values");
     }
     archive.add(name, array);
   }

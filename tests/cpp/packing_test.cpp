@@ -75,8 +75,9 @@ TEST(Packing, ThePrunersPatternTakesLittleMoreThanItsValues) {
 TEST(Packing, DenseBlocksGiveEachValueItsOwnByte) {
   const Layout layout{.format = Format::blocks, .dtype = DType::int8, .features = 70, .depth = 130};
   std::set<int64_t> offsets;
-  for (int i = 0; i < 70 * 130; ++i)
+  for (int i = 0; i < 70 * 130; ++i) {
     offsets.insert(packing::dense_offset(layout, i / 130, i % 130));
+  }
   EXPECT_EQ(offsets.size(), 70U * 130);
   EXPECT_LT(*offsets.rbegin(), int64_t(packing::dense_bytes(layout)));
 }

@@ -22,16 +22,18 @@ inline void thin_out(const Array& weight, int vector, int zero = 0) {
   for (int64_t i = 0; i < weight.shape.elements(); ++i) {
     const int64_t strip = i / weight.shape[1] / vector;
     const int64_t column = i % weight.shape[1];
-    if ((strip * 7919 + column * column * 31 + column) % 11 > strip % 7)
+    if ((strip * 7919 + column * column * 31 + column) % 11 > strip % 7) {
       store_as(weight.data, weight.dtype, i, zero);
+    }
   }
 }
 
 inline std::vector<double> values_of(const View& view) {
   const Array host = Array::copy_of(view);
   std::vector<double> values(host.shape.elements());
-  for (int64_t i = 0; i < std::ssize(values); ++i)
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
     values[i] = load_as<double>(host.data, host.dtype, i);
+  }
   return values;
 }
 

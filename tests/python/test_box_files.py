@@ -61,6 +61,9 @@ TABLES = {
     "all in quotes": table('"{x1}","{y1}","{x2}","{y2}","{s}"'),
     "newline in quotes": table(PLAIN + ',"a\r\n\n# 1,2,3,4,5 ""b"";;;"', LABELLED),
     "names with units": table("{s},{x1},{y1},{w},{h}", "Conf.,Left (px),Top (px),Width,Height\n"),
+    "prefixes": table("{x1},{y1},{w},{h},{s}", "bbox_x,bbox_y,bb_width,Box height,score\n"),
+    "a title of five words": table(PLAIN, "Boxes of image number three\n"),
+    "commas that mark no thousands": table("-0,125\t{y1}\t1234,500\t{y2}\t{s}"),
     "corners from 0": table("{s}," + PLAIN[:-4], "score,x0,y0,x1,y1\n"),
     "numpy's header": table("{s} {x1} {y1} {w} {h}", "# score x y w h\n"),
     "row numbers": table("{n}," + PLAIN, "," + HEADER).replace(",", "\t"),
@@ -80,6 +83,24 @@ def test_tables(saved, form):
 @pytest.mark.parametrize("name", ["a#{n}", "car #{n}", "#{n}", '"a\n{n}"', "900719925474099{n}2"])
 def test_classes_that_differ_stay_apart(saved, name):
     assert kept_in(saved(table(f"{PLAIN},{name}", LABELLED))) == [1, 2, 0]
+
+
+def test_a_class_may_be_named_total(saved):
+    assert kept_in(saved(table("total," + PLAIN, "label," + HEADER))) == KEPT
+
+
+def test_unknown_names_of_coordinates_need_a_format(saved):
+    path = saved(table("{x1},{y1},{w},{h},{s}", "X,Y,Breite,Höhe,Score\n"))
+    assert "or --box-format" in run("sievelet", "nms", path, status=1).stderr
+    assert kept_in(path, "--box-format", "xywh") == KEPT
+
+
+def test_what_may_not_be_meant_is_told(saved):
+    text = table(PLAIN + ",car,a", LABELLED[:-1] + ",photo\n").replace("9,car", "9,Car")
+    result = run("sievelet", "nms", saved(text))
+    assert result.stdout.split() == ["1", "2", "0"]
+    assert 'the classes "Car" and "car" are kept apart' in result.stderr
+    assert 'these columns are not used: "photo"' in result.stderr
 
 
 def test_each_image_of_a_table_is_on_its_own(saved):
@@ -138,6 +159,9 @@ def test_each_image_and_category_of_coco_is_on_its_own(saved):
         ("0,x,y,z,0.5\n0,0,1,1,0.5\n", 'a.csv:1: cell 2 is "x"'),
         ("0\t0\t1,234\t1\t0.5\n", 'a.csv:1: cell 3 is "1,234"'),
         (HEADER + "#DIV/0!,0,1,1,0.5\n", 'a.csv:2: cell 1 is "#DIV/0!"'),
+        ("0,0,1,1,NaN\n", 'a.csv:1: cell 5 is "NaN"'),
+        ("file," + HEADER + "a,0,0,1,1,1\n" * 2 + "Total,0,0,2,2,2\n", "a.csv:4: this row adds up"),
+        ("0,0,1,1,0.5\nend\n", "a.csv:2: there is 1 cell; expected 5"),
         ("0,0,1e39,1,0.5\n", "that float32 can hold"),
         ('0,0,1,1,0.5,a\n0,0,1,1,0.5,"a\n0,0,1,1,0.5,"b"\n', "a.csv:2: a quote is opened"),
         (",a,b,c,d,e\n0,0,0,1,1,0.5\n", "may be a row number"),

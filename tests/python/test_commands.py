@@ -1,6 +1,7 @@
 """`sievelet`, `benchmark_spmm` and the demo."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -12,7 +13,8 @@ import reference
 import sievelet as sv
 from support import crowded_boxes
 
-BIN = Path(sv.__file__).parent / "bin"
+# scripts/sanitize points this at another build.
+BIN = Path(os.environ.get("SIEVELET_TEST_BIN", Path(sv.__file__).parent / "bin"))
 
 
 def run(program, *arguments, status=0):
@@ -29,22 +31,22 @@ def test_info():
     assert run("sievelet", "info").stdout.startswith(f"sievelet {sv.__version__}\ncpu: ")
 
 
+def test_a_missing_or_unknown_command():
+    assert "Subcommands:" in run("sievelet", status=1).stderr.title()
+    assert "expected: mns" in run("sievelet", "mns", status=109).stderr
+
+
+def test_an_iou_in_per_cent_is_refused():
+    assert "--iou is 50; expected" in run("sievelet", "nms", "a.csv", "--iou", 50, status=1).stderr
+
+
 def test_nms_on_npy_files(tmp_path, device, rng):
     boxes, scores = crowded_boxes(rng, 300)
     classes = rng.integers(3, size=300)
     for name, array in (("b", boxes), ("s", scores), ("c", classes)):
         np.save(tmp_path / name, array)
-    flags = [
-        "--classes",
-        tmp_path / "c.npy",
-        "--iou",
-        0.3,
-        "--device",
-        device,
-        "-o",
-        tmp_path / "k.npy",
-    ]
-    kept_in(tmp_path / "b.npy", tmp_path / "s.npy", *flags)
+    flags = ["--classes", tmp_path / "c.npy", "--iou", 0.3, "--device", device]
+    kept_in(tmp_path / "b.npy", tmp_path / "s.npy", *flags, "-o", tmp_path / "k.npy")
     assert np.array_equal(np.load(tmp_path / "k.npy"), reference.nms(boxes, scores, 0.3, classes))
 
 

@@ -54,12 +54,14 @@ def test_run(graph, device):
         ("x=x.npy x=x.npy", 'the input "x" is given twice'),
         ("z=x.npy skip.npy", "z=x.npy names no input"),
         ("skip.npy x.npy -o y=y.npy", r"has shape \[3, 5\]; expected \[rows, 8\]"),
+        ("x.npy huge.npy", r"huge.npy: holds 1e\+300; expected values that float32 can hold"),
         ("x.npy skip.npy -o y.npy", 'expected one for each of "y", "half"'),
         ("x.npy skip.npy -o y.npy -o y.npy", "is given for two outputs"),
         ("x.npy skip.npy -o y.npy -o absent/h.npy", "absent/h.npy: cannot be written"),
     ],
 )
 def test_run_refuses_and_writes_nothing(graph, tmp_path, arguments, reason):
+    np.save("huge.npy", np.full((3, 5), 1e300))
     assert re.search(reason, sievelet(f"run graph.safetensors {arguments}", status=1).stderr)
     assert not (tmp_path / "y.npy").exists()
 
@@ -102,6 +104,10 @@ def test_the_example_runs_a_saved_graph(graph, device):
     text = run("run_graph", "graph.safetensors", 2).stdout
     first = float(re.search(r"\ny: float32 \[2, 5\], starting with (.*)", text)[1])
     assert first == pytest.approx(graph.run(feeds)["y"][0, 0].item(), rel=1e-4)
+
+
+def test_the_example_takes_integer_inputs():
+    assert ": int64 [4]\n" in run("run_graph", FIXTURES / "boxes-1.safetensors").stdout
 
 
 @pytest.fixture
@@ -153,6 +159,7 @@ def test_prune_then_pack(checkpoint):
 
 def test_tensors_of_any_type_are_kept(checkpoint):
     odd = {"fp8": torch.randn(4, 4).to(torch.float8_e4m3fn), "deep": torch.ones([1] * 9)}
+    odd["empty"] = torch.ones(2**40, 0)
     safetensors.torch.save_file({**checkpoint, **odd}, "model.safetensors")
     for command in ("prune --sparsity 0.5", "pack"):
         sievelet(f"{command} model.safetensors -o out.safetensors")

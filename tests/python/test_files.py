@@ -1,5 +1,7 @@
 """Matrix files as people save them, and as they should not."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,8 @@ def test_text_reads_like_the_clean_file(tmp_path, habit):
         ("a.mtx", MTX.replace(" ", ",")),
         ("a.mtx", MTX.replace(" ", ";").replace("\n", ";\n;;;\n")),
         ("a.mtx", MTX.replace(" ", "; ").replace(".", ",")),
+        ("a.mtx", re.sub(r"\S+", r'"\g<0>"', MTX)),
+        ("a.mtx", MTX.replace("2 3 3", "2 3 4\n2 1 1e-400")),
         ("a.smtx", "Layer 3\nrows, columns, nnz\n" + SMTX),
         ("a.smtx", SMTX.replace(" ", ";")),
     ],
@@ -69,13 +73,18 @@ def test_npy(tmp_path, dtype, order):
     ("name", "text", "message"),
     [
         ("a.mtx", MTX.replace("2 2 4", "3 2 4"), r'a.mtx:5: a row index is "3"; .* 1 to 2'),
-        ("a.mtx", MTX.replace("-2", "\x1b[2J"), r'a.mtx:4: a value is "\?\[2J"'),
+        ("a.mtx", MTX.replace("-2", "\x1b[2J"), r'a.mtx:4: a value is "\\u001b\[2J"'),
+        ("a.mtx", MTX.replace("-2", "\N{MINUS SIGN}2"), 'a value is "\N{MINUS SIGN}2"'),
+        ("a.mtx", MTX.replace("-2", "1" + "0" * 400 + "e-1"), "expected a number"),
+        ("a.mtx", MTX.replace("1.5", "").replace("-2", "3 1"), "a.mtx:3: the entry is cut short"),
+        ("a.mtx", MTX.replace("real", "pattern"), 'a.mtx:3: "1.5" follows the entry'),
+        ("a.mtx", MTX.replace("1.5", "1.5 2"), 'a.mtx:3: "2" follows the entry'),
         ("a.mtx", MTX.replace("-2", "1e99"), "float32 can hold"),
         ("a.mtx", MTX.replace("2 3 3", "2 3 99999999999"), "the header promises"),
         ("a.mtx", MTX + "1 1 1\n", "more entries follow"),
         ("a.mtx", MTX.replace("real", "complex"), "complex"),
-        ("a.mtx", "", "the banner"),
-        ("a.mtx", MTX.split("\n", 1)[1], 'a.mtx:1: the banner is "2"'),
+        ("a.mtx", "", "there is no banner"),
+        ("a.mtx", MTX.split("\n", 1)[1], "a.mtx:1: there is no banner"),
         ("a.mtx", MTX.replace("1.5", "1,500"), 'a.mtx:3: a value is "1,500"; .* decimal point'),
         ("a.smtx", "x" + SMTX, 'a.smtx:1: the row count is "x2"'),
         ("a.smtx", SMTX.replace("0 2 3", "0 3 2"), "a.smtx:2: a row offset"),
@@ -115,6 +124,12 @@ def test_npy_files_that_would_be_misread(tmp_path, content, message):
     (tmp_path / "a.npy").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         sv.read_matrix(tmp_path / "a.npy")
+
+
+def test_a_matrix_too_tall_to_widen(tmp_path):
+    (tmp_path / "a.mtx").write_text(MTX.replace("2 3 3", f"{2**24} 3 3"))
+    with pytest.raises(ValueError, match=r"a\.mtx: has 16777216 rows; in vectors of 128"):
+        sv.read_matrix(tmp_path / "a.mtx", vector=128)
 
 
 def test_missing_and_truncated_files(tmp_path):
