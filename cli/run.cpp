@@ -3,6 +3,7 @@
 
 #include "commands.hpp"
 #include "core/checks.hpp"
+#include "formats/blaming.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "formats/quoting.hpp"
@@ -58,7 +59,7 @@ Array read_input(const std::string& file, const Graph::Port& port, Device device
   const Array given = formats::read_npy(file);
   if (given.dtype == port.dtype) return Array::copy_of(given, device);
   if (is_float(port.dtype)) {
-    return store::blaming(file, [&] { return workbench::converted(given, port.dtype, device); });
+    return blaming(file, [&] { return workbench::converted(given, port.dtype, device); });
   }
   const std::string expected =
       join("; expected integers that fit ", port.dtype, " for the input ", in_quotes(port.name));

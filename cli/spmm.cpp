@@ -3,9 +3,9 @@
 
 #include "commands.hpp"
 #include "core/errors.hpp"
+#include "formats/blaming.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
-#include "store/archive.hpp"
 #include "workbench/arrays.hpp"
 #include "workbench/inputs.hpp"
 #include "workbench/program.hpp"
@@ -28,7 +28,7 @@ void SpmmCommand::run() const {
   const DType type = half ? DType::float16 : DType::float32;
   const Weight w =
       pack(sparse, {.vector = widen > 1 ? widen : auto_vector, .dtype = type, .device = chosen});
-  const Array dense = store::blaming(x, [&] { return workbench::converted(given, type, chosen); });
+  const Array dense = blaming(x, [&] { return workbench::converted(given, type, chosen); });
   const Array y(type, {sparse.rows, given.shape[1]}, chosen);
   const double time =
       workbench::time_us(chosen, spmm_workspace(w, dense), 1,

@@ -6,9 +6,10 @@
 #include <iostream>
 
 #include "core/checks.hpp"
+#include "formats/blaming.hpp"
 #include "formats/npy.hpp"
 #include "formats/quoting.hpp"
-#include "store/archive.hpp"
+#include "sievelet/weight.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -82,9 +83,8 @@ void Selection::process(const std::string& name, const View& stored,
   std::cerr << '[' << ++started_ << '/' << size() << "] " << printable(name) << ' ' << matrix.shape
             << ' ';
   try {
-    std::cerr << store::blaming(join(flags_.input, ": ", in_quotes(name)), [&] {
-      return work(matrix);
-    }) << '\n';
+    std::cerr << blaming(join(flags_.input, ": ", in_quotes(name)), [&] { return work(matrix); })
+              << '\n';
   } catch (...) {
     std::cerr << '\n';
     throw;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "formats/blaming.hpp"
 #include "formats/json.hpp"
 #include "formats/quoting.hpp"
 #include "formats/text.hpp"

@@ -27,17 +27,6 @@ struct Entry {
 /// Whether sievelet wrote the file.
 bool is_archive(const formats::Safetensors& file);
 
-/// Runs `work`, and puts `place` in front of any complaint about its input.
-template <class Work>
-auto blaming(const std::string& place, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::value && error.kind() != Error::Kind::type) throw;
-    fail(place, ": ", error.what());
-  }
-}
-
 class ArchiveWriter {
  public:
   // Each returns the index of the new entry. What has been added before is not stored again.

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "formats/blaming.hpp"
 #include "formats/json.hpp"
 #include "formats/quoting.hpp"
 #include "graph/state.hpp"
