@@ -71,8 +71,8 @@ def test_a_block_agrees_with_the_reference(device, original, quantized, layer):
     expected = reference(model, feeds, [target], opset=21)[target]
     errors = np.abs(run(graph, {source: x})[target] - expected)
 
-    # A value that lies on a tie to within float32's rounding may go to either side, which moves
-    # that token's results by about one step of a grid.
+    # The evaluator's float sums, which depend on the machine's BLAS, or the last bit of a GELU may
+    # put a value on the other side of a tie. That moves its token's results by about one step.
     if form == "dynamic":
         assert np.median(errors.max(axis=-1)) < 1e-5
         assert np.linalg.norm(errors) < 1e-3 * np.linalg.norm(expected)
