@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama
 
 import sievelet as sv
-from sievelet.torch._walk import find_layers
+from sievelet.torch._walk import survey
 
 from .report import Table
 from .timing import device_us
@@ -97,7 +97,8 @@ def _convert(model: Any, case: Case) -> float:
     options: dict[str, Any] = {"min_speedup": 0, "progress": False, **(case.conversion or {})}
     if options.get("activations") == "static":
         options["calibration"] = [model.inputs(case.tokens)]
-    floats = sum(p.nbytes for layer in find_layers(model).values() for p in layer.parameters())
+    layers = [layer.modules[0] for layer in survey(model) if layer.reason is None]
+    floats = sum(p.nbytes for layer in layers for p in layer.parameters())
     others = _allocated() - floats
     sv.torch.convert(model, **options)
     return (_allocated() - others) / floats

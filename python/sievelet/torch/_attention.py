@@ -125,8 +125,9 @@ def split_attention(
     """Replaces the attention modules whose names are `wanted`, and returns each one's original."""
     originals: dict[MultiheadAttention, nn.Module] = {}
     for name, module in named_modules(edits.model):
-        is_attention = isinstance(module, nn.MultiheadAttention)
-        if is_attention and not has_own_forward(module, nn.MultiheadAttention) and wanted(name):
+        if not isinstance(module, nn.MultiheadAttention):
+            continue
+        if not has_own_forward(module, nn.MultiheadAttention) and wanted(name):
             split = MultiheadAttention(module)
             edits.replace(module, split)
             edits.borrowers |= {split.q_proj, split.k_proj, split.v_proj}

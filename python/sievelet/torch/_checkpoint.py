@@ -113,8 +113,9 @@ def load(
 def _restore_generation(edits: Edits, path: Path) -> None:
     """The tokens that end a Hugging Face model's answers are often named only there."""
     attributes = vars(named_modules(edits.model)[0][1])
-    if path.is_file() and hasattr(kind := type(attributes.get("generation_config")), "from_dict"):
-        edits.put(attributes, "generation_config", kind.from_dict(read_json(path)))
+    settings: Any = attributes.get("generation_config")
+    if path.is_file() and hasattr(settings, "from_dict"):
+        edits.put(attributes, "generation_config", settings.from_dict(read_json(path)))
 
 
 def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) -> dict[str, Any]:

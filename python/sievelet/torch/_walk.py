@@ -196,8 +196,3 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
             if others := [module for module in sharers if module not in layer.modules]:
                 layer.reason = f"tied to {names[others[0]][0]}, which stays as it is"
     return list(layers.values())
-
-
-def find_layers(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, nn.Module]:
-    """The modules that can be converted, and of those that share a weight the first."""
-    return {layer.name: layer.modules[0] for layer in survey(model, skip) if layer.reason is None}
