@@ -10,20 +10,6 @@
 namespace sievelet {
 namespace {
 
-/// The columns of `matrix` alone, in strips twice as tall.
-Matrix paired_columns(const Matrix& matrix) {
-  Matrix taller{.rows = matrix.rows, .columns = matrix.columns, .vector = 2 * matrix.vector};
-  taller.indices.reserve(matrix.indices.size());
-  for (int64_t strip = 0; strip < strip_count(matrix); strip += 2) {
-    const auto upper = kept_columns(matrix, strip);
-    const auto lower = kept_columns(matrix, std::min(strip + 1, strip_count(matrix) - 1));
-    std::set_union(upper.begin(), upper.end(), lower.begin(), lower.end(),
-                   std::back_inserter(taller.indices));
-    taller.offsets.push_back(std::ssize(taller.indices));
-  }
-  return taller;
-}
-
 Matrix merged(const Matrix& matrix, int vector) {
   Matrix tall = paired_columns(matrix);
   while (tall.vector < vector) tall = paired_columns(tall);
@@ -67,18 +53,22 @@ int64_t Matrix::nnz() const {
 Array Matrix::to_dense() const {
   check_matrix(*this);
   Array dense(DType::float32, {rows, columns});
-  const auto cells = dense.as<float>();
-  std::fill(cells.begin(), cells.end(), 0.0F);
-  write_entries(*this, cells.data());
+  spell_out(*this, {}, dense);
   return dense;
 }
 
-void write_entries(const Matrix& matrix, float* dense) {
+void spell_out(const Matrix& matrix, std::span<const int32_t> zero_points, const Array& dense) {
+  if (dense.shape.elements() == 0) return;
   const auto& [rows, columns, vector, offsets, indices, values] = matrix;
+  std::vector<float> numbers(columns);
   for (int64_t row = 0; row < rows; ++row) {
+    const auto zero_point = static_cast<float>(zero_points.empty() ? 0 : zero_points[row]);
+    std::ranges::fill(numbers, zero_point);
     for (int64_t kept = offsets[row / vector]; kept < offsets[row / vector + 1]; ++kept) {
-      dense[row * columns + indices[kept]] = values[kept * vector + row % vector];
+      const float value = values[kept * vector + row % vector];
+      numbers[indices[kept]] = zero_point == 0 ? value : value + zero_point;  // which keeps -0
     }
+    write_numbers(numbers, dense.dtype, &dense.bytes()[row * columns * size_of(dense.dtype)]);
   }
 }
 
@@ -136,46 +126,48 @@ Matrix matrix_of(const std::string& name, formats::Entries entries) {
   return matrix;
 }
 
-Array as_floats(const View& array, std::span<const int32_t> zero_points) {
-  Array floats(DType::float32, array.shape);
-  float* to = floats.as<float>().data();
-  const int64_t columns = array.shape[1];
-  const int64_t stride = array.strides[1];
-  for (int64_t row = 0; row < array.shape[0]; ++row) {
-    const auto zero = static_cast<float>(zero_points.empty() ? 0 : zero_points[row]);
-    const int64_t start = row * array.strides[0];
-    for (int64_t column = 0; column < columns; ++column) {
-      *to++ = load_as(array.data, array.dtype, start + column * stride) - zero;
-    }
-  }
-  return floats;
-}
-
-Matrix strips_of(const Array& floats, int vector, bool keep_all) {
-  Matrix matrix{.rows = floats.shape[0], .columns = floats.shape[1], .vector = vector};
-  std::vector<uint8_t> kept(matrix.columns);
+Matrix strips_of(const HostArray& array, int vector, std::span<const int32_t> zero_points,
+                 bool keep_all) {
+  Matrix matrix{.rows = array.shape[0], .columns = array.shape[1], .vector = vector};
+  if (matrix.rows == 0) return matrix;
+  std::vector<float> numbers(matrix.columns);
+  std::vector<uint8_t> marks(matrix.columns);
   for (int64_t first = 0; first < matrix.rows; first += vector) {
-    const int64_t height = std::min<int64_t>(vector, matrix.rows - first);
-    const float* cells = floats.as<float>().data() + first * matrix.columns;
-    std::fill(kept.begin(), kept.end(), keep_all);
-    for (int64_t row = 0; row < height; ++row) {
-      for (int64_t column = 0; column < matrix.columns; ++column) {
-        kept[column] |= static_cast<uint8_t>(cells[row * matrix.columns + column] != 0);
-      }
+    std::ranges::fill(marks, keep_all);
+    for (int64_t row = first; row < std::min(first + vector, matrix.rows) && !keep_all; ++row) {
+      read_row(array, zero_points, row, numbers);
+      std::ranges::transform(marks, numbers, marks.begin(),
+                             [](uint8_t mark, float number) { return mark | (number != 0); });
     }
-    const int64_t begin = matrix.offsets.back();
     for (int32_t column = 0; column < matrix.columns; ++column) {
-      if (kept[column] != 0) matrix.indices.push_back(column);
+      if (marks[column] != 0) matrix.indices.push_back(column);
     }
     matrix.offsets.push_back(std::ssize(matrix.indices));
-    matrix.values.resize(matrix.indices.size() * vector);
-    for (int64_t row = 0; row < height; ++row) {
-      for (int64_t at = begin; at < matrix.offsets.back(); ++at) {
-        matrix.values[at * vector + row] = cells[row * matrix.columns + matrix.indices[at]];
-      }
+  }
+  // Reading the rows again costs less than moving the values as they grow.
+  matrix.values.resize(matrix.indices.size() * vector);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    read_row(array, zero_points, row, numbers);
+    int64_t at = matrix.offsets[row / vector] * vector + row % vector;
+    for (const int32_t column : kept_columns(matrix, row / vector)) {
+      matrix.values[at] = numbers[column];
+      at += vector;
     }
   }
   return matrix;
+}
+
+Matrix paired_columns(const Matrix& matrix) {
+  Matrix taller{.rows = matrix.rows, .columns = matrix.columns, .vector = 2 * matrix.vector};
+  taller.indices.reserve(matrix.indices.size());
+  for (int64_t strip = 0; strip < strip_count(matrix); strip += 2) {
+    const auto upper = kept_columns(matrix, strip);
+    const auto lower = kept_columns(matrix, std::min(strip + 1, strip_count(matrix) - 1));
+    std::set_union(upper.begin(), upper.end(), lower.begin(), lower.end(),
+                   std::back_inserter(taller.indices));
+    taller.offsets.push_back(std::ssize(taller.indices));
+  }
+  return taller;
 }
 
 Matrix regrouped(Matrix matrix, int vector) {
@@ -193,23 +185,18 @@ Matrix stacked(Matrix top, int64_t first_row, const Matrix& bottom) {
   return top;
 }
 
-Pattern detect_pattern(const Matrix& matrix) {
-  // Quantizing zeroes some entries of kept vectors by chance. The lowest strips absorb those;
-  // after that, a true pattern costs nothing more as its strips grow.
-  constexpr double chance_zeros = 1.3;
-  constexpr double slack = 1.05;
-  const auto cells = static_cast<double>(std::max<int64_t>(1, matrix.rows * matrix.columns));
-  const double least = static_cast<double>(matrix.nnz()) / cells;
-  Pattern best{matrix.vector, least};
-  double previous = least;
-  for (Matrix taller = paired_columns(matrix); taller.vector <= 128;
-       taller = paired_columns(taller)) {
-    const double density = static_cast<double>(taller.nnz()) / cells;
-    if (density > least * chance_zeros) break;
-    if (density <= previous * slack) best = {taller.vector, density};
-    previous = density;
+void drop_zero_vectors(Matrix& matrix) {
+  Matrix rest{.rows = matrix.rows, .columns = matrix.columns, .vector = matrix.vector};
+  for (int64_t strip = 0; strip < strip_count(matrix); ++strip) {
+    for (int64_t kept = matrix.offsets[strip]; kept < matrix.offsets[strip + 1]; ++kept) {
+      const auto values = std::span(matrix.values).subspan(kept * matrix.vector, matrix.vector);
+      if (std::ranges::all_of(values, [](float value) { return value == 0; })) continue;
+      rest.indices.push_back(matrix.indices[kept]);
+      rest.values.insert(rest.values.end(), values.begin(), values.end());
+    }
+    rest.offsets.push_back(std::ssize(rest.indices));
   }
-  return best;
+  matrix = std::move(rest);
 }
 
 }  // namespace sievelet

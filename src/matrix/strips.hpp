@@ -6,6 +6,7 @@
 
 #include "core/numbers.hpp"
 #include "formats/sparse_text.hpp"
+#include "matrix/rows.hpp"
 #include "sievelet/matrix.hpp"
 
 namespace sievelet {
@@ -22,17 +23,19 @@ inline std::span<const int32_t> kept_columns(const Matrix& matrix, int64_t strip
 void check_matrix(const Matrix& matrix, std::string_view offsets_name = "matrix.offsets",
                   std::string_view indices_name = "matrix.indices");
 
-/// Writes the stored entries into a row-major array, and leaves its other cells.
-void write_entries(const Matrix& matrix, float* dense);
+/// Writes every cell of `dense`, a host array of the matrix's shape, with any zero points added.
+void spell_out(const Matrix& matrix, std::span<const int32_t> zero_points, const Array& dense);
 
 /// `name` is the source's, for messages.
 Matrix matrix_of(const std::string& name, formats::Entries entries);
 
-/// A host `[N, K]` array as float32, less a zero point for each row if there are any.
-Array as_floats(const View& array, std::span<const int32_t> zero_points = {});
+/// The strips of an `[N, K]` array, less a zero point for each row if there are any. They keep the
+/// columns with a nonzero, or all of them.
+Matrix strips_of(const HostArray& array, int vector, std::span<const int32_t> zero_points = {},
+                 bool keep_all = false);
 
-/// The strips of a row-major float32 array: the columns with a nonzero, or all of them.
-Matrix strips_of(const Array& floats, int vector, bool keep_all = false);
+/// The columns of `matrix` without its values, in strips twice as tall.
+Matrix paired_columns(const Matrix& matrix);
 
 /// The same values in strips of another height. Taller ones keep the union of their columns.
 Matrix regrouped(Matrix matrix, int vector);
@@ -40,11 +43,6 @@ Matrix regrouped(Matrix matrix, int vector);
 /// `top`, empty rows up to `first_row`, which starts a strip, then `bottom`.
 Matrix stacked(Matrix top, int64_t first_row, const Matrix& bottom);
 
-/// The tallest strips that the zeros allow without keeping much more than the nonzeros.
-struct Pattern {
-  int vector;
-  double density;
-};
-Pattern detect_pattern(const Matrix& matrix);
+void drop_zero_vectors(Matrix& matrix);
 
 }  // namespace sievelet

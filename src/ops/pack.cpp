@@ -4,7 +4,7 @@
 
 #include "core/checks.hpp"
 #include "core/views.hpp"
-#include "device/gpu.hpp"
+#include "matrix/pattern.hpp"
 #include "ops/packing/packing.hpp"
 #include "ops/projection.hpp"
 #include "ops/weight.hpp"
@@ -27,16 +27,20 @@ std::vector<T> per_row(const char* name, const Parameter& parameter, int64_t row
   return values;
 }
 
+void check_sides(const char* name, const Shape& shape) {
+  if (shape.rank() != 2 || std::max(shape[0], shape[1]) > max_extent / 2) {
+    fail(name, " has shape ", shape, "; expected [N, K], each at most ", max_extent / 2);
+  }
+}
+
 Projection fetch(const char* name, const Operand& operand) {
   const View& values = array_of(name, operand);
   check_operand(
       name, operand,
       {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8},
       values.device);
-  if (values.shape.rank() != 2 || std::max(values.shape[0], values.shape[1]) > max_extent / 2) {
-    fail(name, " has shape ", values.shape, "; expected [N, K], each at most ", max_extent / 2);
-  }
-  Projection projection{.values = Array::copy_of(values)};
+  check_sides(name, values.shape);
+  Projection projection{.values = HostArray(values)};
   if (!is_byte(values.dtype)) return projection;
   projection.scales = per_row<float>(name, operand.scale, values.shape[0]);
   projection.zero_points = per_row<int32_t>(name, operand.zero_point, values.shape[0]);
@@ -50,7 +54,30 @@ Projection fetch(const char* name, const Operand& operand) {
   return projection;
 }
 
-constexpr double densest_sparse_integers = 0.76;
+/// That no finite number becomes infinite in `dtype`.
+template <class Real>
+void check_range(const char* name, std::span<const Real> numbers, DType dtype) {
+  const float overflows = dtype == DType::float16    ? 65520
+                          : dtype == DType::bfloat16 ? 0x1.FFp127F
+                                                     : infinity;
+  for (const Real number : numbers) {
+    if (std::abs(static_cast<float>(number)) >= overflows && std::isfinite(number)) {
+      fail(name, " holds ", number, ", which overflows ", dtype, "; expected ",
+           dtype == DType::float16 ? "at most 65504, or another dtype" : "at most 3.38e38");
+    }
+  }
+}
+
+void check_range(const char* name, const Projection& projection, DType dtype) {
+  if (projection.strips) return check_range<float>(name, projection.strips->values, dtype);
+  const HostArray& values = projection.values;
+  if (values.dtype == dtype || values.shape.elements() == 0) return;
+  std::vector<double> numbers(values.shape[1]);
+  for (int64_t row = 0; row < values.shape[0]; ++row) {
+    read_numbers<double>(values.row(row), values.dtype, numbers);
+    check_range<double>(name, numbers, dtype);
+  }
+}
 
 class Packer {
  public:
@@ -85,73 +112,62 @@ class Packer {
 
   Weight pack(Projection weight) {
     weight_ = std::move(weight);
-    if (is_integer()) write_row_terms();
-    const bool stays_dense = is_integer() && (options_.vector == dense_vector ||
-                                              (options_.vector == auto_vector && has_few_zeros()));
-    if (stays_dense) return finish_dense();
-    return pack(strips_from(weight_));
-  }
-
-  Weight pack(Matrix matrix) {
-    std::optional<Matrix> gate;
-    if (gate_) gate = strips_from(*gate_);
-    int vector = options_.vector;
-    if (vector == auto_vector) {
-      vector = detect_vector(matrix);
-      if (gate) vector = std::min(vector, detect_vector(*gate));
+    if (is_integer()) {
+      write_row_terms();
+    } else {
+      for (const Projection* projection : projections()) {
+        check_range(name_of(*projection), *projection, packed_.dtype);
+      }
     }
-    if (vector == dense_vector && is_integer()) return finish_dense();
-    packed_.vector = vector;
-    matrix = with_vector(std::move(matrix), vector);
-    if (gate) matrix = stacked(std::move(matrix), gate_->first_row, with_vector(*gate, vector));
-    return finish_sparse(std::move(matrix));
+    packed_.vector = options_.vector;
+    if (packed_.vector == auto_vector) {
+      packed_.vector = detect_vector(weight_);
+      if (gate_) packed_.vector = std::min(packed_.vector, detect_vector(*gate_));
+    }
+    if (packed_.vector == dense_vector && is_integer()) {
+      write_dense();
+    } else {
+      write_sparse();
+    }
+    return packing::upload(packed_, std::move(image_), options_.allocate);
   }
 
  private:
   Layout& layout() { return packed_.layout; }
   [[nodiscard]] bool is_integer() const { return is_byte(packed_.dtype); }
-
-  /// uint8 values and their zero points are stored this much lower, as int8.
-  [[nodiscard]] int shift() const { return packed_.dtype == DType::uint8 ? 128 : 0; }
+  [[nodiscard]] int shift() const { return stored_shift(packed_.dtype); }
 
   [[nodiscard]] std::vector<const Projection*> projections() const {
     return gate_ ? std::vector{&weight_, &*gate_} : std::vector{&weight_};
   }
 
-  [[nodiscard]] Matrix strips_from(const Projection& projection) const {
-    if (projection.strips) return *projection.strips;
-    const int vector = options_.vector == dense_vector ? 128 : std::max(options_.vector, 1);
-    return strips_of(as_floats(projection.values, projection.zero_points), vector);
-  }
-
-  /// Too few for any pattern to pay. Looking for one would take 16 bytes for each entry.
-  [[nodiscard]] bool has_few_zeros() const {
-    if (weight_.strips) return false;
-    const auto bytes = weight_.values.as<uint8_t>();
-    const int64_t depth = packed_.layout.depth;
-    int64_t kept = std::ssize(bytes);
-    for (int64_t row = 0; row < packed_.rows; ++row) {
-      kept -=
-          std::ranges::count(bytes.subspan(row * depth, depth), uint8_t(weight_.zero_points[row]));
-    }
-    return static_cast<double>(kept) > densest_sparse_integers * static_cast<double>(bytes.size());
+  [[nodiscard]] const char* name_of(const Projection& projection) const {
+    return &projection == &weight_ ? "weight" : "gate";
   }
 
   /// Sparsity pays once it removes a good part, and for int8 only in strips that fill a product.
-  [[nodiscard]] int detect_vector(const Matrix& matrix) const {
-    const auto [vector, density] = detect_pattern(matrix);
-    if (is_integer())
-      return vector >= 8 && density <= densest_sparse_integers ? vector : dense_vector;
+  [[nodiscard]] int detect_vector(const Projection& projection) const {
+    const Census census = projection.strips ? Census(*projection.strips)
+                                            : Census(projection.values, projection.zero_points);
+    const auto [vector, density] = census.pattern();
+    if (is_integer()) return vector >= 8 && density <= 0.76 ? vector : dense_vector;
     return density <= (vector >= 8 ? 0.9 : 0.6) ? vector : dense_vector;
   }
 
-  static Matrix with_vector(Matrix matrix, int vector) {
-    if (vector == dense_vector) return strips_of(matrix.to_dense(), 128, true);
-    return regrouped(std::move(matrix), vector);
+  /// A dense float weight is strips that keep every column.
+  [[nodiscard]] Matrix take_strips(Projection& projection) const {
+    std::optional<Matrix>& strips = projection.strips;
+    if (packed_.vector == dense_vector) {
+      if (!strips) return strips_of(projection.values, 128, {}, true);
+      const Array dense = strips->to_dense();
+      return strips_of(HostArray(dense), 128, {}, true);
+    }
+    return strips ? regrouped(*std::move(strips), packed_.vector)
+                  : strips_of(projection.values, packed_.vector, projection.zero_points);
   }
 
   void write_row_terms() {
-    const size_t padded = round_up(layout().features, feature_padding);
+    const size_t padded = round_up(int64_t{layout().features}, feature_padding);
     std::vector<float> scales(padded);
     std::vector<int32_t> sums(padded);
     zero_points_.resize(padded);
@@ -184,84 +200,51 @@ class Packer {
         count(static_cast<int>(matrix->values[kept * matrix->vector + row % matrix->vector]));
       }
     } else {
-      for (const uint8_t byte : projection.values.as<uint8_t>().subspan(row * depth, depth)) {
+      for (const uint8_t byte : std::span(projection.values.row(row), depth)) {
         count(static_cast<int8_t>(byte ^ shift()) - zero_point);
       }
     }
     // An activation less its zero point is at most 255 either way.
     if (magnitudes > INT32_MAX / 255) {
-      fail("the magnitudes in row ", row, " of weight add up to ", magnitudes,
+      fail("the magnitudes in row ", row, " of ", name_of(projection), " add up to ", magnitudes,
            ", so its sum could overflow int32; expected at most ", INT32_MAX / 255);
     }
     return static_cast<int32_t>(sum);
   }
 
-  Weight finish_dense() {
+  void write_dense() {
     layout().format = choose_format(architecture_, DType::int8, dense_vector, 1).format;
     layout().values = image_.extend(packing::dense_bytes(layout()));
     uint8_t* to = image_.bytes.data() + layout().values;
-    const int64_t depth = layout().depth;
     for (const Projection* projection : projections()) {
-      const uint8_t* from = projection->values.as<uint8_t>().data();
       for (int64_t row = 0; row < packed_.rows; ++row) {
-        // Both formats keep 4 bytes of a row together.
-        for (int64_t column = 0; column < depth; column += 4) {
-          uint8_t* quad = to + packing::dense_offset(layout(), projection->first_row + row, column);
-          for (int64_t i = 0; i < std::min<int64_t>(4, depth - column); ++i) {
-            quad[i] = static_cast<uint8_t>(*from++ ^ shift());
-          }
-        }
+        packing::write_dense_row(layout(), to, projection->first_row + row, shift(),
+                                 projection->values.row(row));
       }
     }
     if (layout().format == Format::panels) packing::add_pair_products(layout(), to);
-    return upload();
   }
 
-  Weight finish_sparse(Matrix matrix) {
+  void write_sparse() {
+    Matrix matrix = take_strips(weight_);
+    if (gate_) matrix = stacked(std::move(matrix), gate_->first_row, take_strips(*gate_));
     const double cells = 1.0 * packed_.rows * layout().depth * (gate_ ? 2 : 1);
     const auto kept = static_cast<double>(matrix.nnz());
     packed_.density = cells == 0 ? 1 : std::min(1.0, kept / cells);
-    if (!is_integer()) check_range(matrix);
     const bool may_widen = matrix.vector == 2 || matrix.vector == 4;
     const double widening =
-        may_widen ? static_cast<double>(regrouped(matrix, 8).nnz()) / std::max(kept, 1.0) : 1;
+        may_widen ? static_cast<double>(Census(matrix).entries(8)) / std::max(kept, 1.0) : 1;
     const auto [format, strip] =
         choose_format(architecture_, layout().dtype, packed_.vector, widening);
     layout().format = format;
     layout().strip = strip;
     layout().band_group = architecture_ == Architecture::sm90 ? bands::per_block : 1;
     matrix = regrouped(std::move(matrix), strip);
-    if (format == Format::strips) packing::pack_strips(matrix, zero_points_, layout(), image_);
-    if (format == Format::bands) packing::pack_bands(matrix, layout(), image_);
-    if (format == Format::gather) packing::pack_gather(matrix, layout(), image_);
-    return upload();
-  }
-
-  void check_range(const Matrix& matrix) const {
-    if (packed_.dtype != DType::float16) return;
-    for (const float value : matrix.values) {
-      if (std::abs(value) >= 65520 && std::isfinite(value)) {
-        fail("weight holds ", value, ", which overflows float16; expected at most 65504, or ",
-             "another dtype");
-      }
+    switch (format) {
+      case Format::bands: return packing::pack_bands(matrix, layout(), image_);
+      case Format::gather: return packing::pack_gather(matrix, layout(), image_);
+      default: return packing::pack_strips(std::move(matrix), zero_points_, layout(), image_);
     }
-  }
-
-  Weight upload() {
-    image_.extend(Regions::alignment);  // so that even an empty weight has a buffer
-    layout().bytes = image_.bytes.size();
-    if (!options_.allocate) {
-      packed_.owned = Array(DType::uint8, {std::ssize(image_.bytes)}, packed_.device);
-    }
-    void* buffer = options_.allocate ? options_.allocate(layout().bytes) : packed_.owned.data;
-    check_buffer(buffer);
-    if (packed_.device.is_cuda()) {
-      gpu::copy(packed_.device, buffer, image_.bytes.data(), layout().bytes);
-    } else {
-      std::memcpy(buffer, image_.bytes.data(), layout().bytes);
-    }
-    packed_.data = static_cast<const uint8_t*>(buffer);
-    return Weight(std::make_shared<const Weight::Packed>(packed_));
   }
 
   const PackOptions& options_;
@@ -283,7 +266,9 @@ Weight pack(const Operand& weight, const PackOptions& options) {
 
 Weight pack(const Matrix& weight, const PackOptions& options) {
   check_matrix(weight);
-  return Packer({weight.rows, weight.columns}, DType::float32, Device::cpu(), options).pack(weight);
+  const Shape shape{weight.rows, weight.columns};
+  check_sides("weight", shape);
+  return Packer(shape, DType::float32, Device::cpu(), options).pack({.strips = weight});
 }
 
 Weight pack_sparse(DType dtype, Projection weight, std::optional<Projection> gate,

@@ -4,15 +4,18 @@
 #include <optional>
 #include <vector>
 
-#include "core/numbers.hpp"
+#include "matrix/rows.hpp"
 #include "sievelet/weight.hpp"
 
 namespace sievelet {
 
+/// uint8 values and their zero points are stored this much lower, as int8.
+constexpr int stored_shift(DType dtype) { return dtype == DType::uint8 ? 128 : 0; }
+
 /// The weight or its gate.
 struct Projection {
   int64_t first_row = 0;  ///< in the layout
-  Array values = {};      ///< `[N, K]`; empty for a sparse matrix that was never spelled out
+  HostArray values = {};  ///< `[N, K]`; empty for a sparse matrix that was never spelled out
   std::vector<float> scales = {};
   std::vector<int32_t> zero_points = {};
   std::optional<Matrix> strips = {};  ///< in place of `values`; integers less their zero point

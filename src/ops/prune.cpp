@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <vector>
 
 #include "core/checks.hpp"
-#include "matrix/strips.hpp"
+#include "matrix/rows.hpp"
 #include "plan/layout.hpp"
 
 namespace sievelet {
@@ -22,13 +22,14 @@ constexpr int per_step = 8 * per_residue;
 using Worth = std::vector<double>;
 
 /// What each column of the strip that starts at `first` is worth.
-Worth worth_of(const Array& scores, bool squared, int64_t first, int vector) {
+Worth worth_of(const HostArray& scores, bool squared, int64_t first, int vector) {
   const int64_t columns = scores.shape[1];
   Worth worth(columns);
+  std::vector<double> numbers(columns);
   for (int64_t row = first; row < std::min(first + vector, scores.shape[0]); ++row) {
+    read_numbers<double>(scores.row(row), scores.dtype, numbers);
     for (int64_t column = 0; column < columns; ++column) {
-      const auto score = load_as<double>(scores.data, scores.dtype, row * columns + column);
-      worth[column] += squared ? score * score : score;
+      worth[column] += squared ? numbers[column] * numbers[column] : numbers[column];
     }
   }
   if (const auto nan = std::ranges::find_if(worth, [](double w) { return std::isnan(w); });
@@ -90,15 +91,14 @@ std::vector<int> share_steps(const std::vector<Worth>& worths,
 
 class Pruner {
  public:
-  Pruner(const Array& scores, bool squared, int vector, int64_t wanted)
-      : scores_(scores), squared_(squared), vector_(vector), wanted_(wanted) {
-    std::ranges::fill(mask_.as<uint8_t>(), 0);
-  }
+  Pruner(const HostArray& scores, bool squared, int vector, int64_t wanted)
+      : scores_(scores), squared_(squared), vector_(vector), wanted_(wanted) {}
 
   void keep_freely() {
     for (int64_t first = 0; first < rows(); first += vector_) {
       const auto columns = ranked(worth_of(scores_, squared_, first, vector_), 0, depth(), 1);
-      for (const int64_t column : std::span(columns).first(wanted_)) keep(first, column);
+      std::fill_n(row(first), depth(), 0);
+      for (const int64_t column : std::span(columns).first(wanted_)) row(first)[column] = 1;
       spread(first);
     }
   }
@@ -113,19 +113,18 @@ class Pruner {
       }
       const std::vector<int> shares = share_steps(worths, steps, wanted_);
       for (int64_t strip = 0; strip < std::ssize(steps); ++strip) {
+        const int64_t first = top + strip * vector_;
         for (int64_t column = 0; column < depth(); ++column) {
-          if (steps[strip][column] < shares[column / depth_tile])
-            keep(top + strip * vector_, column);
+          row(first)[column] = steps[strip][column] < shares[column / depth_tile] ? 1 : 0;
         }
-        spread(top + strip * vector_);
+        spread(first);
       }
     }
   }
 
   [[nodiscard]] Pruned result() const {
-    const auto cells = mask_.as<uint8_t>();
-    const auto removed = static_cast<double>(std::ranges::count(cells, 0));
-    return {mask_, vector_, cells.empty() ? 0 : removed / static_cast<double>(cells.size())};
+    const int64_t cells = mask_.shape.elements();
+    return {mask_, vector_, cells == 0 ? 0 : double(removed_) / double(cells)};
   }
 
  private:
@@ -135,19 +134,20 @@ class Pruner {
     return static_cast<uint8_t*>(mask_.data) + index * depth();
   }
 
-  void keep(int64_t first, int64_t column) { row(first)[column] = 1; }
-
   /// Copies a strip's first row to its others.
   void spread(int64_t first) {
-    for (int64_t other = first + 1; other < std::min(first + vector_, rows()); ++other) {
+    const int64_t end = std::min(first + vector_, rows());
+    for (int64_t other = first + 1; other < end; ++other) {
       std::copy_n(row(first), depth(), row(other));
     }
+    removed_ += (end - first) * std::count(row(first), row(first) + depth(), 0);
   }
 
-  const Array& scores_;
+  const HostArray& scores_;
   bool squared_;
   int vector_;
   int64_t wanted_;
+  int64_t removed_ = 0;
   Array mask_{DType::boolean, scores_.shape};
 };
 
@@ -163,7 +163,7 @@ Pruned prune(const View& weight, double sparsity, const PruneOptions& options) {
     check_array("scores", *options.scores, real_types, options.scores->device);
     check_shape("scores", options.scores->shape, weight.shape);
   }
-  const Array scores = Array::copy_of(options.scores.value_or(weight));
+  const HostArray scores(options.scores.value_or(weight));
   const int64_t depth = weight.shape[1];
   const int64_t wanted = std::llround((1 - sparsity) * static_cast<double>(depth));
 

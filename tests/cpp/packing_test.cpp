@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "matrix/pattern.hpp"
 #include "support.hpp"
 
 namespace sievelet::test {
@@ -17,22 +18,20 @@ struct Packed {
   Packed(const Array& floats, Format format, DType dtype, int strip, bool has_zero_points = false)
       : layout{format, dtype,          int32_t(floats.shape[0]), int32_t(floats.shape[1]),
                strip,  has_zero_points} {
-    (format == Format::bands ? packing::pack_bands : packing::pack_gather)(strips_of(floats, strip),
-                                                                           layout, image);
+    (format == Format::bands ? packing::pack_bands : packing::pack_gather)(
+        strips_of(HostArray(floats), strip), layout, image);
   }
 
   [[nodiscard]] std::vector<double> unpacked() const {
-    std::vector<float> dense(size_t(layout.features) * layout.depth);
-    (layout.format == Format::bands ? packing::unpack_bands : packing::unpack_gather)(
-        layout, image.bytes.data(), dense.data());
-    return {dense.begin(), dense.end()};
+    const auto read = layout.format == Format::bands ? packing::read_bands : packing::read_gather;
+    return values_of(read(layout, image.bytes.data(), 0, layout.features).to_dense());
   }
 };
 
 Format format_for(int strip) { return strip > bands::features ? Format::gather : Format::bands; }
 
 Array pruned_ones(const Shape& shape, double sparsity, int vector) {
-  return as_floats(prune(random_array(DType::float32, shape), sparsity, {.vector = vector}).mask);
+  return prune(random_array(DType::float32, shape), sparsity, {.vector = vector}).mask;
 }
 
 TEST(Packing, UnevenStripsComeBack) {
@@ -42,6 +41,45 @@ TEST(Packing, UnevenStripsComeBack) {
     EXPECT_EQ(Packed(weight, format_for(strip), DType::bfloat16, strip).unpacked(),
               values_of(weight));
   }
+}
+
+TEST(Packing, AGatesRowsComeBackAlone) {
+  for (const int strip : {8, 32, 64}) {
+    const Array weight = random_array(DType::float32, {301, 517});
+    thin_out(weight, strip);
+    const Packed packed(weight, format_for(strip), DType::float16, strip);
+    const auto read = strip > bands::features ? packing::read_gather : packing::read_bands;
+    EXPECT_EQ(values_of(read(packed.layout, packed.image.bytes.data(), 128, 100).to_dense()),
+              values_of(weight.slice(0, 128, 228)));
+  }
+}
+
+TEST(Packing, WidenedStripsNarrowToTheirOwnColumns) {
+  const Array weight = random_array(DType::float32, {37, 300});
+  thin_out(weight, 2);
+  const Packed packed(weight, Format::bands, DType::float16, 8);
+  Matrix narrow =
+      regrouped(packing::read_bands(packed.layout, packed.image.bytes.data(), 0, 37), 2);
+  drop_zero_vectors(narrow);
+  const Matrix expected = strips_of(HostArray(weight), 2);
+  EXPECT_EQ(narrow.offsets, expected.offsets);
+  EXPECT_EQ(narrow.indices, expected.indices);
+  EXPECT_EQ(narrow.values, expected.values);
+}
+
+TEST(Packing, AnArrayAndItsStripsHaveOneCensus) {
+  const Array weight = random_array(DType::float32, {301, 517});
+  thin_out(weight, 4);
+  const HostArray host(weight);
+  for (int vector = 1; vector <= 128; vector *= 2) {
+    const int64_t entries = strips_of(host, vector).nnz();
+    EXPECT_EQ(Census(host, {}).entries(vector), entries);
+    EXPECT_EQ(Census(strips_of(host, 1)).entries(vector), entries);
+  }
+}
+
+TEST(Packing, AMatrixTooWideToLoadIsRefused) {
+  EXPECT_THROW(pack(Matrix{.rows = 1, .columns = INT32_MAX, .offsets = {0, 0}}), Error);
 }
 
 TEST(Packing, IntegersBeyondAByteTakeFurtherSlots) {

@@ -67,6 +67,31 @@ def test_dtype_rounds_and_nothing_else_does(rng):
         sv.pack(weight * 1e6, dtype="float16")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fits", "overflows"),
+    [("float16", 65519, 65520), ("bfloat16", 3.39e38, 3.4e38), ("float32", 3.4e38, 3.5e38)],
+)
+def test_no_finite_weight_becomes_infinite(dtype, fits, overflows):
+    weight = torch.tensor([[fits, -np.inf]], dtype=torch.float64)
+    expected = weight.float().to(getattr(torch, dtype))
+    assert expected[0, 0].isfinite()
+    assert torch.equal(sv.pack(weight, dtype=dtype).to_dense(), expected)
+    for number in (-overflows, 1e300):
+        large = torch.tensor([[1, number]], dtype=torch.float64)
+        with pytest.raises(ValueError, match=f"weight holds .* overflows {dtype}"):
+            sv.pack(large, dtype=dtype)
+        with pytest.raises(ValueError, match=f"gate holds .* overflows {dtype}"):
+            sv.pack(weight, gate=large, dtype=dtype)
+
+
+def test_rows_may_lie_apart_backwards_or_on_each_other(rng):
+    wide = rng.normal(size=(40, 300)).astype(np.float32)
+    for view in (wide[::2, 7:270], wide[::-1], wide.T, np.broadcast_to(wide[0], (9, 300))):
+        own = view.copy()
+        assert np.array_equal(sv.pack(view).to_dense(), own)
+        assert np.array_equal(sv.prune(view, 0.5, vector=2), sv.prune(own, 0.5, vector=2))
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize(
     "kind",

@@ -1,7 +1,7 @@
 // Any pattern becomes whole steps: short strips are padded with slots that read a row of zeros, and
 // columns are dealt out so that each run of 8 slots hits as many banks as it can.
 #include <algorithm>
-#include <cmath>
+#include <utility>
 
 #include "ops/packing/packing.hpp"
 
@@ -117,6 +117,30 @@ class BandPacker {
   std::vector<std::vector<Entry>> entries_;
 };
 
+/// Where an `Entry` was written.
+struct Slot {
+  int32_t column;
+  uint32_t step;
+  int number;
+};
+
+/// The slots that one strip of the band at `place` fills, by column.
+std::vector<Slot> slots_of(const Layout& layout, const uint8_t* bytes, int32_t place, int within) {
+  const Geometry geometry(layout);
+  const auto* starts = array_at<const uint32_t>(bytes, layout.band_starts);
+  std::vector<Slot> slots;
+  for (uint32_t at = starts[place]; at < starts[place + 1]; ++at) {
+    const auto [distance, tile] = array_at<const bands::Step>(bytes, layout.band_steps)[at];
+    const uint32_t step = at + distance;
+    for (int number = 0; number < geometry.slots; ++number) {
+      const int row = bytes[layout.indices + geometry.row_index(step, within, number)];
+      if (row < depth_tile) slots.push_back({int32_t(tile * depth_tile + row), step, number});
+    }
+  }
+  std::ranges::sort(slots, {}, &Slot::column);
+  return slots;
+}
+
 }  // namespace
 
 void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
@@ -163,28 +187,28 @@ void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
   layout.order = image.append(order);
 }
 
-void unpack_bands(const Layout& layout, const uint8_t* bytes, float* dense) {
+Matrix read_bands(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows) {
   const Geometry geometry(layout);
-  const auto* starts = array_at<const uint32_t>(bytes, layout.band_starts);
-  for (int64_t place = 0; place < ceil_div(layout.features, bands::features); ++place) {
-    const int64_t first = array_at<const int32_t>(bytes, layout.order)[place];
-    const auto features =
-        static_cast<int>(std::min<int64_t>(bands::features, layout.features - first));
-    for (uint32_t at = starts[place]; at < starts[place + 1]; ++at) {
-      const auto [distance, depth] = array_at<const bands::Step>(bytes, layout.band_steps)[at];
-      const uint32_t step = at + distance;
-      for (int feature = 0; feature < features; ++feature) {
-        float* tile = dense + (first + feature) * layout.depth + int64_t{depth} * depth_tile;
-        for (int slot = 0; slot < geometry.slots; ++slot) {
-          const int row =
-              bytes[layout.indices + geometry.row_index(step, feature / layout.strip, slot)];
-          if (row >= depth_tile) continue;
-          tile[row] += load_as(bytes + layout.values, layout.dtype,
-                               geometry.value_index(step, feature, slot));
-        }
+  const std::vector<int32_t> places = places_of(layout, bytes, bands::features);
+  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.strip};
+  matrix.values.reserve(layout.steps * bands::features * geometry.slots);
+  for (int64_t top = first_row; top < first_row + rows; top += layout.strip) {
+    const auto feature = static_cast<int>(top % bands::features);
+    int32_t previous = -1;
+    for (const auto [column, step, slot] :
+         slots_of(layout, bytes, places[top / bands::features], feature / layout.strip)) {
+      if (std::exchange(previous, column) != column) {
+        matrix.indices.push_back(column);
+        matrix.values.insert(matrix.values.end(), layout.strip, -0.0F);  // which adds nothing
+      }
+      for (int row = feature; float& value : std::span(matrix.values).last(layout.strip)) {
+        value +=
+            load_as(bytes + layout.values, layout.dtype, geometry.value_index(step, row++, slot));
       }
     }
+    matrix.offsets.push_back(std::ssize(matrix.indices));
   }
+  return matrix;
 }
 
 }  // namespace sievelet::packing

@@ -1,6 +1,27 @@
 #include "ops/packing/packing.hpp"
 
 namespace sievelet::packing {
+namespace {
+
+/// Calls `move` with the offset, column and size of each quad of a feature. Both formats keep those
+/// 4 bytes together.
+template <class Move>
+void for_each_quad(const Layout layout, int64_t feature, const Move& move) {
+  int64_t column = 0;
+  for (; column + 4 <= layout.depth; column += 4) {
+    move(dense_offset(layout, feature, column), column, 4);
+  }
+  if (column < layout.depth) move(dense_offset(layout, feature, column), column, layout.depth % 4);
+}
+
+inline void copy_flipped(const uint8_t* from, uint8_t flip, int size, uint8_t* to) {
+  uint32_t quad = 0;
+  std::memcpy(&quad, from, size);
+  quad ^= flip * 0x01010101U;
+  std::memcpy(to, &quad, size);
+}
+
+}  // namespace
 
 int64_t dense_offset(const Layout& layout, int64_t feature, int64_t column) {
   if (layout.format == Format::panels) return panels::offset(feature, column, layout.depth);
@@ -28,15 +49,18 @@ void add_pair_products(const Layout& layout, uint8_t* values) {
   }
 }
 
-void unpack_dense(const Layout& layout, const uint8_t* bytes, float* dense) {
-  const auto* values = array_at<const int8_t>(bytes, layout.values);
-  const auto* zero_points = array_at<const int32_t>(bytes, layout.zero_points);
-  for (int64_t feature = 0; feature < layout.features; ++feature) {
-    for (int64_t column = 0; column < layout.depth; ++column) {
-      *dense++ =
-          static_cast<float>(values[dense_offset(layout, feature, column)] - zero_points[feature]);
-    }
-  }
+void write_dense_row(const Layout& layout, uint8_t* values, int64_t feature, uint8_t flip,
+                     const uint8_t* from) {
+  for_each_quad(layout, feature, [=](int64_t offset, int64_t column, int size) {
+    copy_flipped(from + column, flip, size, values + offset);
+  });
+}
+
+void read_dense_row(const Layout& layout, const uint8_t* values, int64_t feature, uint8_t flip,
+                    uint8_t* to) {
+  for_each_quad(layout, feature, [=](int64_t offset, int64_t column, int size) {
+    copy_flipped(values + offset, flip, size, to + column);
+  });
 }
 
 }  // namespace sievelet::packing

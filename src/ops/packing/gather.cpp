@@ -43,21 +43,26 @@ void pack_gather(const Matrix& matrix, Layout& layout, Image& image) {
   layout.order = image.append(order);
 }
 
-void unpack_gather(const Layout& layout, const uint8_t* bytes, float* dense) {
+Matrix read_gather(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows) {
   const auto* offsets = array_at<const uint32_t>(bytes, layout.offsets);
   const auto* columns = array_at<const int32_t>(bytes, layout.indices);
-  for (int64_t place = 0; place < ceil_div(layout.features, layout.strip); ++place) {
-    const int64_t first = array_at<const int32_t>(bytes, layout.order)[place];
+  const std::vector<int32_t> places = places_of(layout, bytes, layout.strip);
+  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.strip};
+  matrix.values.reserve(layout.steps * gather::slots * layout.strip);
+  for (int64_t top = first_row; top < first_row + rows; top += layout.strip) {
+    const int32_t place = places[top / layout.strip];
     const int64_t end = int64_t{offsets[place + 1]} * gather::slots;
-    for (int64_t feature = 0; feature < std::min<int64_t>(layout.strip, layout.features - first);
-         ++feature) {
-      for (int64_t slot = int64_t{offsets[place]} * gather::slots; slot < end; ++slot) {
-        if (columns[slot] < 0) break;
-        dense[(first + feature) * layout.depth + columns[slot]] =
-            load_as(bytes + layout.values, layout.dtype, value_index(layout.strip, slot, feature));
+    for (int64_t slot = int64_t{offsets[place]} * gather::slots; slot < end && columns[slot] >= 0;
+         ++slot) {
+      matrix.indices.push_back(columns[slot]);
+      for (int feature = 0; feature < layout.strip; ++feature) {
+        matrix.values.push_back(
+            load_as(bytes + layout.values, layout.dtype, value_index(layout.strip, slot, feature)));
       }
     }
+    matrix.offsets.push_back(std::ssize(matrix.indices));
   }
+  return matrix;
 }
 
 }  // namespace sievelet::packing

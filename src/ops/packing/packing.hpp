@@ -8,19 +8,18 @@
 #include "core/workspace.hpp"
 #include "matrix/strips.hpp"
 #include "plan/layout.hpp"
+#include "sievelet/weight.hpp"
 
 namespace sievelet::packing {
+
+using Allocate = decltype(PackOptions::allocate);
 
 /// A weight's buffer as it grows.
 struct Image {
   std::vector<uint8_t> bytes;
 
   /// Adds an array of zeros, and returns where it starts.
-  size_t extend(size_t size) {
-    const size_t offset = round_up(bytes.size(), Regions::alignment);
-    bytes.resize(offset + size);
-    return offset;
-  }
+  size_t extend(size_t size);
 
   template <class T>
   size_t append(const std::vector<T>& array) {
@@ -30,8 +29,17 @@ struct Image {
   }
 };
 
+/// Between the host and `device`, either way.
+void copy_bytes(Device device, void* to, const void* from, size_t bytes);
+
+/// Finishes a weight, in a buffer on its device that is from `allocate` if there is one.
+Weight upload(Weight::Packed packed, Image image, const Allocate& allocate);
+
 /// The strips or bands with these lengths, the longest first.
 std::vector<int32_t> longest_first(const std::vector<int64_t>& lengths);
+
+/// Where each strip or band of this height lies in the order of a GPU's format.
+std::vector<int32_t> places_of(const Layout& layout, const uint8_t* bytes, int height);
 
 /// Counts a strip's or band's steps into `layout`, whose offsets have 32 bits.
 void count_steps(Layout& layout, int64_t steps);
@@ -42,20 +50,23 @@ size_t dense_bytes(const Layout& layout);
 /// Fills in the last quad of each feature of `panels`, from the others.
 void add_pair_products(const Layout& layout, uint8_t* values);
 
-// A packer is given strips of `layout.strip` rows and fills in the rest of `layout`. An unpacker
-// adds the values, less any zero point, into a row-major `[features, depth]` array.
+// One feature's bytes. `flip` has the bits in which they differ from the stored ones.
 
-void pack_strips(const Matrix& matrix, std::span<const int32_t> zero_points, Layout& layout,
-                 Image& image);
+void write_dense_row(const Layout& layout, uint8_t* values, int64_t feature, uint8_t flip,
+                     const uint8_t* from);
+void read_dense_row(const Layout& layout, const uint8_t* values, int64_t feature, uint8_t flip,
+                    uint8_t* to);
+
+// A packer is given strips of `layout.strip` rows and fills in the rest of `layout`.
+
+void pack_strips(Matrix matrix, std::span<const int32_t> zero_points, Layout& layout, Image& image);
 void pack_bands(const Matrix& matrix, Layout& layout, Image& image);
 void pack_gather(const Matrix& matrix, Layout& layout, Image& image);
 
-/// Some rows of a weight in the `strips` format, from the start of a strip, less any zero points.
-Matrix read_strips(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows);
+// A reader returns such strips, less any zero points. `first_row` starts a strip.
 
-void unpack_dense(const Layout& layout, const uint8_t* bytes, float* dense);
-void unpack_strips(const Layout& layout, const uint8_t* bytes, float* dense);
-void unpack_bands(const Layout& layout, const uint8_t* bytes, float* dense);
-void unpack_gather(const Layout& layout, const uint8_t* bytes, float* dense);
+Matrix read_strips(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows);
+Matrix read_bands(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows);
+Matrix read_gather(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows);
 
 }  // namespace sievelet::packing

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "device/gpu.hpp"
-#include "ops/packing/packing.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet::packing {
@@ -22,7 +20,7 @@ std::vector<Region> regions_by_row(const Layout& layout) {
   std::vector<Region> regions = {
       {&Layout::scales, 4}, {&Layout::zero_points, 4}, {&Layout::sums, 4}};
   if (is_dense(layout.format)) {
-    regions.push_back({&Layout::values, int64_t(packing::dense_bytes(layout)) / layout.features});
+    regions.push_back({&Layout::values, int64_t(dense_bytes(layout)) / layout.features});
   }
   return regions;
 }
@@ -86,30 +84,15 @@ class Stacker {
       join(region, layout.features, [](const Layout& part) { return Span{0, part.features}; });
     }
     if (!is_dense(layout.format)) join_steps(Units(layout));
-    image_.extend(Regions::alignment);
-    stack_.layout.bytes = image_.bytes.size();
   }
 
-  Weight upload(const Allocate& allocate) {
-    const size_t bytes = image_.bytes.size();
-    stack_.owned = allocate ? Array() : Array(DType::uint8, {int64_t(bytes)}, stack_.device);
-    void* buffer = allocate ? allocate(bytes) : stack_.owned.data;
-    check_buffer(buffer);
-    copy(buffer, image_.bytes.data(), bytes);
-    stack_.data = static_cast<const uint8_t*>(buffer);
-    return weight_of(stack_);
-  }
+  Weight finish(const Allocate& allocate) { return upload(stack_, std::move(image_), allocate); }
 
  private:
   struct Span {
     int64_t first;
     int64_t count;
   };
-
-  void copy(void* to, const void* from, size_t bytes) const {
-    if (stack_.device.is_cuda()) return gpu::copy(stack_.device, to, from, bytes);
-    std::memcpy(to, from, bytes);
-  }
 
   /// Joins a span of each weight's region, `total` items in all.
   template <class SpanOf>
@@ -118,8 +101,9 @@ class Stacker {
     for (const Weight& weight : weights_) {
       const Packed& part = weight.packed();
       const auto [first, count] = span_of(part.layout);
-      copy(image_.bytes.data() + at, part.data + part.layout.*region.start + first * region.bytes,
-           count * region.bytes);
+      copy_bytes(stack_.device, image_.bytes.data() + at,
+                 part.data + part.layout.*region.start + first * region.bytes,
+                 count * region.bytes);
       at += count * region.bytes;
     }
   }
@@ -129,7 +113,8 @@ class Stacker {
     for (const Weight& weight : weights_) {
       const Packed& part = weight.packed();
       std::vector<uint32_t> own(size_t(part.rows / units.rows) * units.offsets + 1);
-      copy(own.data(), part.data + part.layout.offsets, own.size() * sizeof(uint32_t));
+      copy_bytes(stack_.device, own.data(), part.data + part.layout.offsets,
+                 own.size() * sizeof(uint32_t));
       const uint32_t shift = offsets.back() - own[0];
       for (size_t i = 1; i < own.size(); ++i) offsets.push_back(own[i] + shift);
     }
@@ -151,7 +136,7 @@ class Stacker {
 
   const std::vector<Weight>& weights_;
   Packed stack_;
-  packing::Image image_;
+  Image image_;
 };
 
 }  // namespace
@@ -189,7 +174,7 @@ std::optional<Weight> stack_kind(const Weight& weight) {
 }
 
 Weight stack(const std::vector<Weight>& weights, const Allocate& allocate) {
-  return Stacker(weights).upload(allocate);
+  return Stacker(weights).finish(allocate);
 }
 
 }  // namespace sievelet::packing

@@ -4,11 +4,9 @@
 
 #include <vector>
 
-#include "sievelet/weight.hpp"
+#include "ops/packing/packing.hpp"
 
 namespace sievelet::packing {
-
-using Allocate = decltype(PackOptions::allocate);
 
 /// What weights must have in common to be stacked, or nothing for one that cannot be.
 std::optional<Weight> stack_kind(const Weight& weight);
