@@ -1,6 +1,5 @@
 // The epilogue on the CPU: a program over a tile's rows, while its sums are still in the cache.
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/floats.hpp"
 #include "cpu/kernels.hpp"

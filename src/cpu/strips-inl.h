@@ -103,8 +103,8 @@ HWY_INLINE int count_before(const Index* columns, int64_t count, int64_t end,
 
 HWY_NOINLINE inline void convert_row(const void* from, DType dtype, int64_t count, float* to) {
   int64_t done = 0;
-  if constexpr (HWY_TARGET != HWY_SCALAR &&
-                HWY_TARGET != HWY_EMU128) {  // where the processor converts
+  constexpr bool processor_converts = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
+  if constexpr (processor_converts) {
     const hn::Rebind<hwy::float16_t, Floats> halves;
     for (; dtype == DType::float16 && done + lanes <= count; done += lanes) {
       const auto* next = static_cast<const hwy::float16_t*>(from) + done;

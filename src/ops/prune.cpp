@@ -123,8 +123,7 @@ class Pruner {
   }
 
   [[nodiscard]] Pruned result() const {
-    const int64_t cells = mask_.shape.elements();
-    return {mask_, vector_, cells == 0 ? 0 : double(removed_) / double(cells)};
+    return {mask_, vector_, double(removed_) / double(mask_.shape.elements())};
   }
 
  private:
@@ -163,12 +162,13 @@ Pruned prune(const View& weight, double sparsity, const PruneOptions& options) {
     check_array("scores", *options.scores, real_types, options.scores->device);
     check_shape("scores", options.scores->shape, weight.shape);
   }
+  if (weight.shape.elements() == 0) return {Array(DType::boolean, weight.shape), vector, 0};
   const HostArray scores(options.scores.value_or(weight));
   const int64_t depth = weight.shape[1];
   const int64_t wanted = std::llround((1 - sparsity) * static_cast<double>(depth));
 
   // Whole steps would miss the mark by too much in a narrow matrix, or in a nearly empty one.
-  const bool aligns = options.aligned && vector >= 8 && depth > 0 &&
+  const bool aligns = options.aligned && vector >= 8 &&
                       (depth >= depth_tile ? wanted >= per_step : wanted % per_step == 0);
   Pruner pruner(scores, !options.scores, vector, wanted);
   aligns ? pruner.keep_aligned() : pruner.keep_freely();

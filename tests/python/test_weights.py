@@ -84,6 +84,12 @@ def test_no_finite_weight_becomes_infinite(dtype, fits, overflows):
             sv.pack(weight, gate=large, dtype=dtype)
 
 
+@pytest.mark.filterwarnings("ignore:prune reached")
+@pytest.mark.parametrize("shape", [(2**40, 0), (0, 2**40)])
+def test_an_empty_weight_of_any_length_is_pruned(shape):
+    assert sv.prune(np.empty(shape, np.float32), 0.5).shape == shape
+
+
 def test_rows_may_lie_apart_backwards_or_on_each_other(rng):
     wide = rng.normal(size=(40, 300)).astype(np.float32)
     for view in (wide[::2, 7:270], wide[::-1], wide.T, np.broadcast_to(wide[0], (9, 300))):
