@@ -45,6 +45,18 @@ def test_a_package_that_the_build_lacks(build, name, package):
 
 
 @needs_cmake
+def test_an_old_nvcc(build, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDACXX", raising=False)
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho Cuda compilation tools, release 11.8, V11.8.89\n")
+    nvcc.chmod(0o755)
+    options = ["-UCMAKE_DISABLE_FIND_*", "-DSIEVELET_CUDA=ON", f"-DSIEVELET_NVCC={nvcc}"]
+    message = failure("cmake", "-S", ROOT, "-B", build, *options)
+    assert "nvcc is 11.8; expected 12.5 or later" in message
+    assert "--config-settings=cmake.define.SIEVELET_CUDA=OFF" in message
+
+
+@needs_cmake
 def test_no_compiler(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     nowhere = "-DCMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH=OFF"
