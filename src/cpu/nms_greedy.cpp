@@ -45,16 +45,25 @@ class Engine {
   void settle(std::span<const Key> keys) {
     while (!keys.empty() && !is_done()) {
       uses_tree_ = uses_tree_ || tree_pays(keys.size());
-      // A wave should not go far past the last box that is wanted.
-      const size_t wave = std::clamp(2 * (job_.max_out - kept_), nms_wave / 8, nms_wave);
-      const auto next = uses_tree_ ? keys : keys.first(std::min(wave, keys.size()));
+      const auto next = keys.first(std::min(keys.size(), uses_tree_ ? tree_size() : wave_size()));
       uses_tree_ ? settle_in_tree(next) : settle_wave(next);
       settled_ += next.size();
       keys = keys.subspan(next.size());
     }
   }
 
-  /// Whether it would for `left` more candidates, if boxes go on being kept as they have been.
+  // Neither a wave nor a tree should go far past the last box that is wanted.
+
+  [[nodiscard]] size_t wave_size() const {
+    return std::clamp(2 * (job_.max_out - kept_), nms_wave / 8, nms_wave);
+  }
+
+  /// Each at least doubles what is settled, since every kept box has to go through it.
+  [[nodiscard]] size_t tree_size() const {
+    return std::max(settled_, 2 * settled_ * (job_.max_out - kept_) / kept_);
+  }
+
+  /// Whether a tree would for `left` more candidates, if boxes go on being kept as they have been.
   [[nodiscard]] bool tree_pays(size_t left) const {
     if (!task_.layout.has_tree || kept_ == 0) return false;
     double meetings = 0;  // of a candidate, which is as likely to join a bucket as a kept box was
