@@ -11,9 +11,15 @@ namespace sievelet::packing {
 
 size_t Image::extend(size_t size) {
   const size_t offset = round_up(bytes.size(), Regions::alignment);
-  // With room to spare, the small arrays that follow a large one do not move it.
-  if (offset + size > bytes.capacity()) bytes.reserve((offset + size) / 4 * 5 + 4096);
-  bytes.resize(offset + size);
+  const size_t end = offset + size;
+  if (end >= room.bytes().size()) {
+    // With room to spare, the small arrays that follow a large one do not move it.
+    const Array larger(DType::uint8, {static_cast<int64_t>(end + end / 64 + 1024)});
+    std::ranges::copy(bytes, larger.as<uint8_t>().begin());
+    room = larger;
+  }
+  std::ranges::fill(room.as<uint8_t>().first(end).subspan(bytes.size()), 0);
+  bytes = room.as<uint8_t>().first(end);
   return offset;
 }
 
@@ -25,10 +31,13 @@ void copy_bytes(Device device, void* to, const void* from, size_t bytes) {
 Weight upload(Weight::Packed packed, Image image, const Allocate& allocate) {
   image.extend(Regions::alignment);  // kernels read a little too far, and an empty weight needs one
   const size_t bytes = packed.layout.bytes = image.bytes.size();
-  packed.owned = allocate ? Array() : Array(DType::uint8, {int64_t(bytes)}, packed.device);
+  // On the host, the image itself can be the buffer.
+  packed.owned = allocate                  ? Array()
+                 : packed.device.is_cuda() ? Array(DType::uint8, {int64_t(bytes)}, packed.device)
+                                           : image.room;
   void* buffer = allocate ? allocate(bytes) : packed.owned.data;
   check_buffer(buffer);
-  copy_bytes(packed.device, buffer, image.bytes.data(), bytes);
+  if (buffer != image.bytes.data()) copy_bytes(packed.device, buffer, image.bytes.data(), bytes);
   packed.data = static_cast<const uint8_t*>(buffer);
   return Weight(std::make_shared<const Weight::Packed>(std::move(packed)));
 }

@@ -16,7 +16,8 @@ using Allocate = decltype(PackOptions::allocate);
 
 /// A weight's buffer as it grows.
 struct Image {
-  std::vector<uint8_t> bytes;
+  std::span<uint8_t> bytes;
+  Array room;  ///< which starts with them
 
   /// Adds an array of zeros, and returns where it starts.
   size_t extend(size_t size);
