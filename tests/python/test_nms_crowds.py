@@ -44,6 +44,7 @@ def test_exact_ties_and_odd_boxes(device, rng, threshold, dtype):
     assert len(keep) > 4000
 
 
+@pytest.mark.sanitize
 def test_classes_do_not_meet(device, rng):
     boxes, scores = scattered_boxes(rng, 12_000), rng.permutation(12_000).astype(np.float32)
     # The last two have the same tag in the tree, so only the exact test tells them apart.

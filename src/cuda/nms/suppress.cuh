@@ -6,7 +6,7 @@
 // each decision as they reach it, so only true chains of overlaps take turns.
 #pragma once
 
-#include "cuda/nms/team.cuh"
+#include "cuda/nms/slabs.cuh"
 
 namespace sievelet::cuda {
 
@@ -42,6 +42,7 @@ class Suppressor {
     Members blocked[32];
     Members kept;
     Members removed;
+    SlabMasks::Shared slabs;
   };
 
   SIEVELET_DEVICE Suppressor(Team& team, const NmsJob& job, const NmsImage& image, Shared& shared)
@@ -125,11 +126,10 @@ class Suppressor {
     if (member == 0) publish(0, absent);
   }
 
-  /// Those of `among` that candidate `at` of `others` would suppress.
+  /// Those of `among` that candidate `at` of `others`, with this core, would suppress.
   [[nodiscard]] SIEVELET_DEVICE Members overlaps(const CandidateArrays<Real>& others, int at,
-                                                 Members among) const {
+                                                 const Core& core, Members among) const {
     asm volatile("" ::: "memory");  // the group's cores are read anew: they fit in no registers
-    const Core core = others.cores[at];
     if (job_.by_class || job_.by_level)
       among &= shared_.by_tag[others.tags[at] & (tag_buckets - 1)];
     Members near = 0;
@@ -166,9 +166,23 @@ class Suppressor {
   SIEVELET_DEVICE void remove_by_kept() const {
     if (kept_ == 0) return;
     Members hit = shared_.removed;
+    const CandidateArrays<Real> kept = kept_list();
+    if (kept_ <= 2 * nms_threads) {  // too few to pay for the masks
 #pragma unroll 1
-    for (int at = threadIdx.x; at < kept_; at += nms_threads)
-      hit |= overlaps(kept_list(), at, ~hit);
+      for (int at = threadIdx.x; at < kept_; at += nms_threads) {
+        hit |= overlaps(kept, at, Core(kept.cores[at]), ~hit);
+      }
+    } else {
+      Core next = kept.cores[threadIdx.x];
+      const SlabMasks slabs(shared_.cores, shared_.slabs);
+#pragma unroll 1
+      for (int at = threadIdx.x; at < kept_; at += nms_threads) {
+        const Core core = next;
+        next = kept.cores[min(at + nms_threads, kept_ - 1)];
+        const Members near = slabs.near(core) & ~hit;
+        if (near != 0) hit |= overlaps(kept, at, core, near);
+      }
+    }
     share(shared_.hits, hit);
     __syncthreads();
     if (threadIdx.x < 32) {
@@ -186,7 +200,8 @@ class Suppressor {
     Members masks[masks_per_thread] = {};
 #pragma unroll 1
     for (int at = threadIdx.x; at < own + nms_group; at += nms_threads) {
-      const Members mask = overlaps(wave(), at, at < own ? open : open & ((1U << (at - own)) - 1));
+      const Members among = at < own ? open : open & ((1U << (at - own)) - 1);
+      const Members mask = overlaps(wave(), at, Core(wave().cores[at]), among);
       if (at >= own) shared_.earlier[at - own] = mask;
 #pragma unroll
       for (int i = 0; i < masks_per_thread; ++i) {
