@@ -30,7 +30,8 @@ if(SIEVELET_HAS_CUDA)
   set(hopper_kernels cuda/linear/dense_persistent.cu cuda/linear/dense_cluster.cu
                      cuda/sparse/bands_sm90.cu cuda/sparse/gather_sm90.cu)
   set(sm80_kernels cuda/linear/dense_sm80.cu cuda/sparse/bands_sm80.cu)
-  set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/csr.cu cuda/nms/engine.cu
+  set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
+                     cuda/nms/engine.cu cuda/passes/token_columns.cu
                      cuda/passes/elementwise.cu cuda/passes/grids.cu cuda/passes/tokens.cu
                      cuda/passes/softmax.cu cuda/passes/transpose.cu)
   set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
@@ -42,7 +43,8 @@ if(SIEVELET_HAS_CUDA)
                               COMPILE_OPTIONS "${for_sm80};${for_sm80_on_hopper}")
   set_source_files_properties(${common_kernels} PROPERTIES
                               COMPILE_OPTIONS "${for_sm80};${for_hopper}")
-  set(cuda_host_sources cuda/backend.cpp cuda/common/tile_map.cpp device/gpu_cuda.cpp)
+  set(cuda_host_sources cuda/backend.cpp cuda/common/launch.cpp cuda/common/tile_map.cpp
+                        device/gpu_cuda.cpp)
   target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
                  ${cuda_host_sources})
   target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")

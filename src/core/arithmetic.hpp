@@ -41,12 +41,23 @@ SIEVELET_INLINE float clamped(float x, float low, float high) {
   return smaller(larger(x, low), high);
 }
 
+/// `x` within a positive `limit` of zero, or NaN.
+SIEVELET_INLINE float bounded(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  float result;
+  asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(limit));
+  return result;
+#else
+  return clamped(x, -limit, limit);
+#endif
+}
+
 /// Adding this to a float below 2^22 rounds it to an integer, ties to even, held in the low bits.
 inline constexpr float rounder = 0x1.8p23F;
 
-/// `x` within `limit` of zero; NaN becomes zero.
+/// As `bounded`, but NaN becomes zero.
 SIEVELET_INLINE float tamed(float x, float limit) {
-  const float within = clamped(x, -limit, limit);
+  const float within = bounded(x, limit);
   return x == x ? within : 0;
 }
 

@@ -112,6 +112,7 @@ struct Shortcut {
   float scale = 1;
   float reciprocal = 1;
   float zero_point = 0;
+  bool rows_jump = false;  ///< the terms of the rows have carries
 };
 
 struct Program {
@@ -133,9 +134,10 @@ struct Program {
   bool fetches_early = false;  ///< `sources[0]` is worth asking for before the sums are ready
   Shortcut shortcut;
   Head heads[2];
-  Carry carries[max_carries];
-  Source sources[max_sources];                     ///< a shortcut reads nothing past the first
+  Source sources[max_sources];  ///< a dense shortcut reads no further than the first
   Instruction instructions[max_instructions + 1];  ///< kernels read one ahead
+  Carry carries[max_carries];
+
   [[nodiscard]] SIEVELET_INLINE int64_t offset(const Source& source, int32_t row,
                                                int32_t column) const {
     int64_t total = uint32_t(row) * source.row_stride + uint32_t(column) * source.column_stride;

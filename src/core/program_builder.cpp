@@ -52,7 +52,10 @@ Shortcut shortcut_of(const Program& program) {
     ++next;
     if (next->op == Op::affine && next->a == 1) shortcut.zero_point = next++->b;
   }
+  const Terms& rows = program.heads[value_pass].rows;
+  shortcut.rows_jump = rows.scale.carries + rows.zero_point.carries > 0;
   shortcut.applies = next == program.instructions + program.instruction_count &&
+                     shortcut.quantizes == is_byte(program.out.dtype) &&
                      is_plain_matrix(program.out) && program.columns % piece == 0;
   return shortcut;
 }

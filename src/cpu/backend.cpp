@@ -23,8 +23,9 @@ void list_selections(const Context&, const Selections& selections) {
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend host = {multiply, elementwise, transpose, quantize_tokens,
-                                   sum_rows, find_grids,  suppress,  list_selections};
+  static constexpr Backend host = {multiply,        elementwise,     transpose,
+                                   quantize_tokens, sum_rows,        find_grids,
+                                   suppress,        list_selections, softmax};
   return host;
 }
 

@@ -1,9 +1,9 @@
 // Softmax on the CPU: three sweeps over each row, which by the second is in the cache.
-#include "plan/softmax.hpp"
 
 #include <algorithm>
 
 #include "cpu/floats.hpp"
+#include "cpu/kernels.hpp"
 #include "cpu/threads.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -64,7 +64,7 @@ namespace sievelet::cpu {
 
 HWY_EXPORT(softmax_row);
 
-void softmax(const Softmax& job) {
+void softmax(const Context&, const Softmax& job) {
   const int64_t rows = job.x.starts.count;
   const int64_t rows_per_task = ceil_div(int64_t{4096}, job.length);
   const int threads = threads_for(4.0 * static_cast<double>(rows * job.length));

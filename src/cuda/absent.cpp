@@ -2,11 +2,9 @@
 #include "core/errors.hpp"
 #include "device/gpu.hpp"
 #include "plan/backend.hpp"
-#include "plan/softmax.hpp"
 
 namespace sievelet::cuda {
 
 const Backend& backend() { fail(gpu::absence()); }
-void softmax(const Context&, const Softmax&) { fail(gpu::absence()); }
 
 }  // namespace sievelet::cuda

@@ -11,6 +11,7 @@ void multiply(const Context& context, const Product& product, const Program& pro
     case Kernel::bands_sm80: return bands_sm80(context, product, program);
     case Kernel::bands_sm90: return bands_sm90(context, product, program);
     case Kernel::bands_direct: return bands_direct(context, product, program);
+    case Kernel::bands_small: return bands_small(context, product, program);
     case Kernel::gather: return gather_sm90(context, product, program);
     default: return csr(context, product, program);
   }
@@ -19,8 +20,9 @@ void multiply(const Context& context, const Product& product, const Program& pro
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend gpu = {multiply, elementwise, transpose, quantize_tokens,
-                                  sum_rows, find_grids,  suppress,  list_selections};
+  static constexpr Backend gpu = {multiply, elementwise,     transpose, quantize_tokens,
+                                  sum_rows, find_grids,      suppress,  list_selections,
+                                  softmax,  quantize_columns};
   return gpu;
 }
 

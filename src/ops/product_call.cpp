@@ -142,7 +142,8 @@ ProductSize ProductCall::size() const {
   return {.batch = static_cast<int32_t>(tokens() / each),
           .tokens = static_cast<int32_t>(each),
           .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0,
-          .token_major = !needs_.feature_major};
+          .token_major = !needs_.feature_major,
+          .features_are_columns = features_are_columns_};
 }
 
 void ProductCall::plan() {

@@ -1,7 +1,6 @@
 #include "ops/softmax.hpp"
 
 #include "ops/active_backend.hpp"
-#include "plan/softmax.hpp"
 
 namespace sievelet {
 namespace {
@@ -20,8 +19,7 @@ Softmax::Rows rows_of(const View& view, int axis) {
 void softmax(const Context& context, const View& x, int axis, const View& y) {
   if (x.shape.elements() == 0) return;
   const Softmax job{rows_of(x, axis), rows_of(y, axis), x.dtype, x.shape[axis]};
-  const ActiveBackend current(context);
-  context.device.is_cuda() ? cuda::softmax(context, job) : cpu::softmax(job);
+  ActiveBackend(context)->softmax(context, job);
 }
 
 }  // namespace sievelet

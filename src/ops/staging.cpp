@@ -78,8 +78,9 @@ Staging::Route Staging::choose_route() const {
   if (quantizes_) {
     const bool one_matrix = needs_.flattens || leading(x_.shape, -2).elements() == 1;
     const auto rows = as_matrices(x_, false, true);
-    return one_matrix && rows && (on_cpu || is_aligned(*rows)) ? Route::quantize_rows
-                                                               : Route::quantize_strided;
+    if (one_matrix && rows && (on_cpu || is_aligned(*rows))) return Route::quantize_rows;
+    return !on_cpu && as_matrices(x_, true, false) ? Route::quantize_columns
+                                                   : Route::quantize_strided;
   }
   if (const auto wanted = as_matrices(x_, needs_.feature_major, needs_.flattens)) {
     // Kernels read 16 bytes or a piece at a time, and sparse ones count those in 32 bits.
@@ -168,6 +169,16 @@ Activations Staging::run(const Context& context, std::byte* workspace) const {
                                {*as_matrices(x_, false, true), to, staged.row_bytes,
                                 array_at<float>(workspace, scales_), needs_.feature_major});
       break;
+    case Route::quantize_columns: {
+      const Activations from = *as_matrices(x_, true, false);
+      const int64_t token_bytes = needs_.feature_major ? 1 : staged.row_bytes;
+      const int64_t matrix_bytes =
+          needs_.flattens ? from.columns * token_bytes : staged.matrix_bytes;
+      backend->quantize_columns(
+          context, {from, to, staged.row_bytes, matrix_bytes, array_at<float>(workspace, scales_),
+                    !needs_.feature_major});
+      break;
+    }
     case Route::quantize_strided:
       quantize_dynamic({context.device, context.stream, {workspace + ranges_, range_bytes_}},
                        oriented(x_), {oriented(copy_in(workspace)), oriented(scales(workspace))});
@@ -185,7 +196,7 @@ std::string Staging::describe() const {
   } else if (route_ == Route::copy) {
     text = "pass: copies x, since its rows are not contiguous and aligned\n";
   } else if (quantizes_) {
-    text = join(route_ == Route::quantize_rows ? "pass: quantizes" : "passes: quantize",
+    text = join(route_ == Route::quantize_strided ? "passes: quantize" : "pass: quantizes",
                 " x to int8 with a scale for each token\n");
   }
   if (needs_.token_sums) text += "pass: sums each token, for the weight's zero points\n";

@@ -37,7 +37,14 @@ class Staging {
   [[nodiscard]] std::string describe() const;
 
  private:
-  enum class Route : uint8_t { in_place, transpose, copy, quantize_rows, quantize_strided };
+  enum class Route : uint8_t {
+    in_place,
+    transpose,
+    copy,
+    quantize_rows,
+    quantize_columns,
+    quantize_strided
+  };
 
   [[nodiscard]] Route choose_route() const;
   [[nodiscard]] View copy_in(std::byte* workspace) const;

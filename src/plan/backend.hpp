@@ -7,6 +7,7 @@
 #include "plan/nms.hpp"
 #include "plan/passes.hpp"
 #include "plan/product.hpp"
+#include "plan/softmax.hpp"
 #include "sievelet/context.hpp"
 
 namespace sievelet {
@@ -22,6 +23,9 @@ struct Backend {
   void (*find_grids)(const Context&, const GridSearch&, Range* ranges);
   void (*suppress)(const Context&, const NmsJob&, const NmsPlan&, std::byte* scratch);
   void (*list_selections)(const Context&, const Selections&);
+  void (*softmax)(const Context&, const Softmax&);
+  /// Only a GPU has this. The CPU loses nothing by `find_grids` and a program.
+  void (*quantize_columns)(const Context&, const ColumnQuantization&) = nullptr;
 };
 
 namespace cpu {

@@ -27,6 +27,17 @@ struct TokenQuantization {
   bool transposes;
 };
 
+/// The same for each column of a batch of matrices, whose rows may start anywhere. It is written as
+/// a column of `to`, or if it `transposes` as a row.
+struct ColumnQuantization {
+  Activations from;
+  uint8_t* to;
+  int64_t row_bytes;
+  int64_t matrix_bytes;
+  float* scales;
+  bool transposes;
+};
+
 /// How many parts each group is cut into, so that a few large groups still fill a GPU.
 inline int64_t range_parts(const GridSearch& search) {
   const bool by_thread = search.groups.inner_stride() == 1;

@@ -22,6 +22,8 @@ constexpr double mma_int8_rate = 2100;
 
 /// From a kernel's start to its first product, and from its last store to the next kernel.
 constexpr double launch_clocks = 4000;
+/// What the small blocks of a kernel without a pipeline save, by starting beside the kernel before.
+constexpr double early_start_clocks = -1800;
 /// One thread's way through the epilogue, which is mostly waiting.
 constexpr double finish_clocks = 900;
 
@@ -49,6 +51,7 @@ class Planner {
     } else if (layout_.format == Format::bands) {
       hopper ? plan_bands_sm90() : plan_bands_sm80();
       plan_direct();
+      if (!size_.features_are_columns) plan_small();
     } else if (layout_.format == Format::gather) {
       plan_gather();
     } else {
@@ -91,8 +94,7 @@ class Planner {
   }
 
   /// Blocks that have a processor each. Clusters do not span the groups that processors come in,
-  /// and
-  /// so leave some of them idle.
+  /// and so leave some of them idle.
   [[nodiscard]] int cluster_slots(int cluster) const {
     return device_.processors * (cluster <= 2 ? 100 : 86) / 100;
   }
@@ -333,20 +335,43 @@ class Planner {
                             1.0 * ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) *
                                 depth_tile * plan.tile_tokens * element_;
       const double products = std::max(steps * step, loaded / feed_bytes_per_clock);
-      add(plan, 1500 + rounds(plan.tiles) * (products + finishes * finish_clocks));
+      // With one tile of tokens, no block finds its weights in the L2.
+      const double cold = plan.token_tiles == 1 ? std::min(memory_clocks_ / 2, 3600.0) : 0;
+      add(plan, 1500 + rounds(plan.tiles) * (products + finishes * finish_clocks), cold);
     });
   }
 
+  /// Its rates, and those of `plan_small`, are fitted to 170 products of 2 to 20 µs.
   void plan_direct() {
-    const Plan plan = tiled(Kernel::bands_direct, 16, bands::features);
+    Plan plan = tiled(Kernel::bands_direct, 16, bands::features);
+    // Idle warps would only keep the next kernel's blocks from moving in.
+    const int64_t usual_steps = ceil_div(layout_.steps, plan.feature_tiles);
+    plan.warps = static_cast<int>(std::clamp<int64_t>(round_up(usual_steps, 2), 2, 8));
     const double steps = steps_per_tile(plan, bands::features);
-    const double strips = static_cast<double>(bands::features) / layout_.strip;
-    // Blocks cost as much as a dozen steps to start and finish; the launch hides the first few.
-    const double throughput = rounds(plan.tiles) * steps * (25 + 50 * strips / element_) +
-                              std::max(rounds(plan.tiles) - 8, 0.0) * 800;
-    const double latency =
-        std::ceil(rounds(plan.tiles) / 4) * (std::ceil(steps / 8) * 450 + finish_clocks);
-    add(plan, std::max(throughput, latency));
+    const double gathers = static_cast<double>(bands::features) / layout_.strip / element_;
+    const double blocks = rounds(plan.tiles);
+    const double issuing = blocks * steps * (45 + 30 * gathers) + (blocks - 1) * 330;
+    const double waiting =
+        std::ceil(blocks * plan.warps / 32) * std::ceil(steps / plan.warps) * (480 + 750 * gathers);
+    add(plan, issuing + waiting, early_start_clocks);
+  }
+
+  void plan_small() {
+    const int parts = layout_.strip == 8 ? 4 : 2;
+    Plan plan = tiled(Kernel::bands_small, 64, bands::features);
+    const double steps = steps_per_tile(plan, bands::features);
+    const double blocks = rounds(plan.tiles);
+    for (plan.warps = blocks > 2 ? 4 : 8; plan.warps <= bands::most_small_warps; plan.warps *= 2) {
+      const int shares = plan.warps / parts;
+      plan.shared_bytes = shares * bands::small_share_bytes;
+      const double waves = std::ceil(blocks * plan.warps / bands::most_small_warps);
+      const double waiting =
+          std::ceil(steps / shares / 2) * 1900 / element_ + (plan.warps < 8 ? 740 : 370);
+      const double issuing = blocks * steps * parts * 48 + (waves - 1) * 3500;
+      const bool leaves_room =
+          2 * plan.blocks * plan.warps <= int64_t{device_.processors} * bands::most_small_warps;
+      add(plan, issuing + waves * waiting, early_start_clocks + (leaves_room ? 0 : 1400));
+    }
   }
 
   void plan_gather() {
@@ -442,23 +467,17 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
 }
 
 std::string describe(const Plan& plan) {
-  constexpr std::array names = {"cpu_dense",
-                                "cpu_sparse",
-                                "cpu_sparse_by_token",
-                                "dense_sm80",
-                                "dense_persistent",
-                                "dense_cluster",
-                                "bands_sm80",
-                                "bands_sm90",
-                                "bands_direct",
-                                "gather",
-                                "csr"};
+  constexpr std::array names = {"cpu_dense",   "cpu_sparse",       "cpu_sparse_by_token",
+                                "dense_sm80",  "dense_persistent", "dense_cluster",
+                                "bands_sm80",  "bands_sm90",       "bands_direct",
+                                "bands_small", "gather",           "csr"};
   std::string text = names.at(static_cast<size_t>(plan.kernel));
   if (plan.tile_tokens == 0) return text;
   text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");
   if (plan.splits > 1) text += join(", K split ", plan.splits, " ways");
   if (plan.cluster > 1) text += join(", clusters of ", plan.cluster);
-  return text + join(", ", plan.blocks, plan.blocks == 1 ? " block" : " blocks");
+  text += join(", ", plan.blocks, plan.blocks == 1 ? " block" : " blocks");
+  return plan.warps > 0 ? text + join(" of ", plan.warps, " warps") : text;
 }
 
 }  // namespace sievelet

@@ -18,6 +18,7 @@ enum class Kernel : uint8_t {
   bands_sm80,
   bands_sm90,
   bands_direct,
+  bands_small,
   gather,
   csr,
 };
@@ -36,7 +37,8 @@ struct ProductSize {
   int32_t tokens = 0;
   /// Where the gate's rows start, if the kernel is to finish both projections itself.
   int32_t fused_gate = 0;
-  bool token_major = false;  ///< a sparse product's x, on the CPU
+  bool token_major = false;          ///< a sparse product's x, on the CPU
+  bool features_are_columns = true;  ///< in the result that the kernel writes
 };
 
 struct Plan {
@@ -45,6 +47,7 @@ struct Plan {
   int tile_features = 0;
   int splits = 1;   ///< of K, each leaving its sums in the workspace
   int cluster = 1;  ///< blocks that share a tile of x, or split K among themselves
+  int warps = 0;    ///< of a block, in the kernels without a pipeline
   int stages = 0;
   int stage_depth = 1;    ///< tiles of K in one stage of a band kernel
   int stage_steps = 0;    ///< the steps that such a stage has room for

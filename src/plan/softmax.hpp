@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/grid.hpp"
-#include "sievelet/context.hpp"
 
 namespace sievelet {
 
@@ -23,13 +22,5 @@ struct Softmax {
 SIEVELET_INLINE float softmax_term(float x, float largest) {
   return power_of_two((x - largest) * 1.44269504F);
 }
-
-namespace cpu {
-void softmax(const Softmax& job);
-}  // namespace cpu
-
-namespace cuda {
-void softmax(const Context& context, const Softmax& job);
-}  // namespace cuda
 
 }  // namespace sievelet

@@ -44,6 +44,10 @@ inline constexpr int ring_step_bytes = step_bytes + 128;
 inline constexpr int ring_steps = 6;
 inline constexpr int ring_bytes = ring_steps * ring_step_bytes;
 static_assert(ring_bytes >= least_staging_bytes);
+
+/// The kernel for small products keeps a band's sums for 64 tokens, for each share of the steps.
+inline constexpr int small_share_bytes = features * 64 * 4;
+inline constexpr int most_small_warps = 16;
 }  // namespace bands
 
 namespace gather {

@@ -28,7 +28,8 @@ Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int featur
 }
 
 void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) {
-  const std::vector<Plan> plans = candidate_plans(device, layout, {.tokens = tokens});
+  const std::vector<Plan> plans =
+      candidate_plans(device, layout, {.tokens = tokens, .features_are_columns = false});
   EXPECT_NE(plans.begin(), plans.end());
   for (const Plan& plan : plans) {
     SCOPED_TRACE(describe(plan));
@@ -81,6 +82,23 @@ TEST(Planner, OnlyFewTokensGatherDirectly) {
     EXPECT_EQ(plan_product(h100, layout, {.tokens = 16}).kernel, Kernel::bands_direct);
     EXPECT_EQ(plan_product(h100, layout, {.tokens = 512}).kernel, Kernel::bands_sm90);
   }
+}
+
+TEST(Planner, OneTokenStreamsALargeWeightDirectly) {
+  const Layout layout = layout_for(h100, DType::float16, 32, 11'008, 4096);
+  EXPECT_EQ(plan_product(h100, layout, {.tokens = 1}).kernel, Kernel::bands_direct);
+}
+
+TEST(Planner, OnlySmallFeatureMajorResultsDoWithoutAPipeline) {
+  const Layout layout = layout_for(h100, DType::float16, 16, 768, 512);
+  const auto kernel = [&](int tokens, bool features_are_columns) {
+    return plan_product(h100, layout,
+                        {.tokens = tokens, .features_are_columns = features_are_columns})
+        .kernel;
+  };
+  EXPECT_EQ(kernel(320, false), Kernel::bands_small);
+  EXPECT_NE(kernel(320, true), Kernel::bands_small);
+  EXPECT_EQ(kernel(8192, false), Kernel::bands_sm90);
 }
 
 TEST(Planner, KnowsWhenDenseIsFaster) {

@@ -127,6 +127,43 @@ def test_a_residual_behind_a_sparse_product(device, rng, vector, dtype, transpos
         assert_rounded(y.result(), expected + host(residual), "float16", 2e-5, plan)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("vector", "dtype", "grid"),
+    [
+        (16, "float16", (0, "int8")),
+        (32, "int8", (0, "int8")),
+        (32, "int8", (131, "uint8")),
+        (64, "bfloat16", (-3, "int8")),
+        (128, "float16", (0, "uint8")),
+    ],
+)
+@pytest.mark.parametrize("transpose_out", [False, True])
+def test_a_sparse_product_requantizes_exactly(device, rng, vector, dtype, grid, transpose_out):
+    """Sums of small integers are exact in any order, and a scale of 6 makes many of them ties."""
+    features, depth, tokens = 296, 520, 264
+    mask = strip_mask(rng, (features, depth), vector, 0.3)
+    weight, x = rng.integers(-9, 10, mask.shape) * mask, rng.integers(-9, 10, (2, depth, tokens))
+    bias = rng.integers(-9, 10, features).astype(np.float32)
+    bias[[3, 40, 77]] = np.nan, np.inf, -np.inf
+    sums = weight @ x + bias[:, None]
+    sums = sums.mT if transpose_out else sums
+    residual = rng.integers(-500, 500, sums.shape)
+    weight, x = (on(device, values, dtype) for values in (weight, x))
+    if dtype == "int8":
+        weight, x = sv.Quantized(weight), sv.Quantized(x)
+    w, bias = sv.pack(weight, vector=vector), on(device, bias, "float32")
+    for steps, expected in (
+        (sv.Epilogue(), sums),
+        (sv.Epilogue().relu().add(on(device, residual, "float16")), np.maximum(sums, 0) + residual),
+    ):
+        arguments = (w, x, bias, steps.quantize(6, *grid))
+        for plan in every_plan(sv.spmm, *arguments, transpose_out=transpose_out):
+            y = Guarded(device, expected.shape, grid[1])
+            sv.spmm(*arguments, out=y.out, transpose_out=transpose_out)
+            assert np.array_equal(y.result(), reference.quantize(expected, 6, *grid)), plan
+
+
 @pytest.mark.parametrize("zero_point", [0, -3])
 def test_quantizing_whole_tiles_rounds_exactly(device, rng, zero_point):
     ties = np.arange(-300, 300) * 0.05

@@ -120,6 +120,22 @@ def test_sparse_int8_quantizes_as_dense_does(device, rng, shape):
     assert torch.equal(sv.spmm(w, x.mT.contiguous()), dense.mT)
 
 
+@sanitize
+@pytest.mark.parametrize("vector", [None, 32])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((3, 37, 49), "float16"), ((1, 1100, 5), "bfloat16"), ((23, 264, 196), "float32")],
+)
+def test_tokens_quantize_alike_as_rows_and_as_columns(device, rng, vector, shape, dtype):
+    weight = rng.normal(size=(40, shape[1])) * strip_mask(rng, (40, shape[1]), 32, 0.5)
+    w = sv.pack(sv.quantize(on(device, weight, "float32"), axis=0), vector=vector)
+    x = on(device, rng.normal(size=shape), dtype)
+    x[0, :, 0], x[0, -1, 1], x[-1, 3, 2], x[-1, -1, -1] = 0, torch.nan, -torch.inf, 1000
+    expected = sv.linear(x.mT.contiguous(), w)
+    for got in (sv.spmm(w, x).mT, sv.spmm(w, x, transpose_out=True), sv.linear(x.mT, w)):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("vector", [1, 8, 16, 32, 64, 128])
 def test_a_nan_reaches_only_the_strips_that_keep_it(device, rng, vector):
     mask = strip_mask(rng, (512, 200), vector, 0.1)

@@ -30,7 +30,7 @@ def _gpu_passes(dtype: str, is_sparse: bool, feature_major: bool) -> int:
     if dtype != "int8":
         return 0 if feature_major else 1
     if feature_major:
-        return 8  # the scales of tokens that are not contiguous are slow to find
+        return 3  # a column is read twice, an element at a time
     return 3 if is_sparse else 1  # transposing bytes is slower than copying them
 
 

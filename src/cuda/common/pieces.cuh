@@ -90,9 +90,10 @@ SIEVELET_DEVICE uint32_t encode_pair(float low, float high) {
   return bits;
 }
 
-/// Turns a piece's values into its bytes, in place. Integers saturate.
+/// Turns a piece's values into its bytes, in place. Integers are rounded, with NaN as zero; then
+/// they get the zero point, and saturate.
 template <DType To>
-SIEVELET_DEVICE void encode(float* values) {
+SIEVELET_DEVICE void encode(float* values, int zero_point = 0) {
   constexpr int words = is_byte(To) ? 2 : 4;
 #pragma unroll
   for (int i = 0; i < words; ++i) {
@@ -103,8 +104,8 @@ SIEVELET_DEVICE void encode(float* values) {
     } else {
 #pragma unroll
       for (int pair = 2; pair >= 0; pair -= 2) {
-        const int low = __float2int_rn(v[pair]);
-        const int high = __float2int_rn(v[pair + 1]);
+        const int low = __float2int_rn(v[pair]) + zero_point;
+        const int high = __float2int_rn(v[pair + 1]) + zero_point;
         if constexpr (To == DType::int8) {
           asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(bits) : "r"(high), "r"(low));
         } else {

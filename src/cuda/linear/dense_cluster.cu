@@ -4,7 +4,7 @@
 // blocks of a cluster split K, and send each other their sums. Blocks are small enough for the next
 // kernel's to move in beside them and start on their weights. That keeps memory busy, so nothing
 // after the last product may wait for it.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/mailbox.cuh"
 #include "cuda/common/program_argument.cuh"
 #include "cuda/common/tile_map.hpp"
@@ -298,7 +298,7 @@ void dense_cluster(const Context& context, const Product& product, const Program
   const Geometry geometry{plan.blocks, 128 * ceil_div(plan.tile_tokens, 64) + loading_threads,
                           plan.shared_bytes, plan.cluster};
   const CUtensorMap x = tile_map(product.x, plan.tile_tokens);
-  if (!program.shortcut.applies) {
+  if (!has_dense_shortcut(program)) {
     return launch<dense_cluster_kernel<0>>(context, geometry, x, product,
                                            ProgramArgument<false>(program));
   }

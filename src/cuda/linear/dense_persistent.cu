@@ -6,7 +6,7 @@
 // will read. In a cluster of two, the blocks work on neighbouring features, and each loads half of
 // their tokens for both.
 #include "cuda/common/hopper.cuh"
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/program_argument.cuh"
 #include "cuda/common/tile_map.hpp"
 #include "cuda/common/wgmma.cuh"
@@ -301,7 +301,7 @@ void dense_persistent(const Context& context, const Product& product, const Prog
   const Plan& plan = product.plan;
   const Geometry geometry{plan.blocks, threads, plan.shared_bytes, plan.cluster};
   const CUtensorMap x = tile_map(product.x, plan.tile_tokens / plan.cluster);
-  if (program.shortcut.applies) {
+  if (has_dense_shortcut(program)) {
     return launch<dense_persistent_kernel<true>>(context, geometry, x, product,
                                                  ProgramArgument<true>(program));
   }

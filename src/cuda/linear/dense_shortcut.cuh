@@ -4,9 +4,14 @@
 // head's terms wait in shared memory, and the residual is asked for before the products.
 #pragma once
 
+#include "cuda/common/requantize.cuh"
 #include "cuda/linear/dense_tile.cuh"
 
 namespace sievelet::cuda {
+
+inline bool has_dense_shortcut(const Program& program) {
+  return program.shortcut.applies && !program.shortcut.rows_jump;
+}
 
 /// The head's terms for a tile. With a gate, its terms are those of the second 64 columns.
 struct alignas(16) TileTerms {
@@ -33,7 +38,7 @@ struct alignas(16) TileTerms {
           static_cast<const int32_t*>(of_gate ? gate : (head.columns.*term).data))[column];
     };
     const auto of_token = [&](const Source& source) {
-      return in_global(static_cast<const int32_t*>(source.data))[program.offset(source, row, 0)];
+      return in_global(static_cast<const int32_t*>(source.data))[row * source.row_stride];
     };
     const Source& token_scale = head.rows.scale;
     const float row_scale =
@@ -46,7 +51,7 @@ struct alignas(16) TileTerms {
     int row_zero = int(zero_point.constant);
     if (zero_point.data != nullptr) {
       with_dtype<DType::uint8, DType::int8, DType::int32>(zero_point.dtype, [&](auto dtype) {
-        row_zero = load_as<int>(zero_point.data, dtype, program.offset(zero_point, row, 0));
+        row_zero = load_as<int>(zero_point.data, dtype, row * zero_point.row_stride);
       });
     }
     biases[index] = load_bias(program.heads[of_gate ? gate_pass : value_pass].columns.bias, column);
@@ -111,17 +116,25 @@ class DenseShortcut {
       }
     }
     if (shortcut.adds_residual) add(residual, values);
-    if (shortcut.quantizes) quantize(values);
-    with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8, DType::float32>(
+    const auto store = [&](auto size) {
+      constexpr int bytes = decltype(size)::value;
+      for_each_piece<bytes>(program_.out, split, [&](int block, int i, char* address) {
+        put_aligned<bytes>(address, 0, values[block] + i * piece);
+      });
+    };
+    if (shortcut.quantizes) {
+#pragma unroll
+      for (int block = 0; block < Stored; ++block) requantize(program_, values[block]);
+      return store(std::integral_constant<int, 1>());
+    }
+    with_dtype<DType::float16, DType::bfloat16, DType::float32>(
         program_.out.dtype, [&](auto dtype) {
           constexpr DType to = decltype(dtype)::value;
           if constexpr (to != DType::float32) {
 #pragma unroll
-            for (int i = 0; i < Blocks * Rows; ++i) encode<to>(values[i / Rows] + i % Rows * piece);
+            for (int i = 0; i < Stored * Rows; ++i) encode<to>(values[i / Rows] + i % Rows * piece);
           }
-          for_each_piece<size_of(to)>(program_.out, split, [&](int block, int i, char* address) {
-            put_aligned<size_of(to)>(address, 0, values[block] + i * piece);
-          });
+          store(std::integral_constant<int, size_of(to)>());
         });
   }
 
@@ -199,21 +212,6 @@ class DenseShortcut {
 #pragma unroll
         for (int j = 0; j < piece; ++j) values[i / Rows][i % Rows * piece + j] += residual[j];
       }
-    });
-  }
-
-  SIEVELET_DEVICE void quantize(Values& values) const {
-    const float scale = program_.shortcut.scale;
-    const float reciprocal = program_.shortcut.reciprocal;
-    const float zero_point = program_.shortcut.zero_point;
-    if (zero_point == 0) {  // encoding rounds, and takes NaN to zero
-      const float reach = grid_reach * scale;
-      return for_each_value(values, [&](int, int, float& value) {
-        value = exact_quotient(clamped(value, -reach, reach), scale, reciprocal);
-      });
-    }
-    for_each_value(values, [&](int, int, float& value) {
-      value = divide_and_round(value, scale, reciprocal) + zero_point;
     });
   }
 

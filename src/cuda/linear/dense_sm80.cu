@@ -2,7 +2,7 @@
 //
 // Four warps share a tile of 128 features. Each takes half of the tokens, and the same 32 rows of
 // both blocks of weights, so that a gate and its value meet in one thread.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/linear/dense_shortcut.cuh"
 
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(threads, 2)
 template <int Tokens>
 void launch_tiles(const Context& context, const Product& product, const Program& program) {
   const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
-  if (program.shortcut.applies)
+  if (has_dense_shortcut(program))
     return launch<dense_sm80_kernel<Tokens, true>>(context, geometry, product, program);
   launch<dense_sm80_kernel<Tokens, false>>(context, geometry, product, program);
 }

@@ -1,7 +1,7 @@
 // The whole of NMS or `detect` as one launch, whatever the number of boxes and images.
 #include <cooperative_groups.h>
 
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/nms/soft.cuh"
 #include "cuda/nms/sort.cuh"
@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(nms_threads, 1)
     for (int list = team.thread(); list < job.lists(); list += team.threads()) {
       team.counters()[Team::lists + list] = 0;
     }
-    if (first && team.size() > 1 &&
-        !plan.clustered) {  // the workspace arrives dirty, the team's barrier included
+    if (first && team.size() > 1 && !plan.clustered) {
+      // The workspace arrives dirty, the team's barrier included.
       if (team.thread() == 0) team.counters()[Team::arrivals] = 0;
       cooperative_groups::this_grid().sync();
     } else if (first && takes_all(job)) {

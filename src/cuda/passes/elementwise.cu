@@ -1,6 +1,6 @@
 // A program on its own: quantizing, converting, or finishing sums that a product left behind.
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/passes/pass.cuh"
 

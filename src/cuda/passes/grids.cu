@@ -1,5 +1,5 @@
 // Scales and zero points along any axes: the range of each part of each group, then their union.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/ptx.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/passes/pass.cuh"

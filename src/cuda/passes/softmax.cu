@@ -1,10 +1,10 @@
 // Softmax: a warp or a block sweeps each row three times, the later ones from the cache.
 #include <algorithm>
 
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/ptx.cuh"
+#include "cuda/kernels.hpp"
 #include "cuda/passes/pass.cuh"
-#include "plan/softmax.hpp"
 
 namespace sievelet::cuda {
 namespace {

@@ -1,10 +1,10 @@
 // Passes over each token's row: dynamic quantization, and the sums that zero points need.
 //
 // Quantizing reads a row twice, the second time from the cache, so memory sees one pass.
-#include "cuda/common/launch.cuh"
-#include "cuda/common/pieces.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/passes/pass.cuh"
+#include "cuda/passes/quantizer.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -14,7 +14,7 @@ constexpr int threads = 256;
 /// Tokens in a block that transposes: it writes whole 32-byte sectors.
 constexpr int transposed_tokens = 32;
 
-/// One row of floats, shared by `lanes` threads.
+/// One row of floats.
 template <DType X>
 struct TokenRow {
   const uint8_t* data;
@@ -31,7 +31,7 @@ struct TokenRow {
     decode<X>(values);
   }
 
-  /// The largest magnitude among a warp's pieces, as bits: they order as it does, NaN on top.
+  /// The largest magnitude among a warp's pieces.
   [[nodiscard]] SIEVELET_DEVICE uint32_t reach(int lane, int lanes) const {
     constexpr int size = size_of(X);
     float most = 0;
@@ -48,32 +48,8 @@ struct TokenRow {
       include(values);
     }
     if (column < depth) load(column, values), include(values);
-    return __reduce_max_sync(all_lanes, word(most) & 0x7FFFFFFF);
+    return __reduce_max_sync(all_lanes, as_reach(most));
   }
-};
-
-class Quantizer {
- public:
-  SIEVELET_DEVICE explicit Quantizer(uint32_t reach)
-      : scale(grid_for({0, bits_as<float>(reach)}, DType::int8, true).scale),
-        reciprocal_(1 / scale) {}
-
-  /// Leaves the piece's bytes in its first two words.
-  SIEVELET_DEVICE void apply(Piece& values) const {
-    if (has_safe_reciprocal(scale)) {
-#pragma unroll
-      for (float& value : values) value = exact_quotient(value, scale, reciprocal_);
-    } else {
-#pragma unroll
-      for (float& value : values) value = round_to_grid(value / scale);
-    }
-    encode<DType::int8>(values);
-  }
-
-  const float scale;
-
- private:
-  const float reciprocal_;
 };
 
 /// `1 << shift` warps share each token.

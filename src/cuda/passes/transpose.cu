@@ -1,5 +1,5 @@
 // Token-major activations to feature-major ones, or back, through a tile in shared memory.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/pieces.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/passes/pass.cuh"

@@ -11,8 +11,7 @@ template <int Tokens>
 struct BandEpilogue : WarpPatches<bands::features> {
   /// Before the products.
   template <bool Short>
-  [[nodiscard]] SIEVELET_DEVICE WarpTerms prepare() const {
-    prefetch_for<Short>(program, tile.patch(product, feature, bands::features, 0, Tokens));
+  [[nodiscard]] SIEVELET_DEVICE WarpTerms terms() const {
     return Short ? WarpTerms(product, program, tile, feature) : WarpTerms();
   }
 
@@ -123,6 +122,15 @@ struct BandEpilogue : WarpPatches<bands::features> {
     float scales[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_at(j));
+    if (terms.shares_scale(product, program)) {  // 8 products of scales in place of 64
+      const float scale = terms.token_scale(0, 0, 0);
+#pragma unroll
+      for (int i = 0; i < patch_tokens; ++i) {
+        const int j = i / 4 % 4 * 2 + i % 2;
+        values[i] = scaled(values[i], scale, scales[j], biases[j]);
+      }
+      return;
+    }
     with_token_terms(
         values, [&](int run, int token) { return terms.token_scale(part, run, token); },
         [&](float& sum, float scale, int j) { sum = scaled(sum, scale, scales[j], biases[j]); });

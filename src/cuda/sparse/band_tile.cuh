@@ -42,7 +42,7 @@ SIEVELET_DEVICE void clear_zero_rows(int stages, int stage_bytes, int boxes) {
 template <DType X, int Strips>
 class StepRows {
  public:
-  static constexpr int bytes = Strips * slots_of<X>;
+  static constexpr int bytes = bands::row_bytes(X, bands::features / Strips);
 
   /// What one tile of K takes in a stage.
   static SIEVELET_DEVICE constexpr int tile_bytes(int tokens) {

@@ -1,6 +1,6 @@
 // The band kernel before Hopper. Every warp copies its share of each tile of x, and streams its own
 // steps through a private ring. Warps keep their own pace, so any pattern works.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_tile.cuh"
 #include "cuda/sparse/step_ring.cuh"
@@ -157,7 +157,8 @@ __global__ void __launch_bounds__(band_threads, 1)
     const bool more = (index += gridDim.x) < plan.tiles;
     if (more) next = {product, index, band};
     const BandEpilogue<Tokens> epilogue{{product, program, work.tile, work.feature, own_memory}};
-    const WarpTerms terms = epilogue.template prepare<Short>();
+    epilogue.template ask_for_operands<Short>(LaneStores{memory});
+    const WarpTerms terms = epilogue.template terms<Short>();
     uint32_t sums[Tokens] = {};
     with_step_rows<Tokens>(product,
                            [&](auto rows) { multiply_tile(work, feed, ring, sums, rows); });

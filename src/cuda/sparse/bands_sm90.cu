@@ -1,7 +1,7 @@
 // The band kernel on Hopper. The copy engine fills each stage with boxes of x, and with the steps
 // that eight bands take in them. Steps that do not fit come in further stages, so any pattern
 // works.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_tile.cuh"
 #include "cuda/sparse/cluster_sums.cuh"
@@ -226,6 +226,7 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
   };
   SparseTile next(product, blockIdx.x);
   int next_feature = feature_in(next);
+  const EngineStores outlet{block.memory, result};
   wait_for_previous_kernel();
   for (int index = blockIdx.x; index < plan.tiles;) {
     const SparseTile tile = next;
@@ -234,7 +235,10 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
          uint32_t(plan.stages * block.stage_bytes + band * plan.staging_bytes)}};
     next = {product, uint32_t(index += gridDim.x)};
     next_feature = feature_in(next);
-    const WarpTerms terms = epilogue.template prepare<Short>();
+    const WarpTerms terms = epilogue.template terms<Short>();
+    // Any sooner, and a residual would hold up the first stage.
+    if (Short && program.shortcut.adds_residual) block.pipeline.wait_until_full();
+    epilogue.template ask_for_operands<Short>(outlet);
     uint32_t sums[Tokens] = {};
     const int depth_tiles = tile.share_of(product, product.layout.depth_tiles()).size();
     with_step_rows<Tokens>(product, [&](auto rows) {
@@ -244,7 +248,7 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
         !add_across_cluster(sums, Tokens, is_byte(product.x.dtype), block.memory, plan, band)) {
       break;
     }
-    epilogue.template finish<Short>(sums, terms, EngineStores{block.memory, result});
+    epilogue.template finish<Short>(sums, terms, outlet);
   }
   if constexpr (Short) EngineStores::drain();
 }
@@ -258,7 +262,7 @@ __global__ void __launch_bounds__(threads, 1)
   const Block block{product};
   if (threadIdx.x == 0) {
     prefetch_map(x);
-    if constexpr (Short) prefetch_map(result);
+    if (Short && !program.shortcut.quantizes) prefetch_map(result);
     block.pipeline.initialize(1, band_threads);
     Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();
     publish_barriers();

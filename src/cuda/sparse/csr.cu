@@ -2,7 +2,7 @@
 //
 // A warp takes one row, the longest first. Each lane owns a piece of tokens; where a tile has fewer
 // pieces than the warp has lanes, groups of lanes share out the row's entries.
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/sparse_tile.cuh"
 

@@ -7,8 +7,9 @@
 
 namespace sievelet::cuda {
 
-/// The result of a sparse shortcut, cut into patches of `features` features.
+/// The result of a sparse shortcut, cut into patches of `features` features. Bytes need none.
 inline CUtensorMap result_map(const Product& product, const Program& program, int features) {
+  if (program.shortcut.quantizes) return {};
   const int batch = product.x.batch;
   const int rows = program.rows / batch;
   const int64_t pitch = 2 * (program.rows == 1 ? program.columns : program.out.row_stride);
@@ -24,6 +25,7 @@ inline CUtensorMap result_map(const Product& product, const Program& program, in
 }
 
 struct EngineStores {
+  static constexpr bool has_own_staging = true;
   uint32_t memory;
   const CUtensorMap& result;
 

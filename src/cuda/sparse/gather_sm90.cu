@@ -4,7 +4,7 @@
 // from the L2, and two warpgroups multiply them as a dense tile. They share a strip of 128; strips
 // of 64 they take in turn, so that one stores while the other multiplies.
 #include "cuda/common/hopper.cuh"
-#include "cuda/common/launch.cuh"
+#include "cuda/common/launch.hpp"
 #include "cuda/common/wgmma.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/cluster_sums.cuh"
@@ -15,7 +15,8 @@ namespace sievelet::cuda {
 namespace {
 
 constexpr int gatherers = 4;
-constexpr int threads = 3 * 128;
+constexpr int consumers = 2 * 128;
+constexpr int threads = 128 + consumers;
 
 /// A stage is a run of swizzled rows for each 64 tokens, then the weights.
 constexpr int run_bytes = gather::slots * 128;
@@ -87,6 +88,16 @@ class StepCursor {
   int index_ = int(blockIdx.x) - int(gridDim.x);
   uint32_t end_ = 0;
 };
+
+/// A step's columns must arrive before its gather can start. So where a weight is small, each
+/// thread that multiplies begins by asking the L2 for one line of it.
+SIEVELET_DEVICE void warm_weights(const Product& product, int thread) {
+  const size_t line_bytes = 64;
+  const size_t at = (size_t{blockIdx.x} * consumers + thread) * line_bytes;
+  const size_t bytes = product.layout.bytes;
+  if (at < bytes && bytes <= size_t{gridDim.x} * consumers * line_bytes)
+    prefetch_sector(product.weights + at);
+}
 
 template <int Tokens>
 SIEVELET_DEVICE void gather_steps(const Product& product, Pipeline pipeline, int warp) {
@@ -246,7 +257,9 @@ SIEVELET_DEVICE void consume(Block block, const CUtensorMap& result, int warp) {
                         half * gather::features + warp % 4 * 16;
     if (turn < 2) wait_for_previous_kernel();
     const WarpTerms terms = Short ? WarpTerms(product, block.program, tile, feature) : WarpTerms();
-    prefetch_for<Short>(block.program, tile.patch(product, feature, 16, 0, plan.tile_tokens));
+    const WarpPatches<16> patches{product, block.program, tile, feature, block.staging(warp)};
+    const EngineStores outlet{block.memory, result};
+    patches.ask_for_operands<Short>(outlet);
     uint32_t sums[128] = {};
     settle(sums);
     if (in_turn && turn > 0) {
@@ -265,8 +278,7 @@ SIEVELET_DEVICE void consume(Block block, const CUtensorMap& result, int warp) {
       break;
     }
     if constexpr (Short) {
-      take_shortcut({product, block.program, tile, feature, block.staging(warp)}, sums, terms,
-                    {block.memory, result});
+      take_shortcut(patches, sums, terms, outlet);
     } else {
       interpret(block, tile, feature, warp, sums);
     }
@@ -280,8 +292,9 @@ __global__ void __launch_bounds__(threads, 1)
                   const __grid_constant__ Product product,
                   const __grid_constant__ Program program) {
   const Block block{product, program};
+  if (threadIdx.x >= 128) warm_weights(product, threadIdx.x - 128);
   if (threadIdx.x == 0) {
-    if constexpr (Short) prefetch_map(result);
+    if (Short && !program.shortcut.quantizes) prefetch_map(result);
     block.pipeline.initialize(32 + 1, block.takes_turns() ? 4 : 8);
     block.turns.initialize(4);
     Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();

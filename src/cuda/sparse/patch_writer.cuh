@@ -1,7 +1,9 @@
 // The end of a sparse kernel's shortcut. A warp's values get their residual, are rounded, and go
-// through shared memory to the result, in patches of 64 tokens.
+// through shared memory to the result, in patches of 64 tokens. Bytes take that way as 16-bit
+// values.
 #pragma once
 
+#include "cuda/common/requantize.cuh"
 #include "cuda/sparse/sparse_tile.cuh"
 
 namespace sievelet::cuda {
@@ -20,16 +22,16 @@ struct StagedPatch {
   }
 
   /// Calls `body` for each of this lane's pieces of `Rows` rows: with its number, its addresses
-  /// here and in `matrix`, and whether it lies within that.
-  template <int Rows, class Body>
+  /// here and in a `matrix` of `Size`-byte elements, and whether it lies within that.
+  template <int Rows, int Size, class Body>
   SIEVELET_DEVICE void for_each_piece(const Program& program, const Source& matrix,
                                       const Patch& patch, Body body) const {
     constexpr int step = 32 / row_pieces;
     const int row = lane_index() / row_pieces;
     const int column = patch.column + lane_index() % row_pieces * piece;
-    const int pitch = int(matrix.row_stride) * 2;
+    const int pitch = int(matrix.row_stride) * Size;
     char* start = in_global(static_cast<char*>(matrix.data)) + int64_t{patch.row + row} * pitch +
-                  int64_t{column} * 2;
+                  int64_t{column} * Size;
     const int rows_left = column < program.columns ? patch.rows - row : 0;
 #pragma unroll
     for (int below = 0; below < Rows; below += step) {
@@ -68,17 +70,29 @@ struct WarpPatches {
     return product.plan.tile_tokens / patch_tokens;
   }
 
-  template <class Body>
+  template <int Size, class Body>
   SIEVELET_DEVICE void for_each_piece(const Source& matrix, int part, uint32_t memory,
                                       Body body) const {
     const Patch patch = tile.patch(product, feature, Features, part * patch_tokens, patch_tokens);
     if (product.features_are_columns) {
-      StagedPatch<Features>{memory}.template for_each_piece<patch_tokens>(program, matrix, patch,
-                                                                          body);
+      StagedPatch<Features>{memory}.template for_each_piece<patch_tokens, Size>(program, matrix,
+                                                                                patch, body);
     } else {
-      StagedPatch<patch_tokens>{memory}.template for_each_piece<Features>(program, matrix, patch,
-                                                                          body);
+      StagedPatch<patch_tokens>{memory}.template for_each_piece<Features, Size>(program, matrix,
+                                                                                patch, body);
     }
+  }
+
+  /// Before the products: asks for what the epilogue will read, beyond its `WarpTerms`.
+  template <bool Short, class Outlet>
+  SIEVELET_DEVICE void ask_for_operands(const Outlet& outlet) const {
+    if (!(Short ? program.shortcut.adds_residual : program.reads_arrays)) return;
+    if (Short && fetches_early<Outlet>()) {
+      outlet.drain();
+      fetch_residual(0, kept_in_register(outlet.memory + staging));
+      if (parts() <= room()) return;
+    }
+    prefetch_operands(program, tile.patch(product, feature, Features, 0, product.plan.tile_tokens));
   }
 
   /// Finishes patch `part`. `move(stores, pairs, memory)` knows where each pair of neighbouring
@@ -87,40 +101,83 @@ struct WarpPatches {
   template <class Outlet, class Move>
   SIEVELET_DEVICE void write(const Outlet& outlet, int part, float (&values)[2 * Features],
                              Move move) const {
-    const int room = (product.plan.staging_bytes == most_staging_bytes ? 2 : 1) *
-                     (most_staging_bytes / 2 / bytes);
-    const int slot = part & (room - 1);
+    const int slot = part & (room() - 1);
     // Addresses hoisted out of a kernel's loop over its tiles would not fit beside its sums.
     const uint32_t memory = kept_in_register(outlet.memory + staging + slot * bytes);
     uint32_t pairs[Features];
     if (slot == 0) outlet.drain();
     if (program.shortcut.adds_residual) {
-      if (slot == 0) fetch_residual(part, min(room, parts() - part), memory);
+      if (slot == 0 && !(part == 0 && fetches_early<Outlet>())) fetch_residual(part, memory);
+      wait_for_copies<0>();
+      __syncwarp();
       move(std::false_type(), pairs, memory);
       add_pairs(pairs, values);
       __syncwarp();
     }
+    program.shortcut.quantizes ? round_to_bytes(values, pairs) : round_to_halves(values, pairs);
+    move(std::true_type(), pairs, memory);
+    program.shortcut.quantizes ? store_by_lanes<1>(part, memory)
+                               : outlet.store(*this, part, memory);
+  }
+
+  template <int Size>
+  SIEVELET_DEVICE void store_by_lanes(int part, uint32_t memory) const {
+    __syncwarp();
+    uint4 pieces[bytes / 512];
+    const auto for_each = [&](auto body) { for_each_piece<Size>(program.out, part, memory, body); };
+    // All reads go first, so that they are in flight together.
+    for_each([&](int i, uint32_t from, char*, bool) { pieces[i] = read_words(from); });
+    for_each([&](int i, uint32_t, char* to, bool inside) {
+      if (!inside) return;
+      if constexpr (Size == 2) *reinterpret_cast<uint4*>(to) = pieces[i];
+      if constexpr (Size == 1) {
+        *reinterpret_cast<uint2*>(to) = {__byte_perm(pieces[i].x, pieces[i].y, 0x6420),
+                                         __byte_perm(pieces[i].z, pieces[i].w, 0x6420)};
+      }
+    });
+  }
+
+ private:
+  SIEVELET_DEVICE void round_to_halves(const float* values, uint32_t (&pairs)[Features]) const {
     with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto to) {
 #pragma unroll
       for (int i = 0; i < Features; ++i) {
         pairs[i] = encode_pair<decltype(to)::value>(values[2 * i], values[2 * i + 1]);
       }
     });
-    move(std::true_type(), pairs, memory);
-    outlet.store(*this, part, memory);
   }
 
- private:
-  SIEVELET_DEVICE void fetch_residual(int first_part, int count, uint32_t memory) const {
+  SIEVELET_DEVICE void round_to_bytes(float (&values)[2 * Features],
+                                      uint32_t (&pairs)[Features]) const {
+    requantize(program, values);
+#pragma unroll
+    for (int i = 0; i < Features; ++i) {
+      const uint32_t four = word(values[i / 4 * piece + i / 2 % 2]);
+      pairs[i] = __byte_perm(four, 0, i % 2 == 0 ? 0x4140 : 0x4342);
+    }
+  }
+
+  /// How many patches the staging holds.
+  [[nodiscard]] SIEVELET_DEVICE int room() const {
+    return (product.plan.staging_bytes == most_staging_bytes ? 2 : 1) *
+           (most_staging_bytes / 2 / bytes);
+  }
+
+  /// Whether the first patches' residual waits in the staging while the sums are made.
+  template <class Outlet>
+  [[nodiscard]] SIEVELET_DEVICE bool fetches_early() const {
+    return Outlet::has_own_staging && product.plan.cluster == 1;
+  }
+
+  /// Starts filling the staging.
+  SIEVELET_DEVICE void fetch_residual(int first_part, uint32_t memory) const {
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      for_each_piece(
+    for (int i = 0; i < min(room(), parts() - first_part); ++i) {
+      for_each_piece<2>(
           program.sources[0], first_part + i, memory + i * bytes,
           [](int, uint32_t to, const char* from, bool inside) { copy_async(to, from, inside); });
     }
     commit_copies();
-    wait_for_copies<0>();
-    __syncwarp();
   }
 
   SIEVELET_DEVICE void add_pairs(const uint32_t (&pairs)[Features], float* values) const {
@@ -134,24 +191,16 @@ struct WarpPatches {
   }
 };
 
-/// The warp stores its patches itself.
+/// The warp stores its patches itself, from memory that held its steps.
 struct LaneStores {
+  static constexpr bool has_own_staging = false;
   uint32_t memory;
 
   static SIEVELET_DEVICE void drain() { __syncwarp(); }
 
   template <class Patches>
   SIEVELET_DEVICE void store(const Patches& patches, int part, uint32_t place) const {
-    __syncwarp();
-    uint4 pieces[Patches::bytes / 512];
-    const auto for_each = [&](auto body) {
-      patches.for_each_piece(patches.program.out, part, place, body);
-    };
-    // All reads go first, so that they are in flight together.
-    for_each([&](int i, uint32_t from, char*, bool) { pieces[i] = read_words(from); });
-    for_each([&](int i, uint32_t, char* to, bool inside) {
-      if (inside) *reinterpret_cast<uint4*>(to) = pieces[i];
-    });
+    patches.template store_by_lanes<2>(part, place);
   }
 };
 

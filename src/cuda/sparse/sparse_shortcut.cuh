@@ -1,5 +1,5 @@
-// A `Shortcut` behind a sparse product, for 16-bit results. The steps run on
-// the sums as the tensor cores left them, and only 16-bit values are rearranged.
+// A `Shortcut` behind a sparse product, for results of one or two bytes. The steps run on the sums
+// as the tensor cores left them, and only rounded values are rearranged.
 #pragma once
 
 #include "cuda/sparse/sparse_tile.cuh"
@@ -7,19 +7,9 @@
 namespace sievelet::cuda {
 
 inline bool has_sparse_shortcut(const Product& product, const Program& program) {
-  const Head& head = program.heads[value_pass];
-  const bool tokens_jump =
-      product.features_are_columns && head.rows.scale.carries + head.rows.zero_point.carries > 0;
-  return program.shortcut.applies && is_half(program.out.dtype) && program.out.row_stride >= 0 &&
-         !tokens_jump;
-}
-
-/// Asks the L2 for what a patch's epilogue will read, beyond its `WarpTerms`.
-template <bool Short>
-SIEVELET_DEVICE void prefetch_for(const Program& program, const Patch& patch) {
-  if (Short ? program.shortcut.adds_residual : program.reads_arrays) {
-    prefetch_operands(program, patch);
-  }
+  const bool tokens_jump = product.features_are_columns && program.shortcut.rows_jump;
+  const bool is_narrow = is_half(program.out.dtype) || program.shortcut.quantizes;
+  return program.shortcut.applies && is_narrow && program.out.row_stride >= 0 && !tokens_jump;
 }
 
 /// The head's terms for a warp's features and up to 128 tokens, spread over its lanes. They are
@@ -72,6 +62,12 @@ class WarpTerms {
   }
   [[nodiscard]] SIEVELET_DEVICE int feature_sum(int feature) const {
     return __shfl_sync(all_lanes, feature_sum_, feature);
+  }
+
+  /// Whether all tokens have `token_scale(0, 0, 0)`.
+  static SIEVELET_DEVICE bool shares_scale(const Product& product, const Program& program) {
+    const Head& head = program.heads[value_pass];
+    return (product.features_are_columns ? head.rows : head.columns).scale.data == nullptr;
   }
 
   // `half` counts 64 tokens and `run` 32 within those; both are the same in every lane.

@@ -1,45 +1,30 @@
-#pragma once
+#include "cuda/common/launch.hpp"
 
-#include <atomic>
+#include <array>
 
 #include "device/cuda_status.hpp"
 #include "device/facts.hpp"
-#include "sievelet/context.hpp"
 
 namespace sievelet::cuda {
 
-struct Geometry {
-  int64_t blocks;
-  int threads;
-  int shared_bytes = 0;
-  int cluster = 1;
-  bool cooperative = false;
-};
-
-/// Lets `Kernel` have all of a block's shared memory and the largest clusters, once for each
-/// device.
-template <auto Kernel>
-void lift_limits(Device device) {
-  static std::atomic<uint64_t> allowed = 0;
+void Launcher::lift_limits(Device device) {
   const uint64_t bit = device.index < 64 ? uint64_t{1} << device.index : 0;
-  if ((allowed.load(std::memory_order_acquire) & bit) != 0) return;
+  if ((lifted_.load(std::memory_order_acquire) & bit) != 0) return;
   cudaFuncAttributes attributes{};
-  gpu::check(cudaFuncGetAttributes(&attributes, Kernel), "load a kernel");
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel_), "load a kernel");
   const int bytes = facts_of(device).shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-  gpu::check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+  gpu::check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
              "give a kernel its shared memory");
   if (facts_of(device).architecture == Architecture::sm90) {
-    gpu::check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+    gpu::check(cudaFuncSetAttribute(kernel_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                "allow large clusters");
   }
-  allowed.fetch_or(bit, std::memory_order_release);
+  lifted_.fetch_or(bit, std::memory_order_release);
 }
 
-/// Unless it is cooperative, the kernel must call `wait_for_previous_kernel`.
-template <auto Kernel, class... Arguments>
-void launch(const Context& context, const Geometry& geometry, const Arguments&... arguments) {
-  if (geometry.shared_bytes > 0 || geometry.cluster > 1) lift_limits<Kernel>(context.device);
-  cudaLaunchAttribute attributes[2] = {};
+void Launcher::launch(const Context& context, const Geometry& geometry, const void** arguments) {
+  if (geometry.shared_bytes > 0 || geometry.cluster > 1) lift_limits(context.device);
+  std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (geometry.cooperative) {
     attributes[count].id = cudaLaunchAttributeCooperative;
@@ -56,9 +41,10 @@ void launch(const Context& context, const Geometry& geometry, const Arguments&..
                                      dim3(geometry.threads),
                                      static_cast<size_t>(geometry.shared_bytes),
                                      static_cast<cudaStream_t>(context.stream),
-                                     attributes,
+                                     attributes.data(),
                                      count};
-  gpu::check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
+  gpu::check(cudaLaunchKernelExC(&config, kernel_, const_cast<void**>(arguments)),
+             "launch a kernel");
 }
 
 }  // namespace sievelet::cuda
