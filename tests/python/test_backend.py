@@ -90,6 +90,17 @@ def test_generated_quantizing_is_exact():
     torch.testing.assert_close(got, run(x), rtol=0, atol=0, equal_nan=True)
 
 
+@torch.no_grad()
+def test_static_sparse_layers_take_any_size(device):
+    layers = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
+    options = {"sparsity": 0.5, "vector": 8, "calibration": [torch.randn(512, 128, device=device)]}
+    model = converted(layers, device, activations="static", **options)
+    compiled = torch.compile(model, backend="sievelet", fullgraph=True, dynamic=True)
+    for size in [SIZES[0], (8, 16), (3, 5)]:
+        x = torch.randn(*size, 128, device=device)
+        assert_near(compiled(x), model(x))
+
+
 def test_explain_names_each_layer_and_what_ends_its_chain():
     model = converted(nn.Sequential(Block(nn.Identity()), nn.Softmax(-1)), "cpu")
     expected = """\
@@ -142,6 +153,6 @@ def test_transformers_compile_with_gradients_left_on(kind):
     compiled = torch.compile(run, backend="sievelet", fullgraph=True, dynamic=True)
     compiled(torch.randint(50, SIZES[0], device="cuda"))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for size in SIZES:
+        for size in SIZES[::11]:  # cuDNN's attention can take a second over each new size
             ids = torch.randint(50, size, device="cuda")
             assert_near(compiled(ids), run(ids))

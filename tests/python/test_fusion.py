@@ -266,12 +266,27 @@ def test_sparse_layers_hand_over_feature_major(device):
 
 
 @pytest.mark.parametrize("tokens", [16, 1100])
-def test_a_large_sparse_result_is_quantized_apart_on_a_gpu(device, tokens):
+def test_a_sparse_product_quantizes_its_result(device, tokens):
     floats = torch.randn(2048, 128, device=device) / 8
     w = sv.pack(sv.quantize(floats * sv.prune(floats, 0.75, vector=32), axis=0))
     fused = Fused(lambda x: sv.dequantize(sv.quantize(sv.linear(x, w).relu(), 0.05)))
     fused.check(torch.randn(tokens, 128, device=device).half(), tolerance=0.051)
-    assert ("fused: relu, quantize" in fused.notes) == (device == "cpu" or tokens == 16)
+    assert "fused: relu, quantize" in fused.notes
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_static_activations_are_transposed_as_they_are_quantized(device, is_output):
+    floats = torch.randn(64, 128, device=device)
+    w = sv.pack(sv.quantize(floats * sv.prune(floats, 0.5, vector=8), axis=0), vector=8)
+
+    def run(x):
+        q = sv.quantize(x, 0.05, 3)
+        return sv.linear(q, w), q.values.view(-1) if is_output else x
+
+    fused = Fused(run, dynamic=True, generates_quantizing=True)
+    for size in [(3, 16), (5, 7)]:
+        fused.check(torch.randn(*size, 128, device=device), tolerance=0)
+    assert ("in the pass that transposes it" in fused.notes) != is_output
 
 
 def test_quantizing_for_inductor_is_exact(device):

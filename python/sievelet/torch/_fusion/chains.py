@@ -11,12 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from ..._arguments import dtype_name
 from ..._epilogue import Epilogue
-from .. import _operators
 from .graphs import PERMUTE, Layer, add_traced, erase_unread, fake, name_of
 from .links import Link, link_after
-
-#: On an H100, interpreting an epilogue for this many results costs as much as two more launches.
-_MOST_INTERPRETED = 2**21
 
 
 @dataclass(frozen=True)
@@ -98,20 +94,10 @@ def _is_better_end(chain: _Chain, best: _Chain) -> bool:
     return len(chain.names) > len(best.names) or is_narrower
 
 
-def _is_slow_to_quantize(layer: Layer) -> bool:
-    """A GPU's sparse kernels have their fast epilogue only for 16-bit results."""
-    result = fake(layer.node)
-    count = result.numel()
-    is_large = (count if isinstance(count, int) else count.node.hint or 0) > _MOST_INTERPRETED
-    return layer.is_on_gpu and layer.weight.vector != 0 and result.itemsize == 2 and is_large
-
-
-def _longest(layer: Layer, start: _Chain) -> tuple[_Chain, str]:
+def _longest(start: _Chain) -> tuple[_Chain, str]:
     """The chain to fold, and what ends it."""
     best = chain = start
     while isinstance(link := link_after(chain.end), Link):
-        if link.result.target is _operators.quantize and _is_slow_to_quantize(layer):
-            return best, "a pass quantizes a large sparse product's result faster"
         longer = _extended(chain, link)
         if isinstance(longer, str):
             return best, longer
@@ -133,7 +119,7 @@ def fold(layer: Layer) -> None:
     call, product = layer.call, layer.node
     given = Epilogue()
     given._steps = tree_map_only(Node, lambda n: _Operand(n, (), fake(n).ndim), call.steps)
-    chain, why = _longest(layer, _Chain(product, given, fake(product).ndim))
+    chain, why = _longest(_Chain(product, given, fake(product).ndim))
     if chain.names:
         layer.notes.append(f"fused: {', '.join(chain.names)}")
     layer.notes.append(f"ends: {why}")

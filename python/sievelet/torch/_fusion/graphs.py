@@ -122,6 +122,12 @@ class Layer:
         arrays: Any = self.node.args[2]
         return Product(*_calls.decode(arrays, str(self.node.args[3])))
 
+    @property
+    def transposes_x(self) -> bool:
+        """Whether the kernel wants the tokens contiguous, in a call that has them as rows."""
+        call = self.call
+        return self.weight.prefers_feature_major and not (call.feature_major or call.transpose_out)
+
     def add_product(self, before: Node, call: Product, layout: str | None = None) -> Node:
         """Adds another call with this weight's buffer, which the layer stands for from now on."""
         old = self.node

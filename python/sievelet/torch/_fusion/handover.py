@@ -6,16 +6,11 @@ from .._operators import values_of
 from .graphs import Layer, add_traced, fake
 
 
-def _would_transpose(layer: Layer) -> bool:
-    call = layer.call
-    return layer.weight.prefers_feature_major and not (call.feature_major or call.transpose_out)
-
-
 def _takes_as_it_is(reader: Layer, writer: Layer) -> bool:
     """Not so an int8 layer that must quantize `x`, and transposes it at no further cost."""
     x = reader.call.x
     is_ready = isinstance(x, tuple) or "int8" not in reader.weight.dtype
-    return _would_transpose(reader) and is_ready and values_of(x) is writer.node
+    return reader.transposes_x and is_ready and values_of(x) is writer.node
 
 
 def _can_flatten(layer: Layer) -> bool:
@@ -41,7 +36,7 @@ def hand_over(layers: list[Layer]) -> None:
     chosen = [
         layer
         for layer in layers
-        if _would_transpose(layer)
+        if layer.transposes_x
         and _can_flatten(layer)
         and all(n in products and _takes_as_it_is(products[n], layer) for n in layer.node.users)
     ]

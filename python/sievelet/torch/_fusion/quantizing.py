@@ -60,7 +60,7 @@ def _place_dynamic(x: Node, readers: list[Layer], generates: bool) -> str | None
     return "in the kernel that computes it" if generates and _is_generated(x) else "in one pass"
 
 
-def _place_static(values: Node, generates: bool) -> str:
+def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
     if values.target is not _operators.quantize:
         return "by the product before" if _is_product(values) else "already"
     arrays: Any = values.args[0]
@@ -69,8 +69,17 @@ def _place_static(values: Node, generates: bool) -> str:
         return "in one pass"
     grid = {"scale": scale, "zero_point": int(zero_point), "dtype": getattr(torch, dtype)}
     function = functools.partial(arithmetic.on_grid, **grid)
-    values.replace_all_uses_with(add_traced(values, function, x))
-    return "in the kernel that computes it" if _is_generated(x) else "in one pass"
+    # A kernel that computes `x` by rows would be slow to store it by columns.
+    transposing = {layer.node for layer in readers if layer.transposes_x}
+    if _is_generated(x) or transposing != set(values.users):
+        values.replace_all_uses_with(add_traced(values, function, x))
+        return "in the kernel that computes it" if _is_generated(x) else "in one pass"
+    values.replace_all_uses_with(add_traced(values, lambda x: _feature_major(function(x)), x))
+    return "in the pass that transposes it"
+
+
+def _feature_major(x: torch.Tensor) -> torch.Tensor:
+    return x.movedim(-1, 0).contiguous().movedim(0, -1)
 
 
 def _is_product(node: Node) -> bool:
@@ -96,7 +105,7 @@ def place(layers: list[Layer], generates: bool) -> None:
     for group in readers.values():
         x = group[0].call.x  # not the key, which may have been replaced since
         if isinstance(x, tuple):
-            where: str | None = _place_static(x[0], generates)
+            where: str | None = _place_static(x[0], group, generates)
         else:
             where = _place_dynamic(x, group, generates)
         shared = f", once for {len(group)} layers" if len(group) > 1 else ""
