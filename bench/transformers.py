@@ -92,13 +92,18 @@ def _allocated() -> int:
     return int(torch.cuda.memory_stats()["requested_bytes.all.current"])
 
 
+def _bytes_of_layers(model: nn.Module) -> int:
+    """It keeps no reference to them, which would keep their weights on the GPU."""
+    layers = [layer.modules[0] for layer in survey(model) if layer.reason is None]
+    return sum(p.nbytes for layer in layers for p in layer.parameters())
+
+
 def _convert(model: Any, case: Case) -> float:
     """Returns the bytes that the layers ask of PyTorch's allocator, over those in float16."""
     options: dict[str, Any] = {"min_speedup": 0, "progress": False, **(case.conversion or {})}
     if options.get("activations") == "static":
         options["calibration"] = [model.inputs(case.tokens)]
-    layers = [layer.modules[0] for layer in survey(model) if layer.reason is None]
-    floats = sum(p.nbytes for layer in layers for p in layer.parameters())
+    floats = _bytes_of_layers(model)
     others = _allocated() - floats
     sv.torch.convert(model, **options)
     return (_allocated() - others) / floats
