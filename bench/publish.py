@@ -83,14 +83,14 @@ def chart() -> str:
         parts += [
             f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
             f'<path d="M{left} {y + 9}h{length:.0f}" stroke="#2a6fb0" stroke-width="17"/>',
-            f'<text x="{left + max(length, 0) + 6:.0f}" y="{y + 13}">{ratio:.3g}×</text>',
+            f'<text x="{left + max(length, 0) + 6:.0f}" y="{y + 13}">{ratio:#.3g}×</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])
 
 
 def answer(request: str) -> str:
     if request == "headlines":
-        rows = [f"| {each.label} | {each.peer} | {each.ratio():.3g}× |" for each in HEADLINES]
+        rows = [f"| {each.label} | {each.peer} | {each.ratio():#.3g}× |" for each in HEADLINES]
         return "\n".join(["| work | peer | ratio |", "|---|---|---|", *rows])
     file, title, *means = request.split(" | ")
     return "\n".join(tables_in(file)[title].lines(with_rows=not means))
