@@ -63,7 +63,8 @@ def command_lines(program, *words):
     path = Path(sv.__file__).parent / "bin" / program
     text = subprocess.check_output([path, *words, "--help"], text=True)
     command = " ".join(["$", program, *words])
-    positionals = re.search(r"\[OPTIONS\](.*)", text)[1].replace("SUBCOMMAND", "").split()
+    usage = re.search(r"\[OPTIONS\](.*)", text)[1]
+    positionals = [word for word in usage.split() if "SUBCOMMAND" not in word]
     yield command
     for index, positional in enumerate(positionals):
         yield f"{command}, argument {index + 1}: {positional}"
