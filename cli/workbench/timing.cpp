@@ -48,9 +48,9 @@ double time_us(Device device, std::size_t workspace_bytes, int sets,
     };
     return median(gpu::time_replays(device, repeats, enqueue)) / calls;
   }
-  std::vector<double> times;
+  std::vector<double> times(repeats);
   for (int i = 0; i < repeats; ++i) {
-    times.push_back(host_us([&] { call({device, nullptr, workspace.bytes()}, i % sets); }));
+    times[i] = host_us([&] { call({device, nullptr, workspace.bytes()}, i % sets); });
   }
   return median(times);
 }

@@ -1,6 +1,5 @@
 """Quantizing activations once for all their readers, and inside the kernel that computes them."""
 
-import functools
 import operator
 from collections import defaultdict
 from typing import Any
@@ -67,19 +66,18 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
     x, scale, zero_point, _, dtype = _calls.decode(arrays, str(values.args[1]))
     if not (generates and len(arrays) == 1 and arithmetic.is_safe(scale)):
         return "in one pass"
-    grid = {"scale": scale, "zero_point": int(zero_point), "dtype": getattr(torch, dtype)}
-    function = functools.partial(arithmetic.on_grid, **grid)
     # A kernel that computes `x` by rows would be slow to store it by columns.
     transposing = {layer.node for layer in readers if layer.transposes_x}
-    if _is_generated(x) or transposing != set(values.users):
-        values.replace_all_uses_with(add_traced(values, function, x))
-        return "in the kernel that computes it" if _is_generated(x) else "in one pass"
-    values.replace_all_uses_with(add_traced(values, lambda x: _feature_major(function(x)), x))
-    return "in the pass that transposes it"
+    transposes = not _is_generated(x) and transposing == set(values.users)
 
+    def quantize(floats: torch.Tensor) -> torch.Tensor:
+        q = arithmetic.on_grid(floats, scale, int(zero_point), getattr(torch, dtype))
+        return q.movedim(-1, 0).contiguous().movedim(0, -1) if transposes else q
 
-def _feature_major(x: torch.Tensor) -> torch.Tensor:
-    return x.movedim(-1, 0).contiguous().movedim(0, -1)
+    values.replace_all_uses_with(add_traced(values, quantize, x))
+    if transposes:
+        return "in the pass that transposes it"
+    return "in the kernel that computes it" if _is_generated(x) else "in one pass"
 
 
 def _is_product(node: Node) -> bool:
