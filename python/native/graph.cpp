@@ -71,11 +71,8 @@ bool reads_buffer_of(const Graph& graph, const Weight& weight) {
 
 View view_for(Call& call, const char* role, const Graph::Port& port, nb::handle array,
               bool writes) {
-  try {
-    return call.view("the array", array, writes);
-  } catch (const Error& error) {
-    throw Error(error.kind(), join(role, ' ', in_quotes(port.name), ": ", error.what()));
-  }
+  return graph::on_behalf_of([&] { return join(role, ' ', in_quotes(port.name)); },
+                             [&] { return call.view("the array", array, writes); });
 }
 
 std::vector<View> input_views(Call& call, const Graph& graph, const nb::list& arrays) {
