@@ -18,7 +18,7 @@ void csr(const Context& context, const Product& product, const Program& program)
 void elementwise(const Context& context, const Program& program, const Partials& partials);
 void transpose(const Context& context, const Transposition& job);
 void quantize_tokens(const Context& context, const TokenQuantization& job);
-void quantize_columns(const Context& context, const ColumnQuantization& job);
+void quantize_columns(const Context& context, const TokenQuantization& job);
 void sum_rows(const Context& context, const Activations& x, int32_t* sums);
 void find_grids(const Context& context, const GridSearch& search, Range* ranges);
 void softmax(const Context& context, const Softmax& job);

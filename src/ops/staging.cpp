@@ -1,5 +1,8 @@
 #include "ops/staging.hpp"
 
+#include <functional>
+#include <numeric>
+
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "ops/active_backend.hpp"
@@ -18,8 +21,12 @@ std::optional<Activations> as_matrices(const View& x, bool feature_major, bool f
   const auto batch_stride = merged_stride(x, 0, first_token_axis);
   const auto token_stride = merged_stride(x, first_token_axis, token_axis + 1);
   if (!batch_stride || !token_stride) return std::nullopt;
-  const int64_t batch = leading(x.shape, first_token_axis).elements();
-  const int64_t tokens = leading(x.shape, -1).elements() / batch;
+  const auto count = [&](int begin, int end) {
+    return std::accumulate(x.shape.begin() + begin, x.shape.begin() + end, int64_t{1},
+                           std::multiplies());
+  };
+  const int64_t batch = count(0, first_token_axis);
+  const int64_t tokens = count(first_token_axis, token_axis + 1);
   const int64_t depth = x.shape[-1];
   const int64_t size = size_of(x.dtype);
   Activations matrices{static_cast<const uint8_t*>(x.data),
@@ -73,25 +80,29 @@ Staging::Staging(const View& x, const StagingNeeds& needs, Regions& regions)
   }
 }
 
-Staging::Route Staging::choose_route() const {
+Staging::Route Staging::choose_route() {
   const bool on_cpu = !x_.device.is_cuda();
+  const auto reads_as = [this](bool feature_major, bool flattens) {
+    const auto matrices = as_matrices(x_, feature_major, flattens);
+    if (matrices) from_ = *matrices;
+    return matrices.has_value();
+  };
   if (quantizes_) {
     const bool one_matrix = needs_.flattens || leading(x_.shape, -2).elements() == 1;
-    const auto rows = as_matrices(x_, false, true);
-    if (one_matrix && rows && (on_cpu || is_aligned(*rows))) return Route::quantize_rows;
-    return !on_cpu && as_matrices(x_, true, false) ? Route::quantize_columns
-                                                   : Route::quantize_strided;
+    if (one_matrix && reads_as(false, true) && (on_cpu || is_aligned(from_)))
+      return Route::quantize_rows;
+    return !on_cpu && reads_as(true, false) ? Route::quantize_columns : Route::quantize_strided;
   }
-  if (const auto wanted = as_matrices(x_, needs_.feature_major, needs_.flattens)) {
+  if (reads_as(needs_.feature_major, needs_.flattens)) {
     // Kernels read 16 bytes or a piece at a time, and sparse ones count those in 32 bits.
     const bool whole_pieces =
-        wanted->columns % std::max(piece, 16 / size_of(x_.dtype)) == 0 &&
-        (!needs_.feature_major || wanted->rows * (wanted->row_bytes / 16) < UINT32_MAX);
-    if (on_cpu || (is_aligned(*wanted) && whole_pieces)) return Route::in_place;
+        from_.columns % (is_byte(x_.dtype) ? 16 : piece) == 0 &&
+        (!needs_.feature_major || from_.rows * (from_.row_bytes / 16) < UINT32_MAX);
+    if (on_cpu || (is_aligned(from_) && whole_pieces)) return Route::in_place;
   }
-  const auto other = as_matrices(x_, !needs_.feature_major, needs_.flattens);
-  const bool copies_batch = !needs_.feature_major && !other && as_matrices(x_, true, false);
-  return other || copies_batch ? Route::transpose : Route::copy;
+  const bool transposes = reads_as(!needs_.feature_major, needs_.flattens) ||
+                          (!needs_.feature_major && reads_as(true, false));
+  return transposes ? Route::transpose : Route::copy;
 }
 
 size_t Staging::most_bytes(const View& x, const StagingNeeds& needs) {
@@ -141,6 +152,7 @@ View Staging::sums(std::byte* workspace) const {
 }
 
 Activations Staging::run(const Context& context, std::byte* workspace) const {
+  if (route_ == Route::in_place && !needs_.token_sums) return from_;
   const ActiveBackend backend(context);
   Activations staged = staged_;
   auto* to = array_at<uint8_t>(workspace, copy_);
@@ -149,36 +161,27 @@ Activations Staging::run(const Context& context, std::byte* workspace) const {
   const auto oriented = [this](const View& view) {
     return needs_.feature_major ? view.transposed() : view;
   };
+  // Where the batch is flattened, each of its matrices becomes some tokens of the one.
+  const int64_t token_bytes = needs_.feature_major ? 1 : staged.row_bytes;
+  const int64_t matrix_bytes =
+      from_.batch > staged.batch ? from_.columns * token_bytes : staged.matrix_bytes;
+  auto* token_scales = array_at<float>(workspace, scales_);
   switch (route_) {
-    case Route::in_place: staged = *as_matrices(x_, needs_.feature_major, needs_.flattens); break;
-    case Route::transpose: {
-      auto from = as_matrices(x_, !needs_.feature_major, needs_.flattens);
-      int64_t matrix_bytes = staged.matrix_bytes;
-      if (!from) {  // each matrix of a batch becomes some rows of one
-        from = as_matrices(x_, true, false);
-        matrix_bytes = from->columns * staged.row_bytes;
-      }
-      backend->transpose(context, {*from, to, staged.row_bytes, matrix_bytes});
+    case Route::in_place: staged = from_; break;
+    case Route::transpose:
+      backend->transpose(context, {from_, to, staged.row_bytes, matrix_bytes});
       break;
-    }
     case Route::copy:
       backend->elementwise(context, copy_program(oriented(x_), oriented(copy_in(workspace))), {});
       break;
     case Route::quantize_rows:
-      backend->quantize_tokens(context,
-                               {*as_matrices(x_, false, true), to, staged.row_bytes,
-                                array_at<float>(workspace, scales_), needs_.feature_major});
+      backend->quantize_tokens(
+          context, {from_, to, staged.row_bytes, matrix_bytes, token_scales, needs_.feature_major});
       break;
-    case Route::quantize_columns: {
-      const Activations from = *as_matrices(x_, true, false);
-      const int64_t token_bytes = needs_.feature_major ? 1 : staged.row_bytes;
-      const int64_t matrix_bytes =
-          needs_.flattens ? from.columns * token_bytes : staged.matrix_bytes;
-      backend->quantize_columns(
-          context, {from, to, staged.row_bytes, matrix_bytes, array_at<float>(workspace, scales_),
-                    !needs_.feature_major});
+    case Route::quantize_columns:
+      backend->quantize_columns(context, {from_, to, staged.row_bytes, matrix_bytes, token_scales,
+                                          !needs_.feature_major});
       break;
-    }
     case Route::quantize_strided:
       quantize_dynamic({context.device, context.stream, {workspace + ranges_, range_bytes_}},
                        oriented(x_), {oriented(copy_in(workspace)), oriented(scales(workspace))});

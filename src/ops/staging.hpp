@@ -46,13 +46,15 @@ class Staging {
     quantize_strided
   };
 
-  [[nodiscard]] Route choose_route() const;
+  /// Also sets `from_`, for the routes that read x as matrices.
+  [[nodiscard]] Route choose_route();
   [[nodiscard]] View copy_in(std::byte* workspace) const;
   [[nodiscard]] View per_token(std::byte* data, DType dtype) const;
 
   View x_;
   StagingNeeds needs_;
   bool quantizes_;
+  Activations from_{};
   Route route_;
   Activations staged_{};  ///< without its address
   size_t copy_ = 0;

@@ -25,7 +25,7 @@ struct Backend {
   void (*list_selections)(const Context&, const Selections&);
   void (*softmax)(const Context&, const Softmax&);
   /// Only a GPU has this. The CPU loses nothing by `find_grids` and a program.
-  void (*quantize_columns)(const Context&, const ColumnQuantization&) = nullptr;
+  void (*quantize_columns)(const Context&, const TokenQuantization&) = nullptr;
 };
 
 namespace cpu {

@@ -17,19 +17,10 @@ struct Transposition {
   int64_t matrix_bytes;
 };
 
-/// Quantizes each row of a float matrix to symmetric int8, with a scale of its own. `to` is padded
-/// as for a `Transposition`.
+/// Quantizes each token of float activations to symmetric int8, with a scale of its own. The tokens
+/// are the rows of one matrix, or the columns of a batch, whose rows may then start anywhere. `to`
+/// is padded as for a `Transposition`.
 struct TokenQuantization {
-  Activations from;
-  uint8_t* to;
-  int64_t row_bytes;
-  float* scales;
-  bool transposes;
-};
-
-/// The same for each column of a batch of matrices, whose rows may start anywhere. It is written as
-/// a column of `to`, or if it `transposes` as a row.
-struct ColumnQuantization {
   Activations from;
   uint8_t* to;
   int64_t row_bytes;

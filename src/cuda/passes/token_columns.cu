@@ -39,7 +39,7 @@ struct TokenColumn {
 /// A block has `1 << shift` tokens.
 template <DType X>
 __global__ void __launch_bounds__(most_threads, 2)
-    quantize_columns_kernel(const ColumnQuantization job, int shift) {
+    quantize_columns_kernel(const TokenQuantization job, int shift) {
   __shared__ uint32_t reaches[32];
   const Activations& x = job.from;
   const int mine = threadIdx.x & ((1 << shift) - 1);
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(most_threads, 2)
 }
 
 template <DType X>
-void quantize_floats(const Context& context, const ColumnQuantization& job) {
+void quantize_floats(const Context& context, const TokenQuantization& job) {
   // A warp's worth of tokens reads whole sectors; fewer fill the device when tokens are few.
   const int64_t tokens = int64_t{job.from.batch} * job.from.columns;
   int shift = 5;
@@ -101,7 +101,7 @@ void quantize_floats(const Context& context, const ColumnQuantization& job) {
 
 }  // namespace
 
-void quantize_columns(const Context& context, const ColumnQuantization& job) {
+void quantize_columns(const Context& context, const TokenQuantization& job) {
   if (job.from.dtype == DType::float16) return quantize_floats<DType::float16>(context, job);
   if (job.from.dtype == DType::bfloat16) return quantize_floats<DType::bfloat16>(context, job);
   quantize_floats<DType::float32>(context, job);
