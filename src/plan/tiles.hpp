@@ -48,6 +48,8 @@ static_assert(ring_bytes >= least_staging_bytes);
 /// The kernel for small products keeps a band's sums for 64 tokens, for each share of the steps.
 inline constexpr int small_share_bytes = features * 64 * 4;
 inline constexpr int most_small_warps = 16;
+/// The warps that take one share together, each for some of the band's features.
+SIEVELET_INLINE constexpr int small_parts(int strip) { return strip == 8 ? 4 : 2; }
 }  // namespace bands
 
 namespace gather {

@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(32 * bands::most_small_warps, 1)
   with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8>(
       product.x.dtype, [&](auto x_type) {
         constexpr DType x = decltype(x_type)::value;
-        layout.strip == 8 ? multiply_share<x, 1>(product, tile, band)
-                          : multiply_share<x, 2>(product, tile, band);
+        bands::small_parts(layout.strip) == 4 ? multiply_share<x, 1>(product, tile, band)
+                                              : multiply_share<x, 2>(product, tile, band);
       });
   wait_for_previous_kernel();  // for a warp without steps
   const Patch patch = patch_of();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/weight.hpp"
+#include "plan/tiles.hpp"
 
 namespace sievelet::packing {
 namespace {
@@ -41,7 +42,7 @@ struct Units {
       rows = bands::features;
       offsets = layout.depth_tiles();
       by_step = {{&Layout::values, bands::step_bytes},
-                 {&Layout::indices, bands::step_bytes / size_of(layout.dtype) / layout.strip},
+                 {&Layout::indices, bands::row_bytes(layout.dtype, layout.strip)},
                  {&Layout::band_steps, sizeof(bands::Step)}};
     }
   }
