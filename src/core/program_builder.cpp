@@ -26,7 +26,11 @@ Op op_of(Activation activation) {
   }
 }
 
-Shape at_least_a_matrix(const Shape& shape) { return *broadcast(shape, {1, 1}); }
+/// Copying it is several times as quick as giving each member its default.
+[[gnu::noinline]] const Program& blank_program() {
+  static constexpr Program blank{};
+  return blank;
+}
 
 bool is_plain_matrix(const Source& source) {
   return source.aligned && source.carries == 0 && std::abs(source.row_stride) < longest_stride;
@@ -63,43 +67,49 @@ Shortcut shortcut_of(const Program& program) {
 }  // namespace
 
 ProgramBuilder::ProgramBuilder(const View& out, bool transposed)
-    : shape_(at_least_a_matrix(out.shape)), transposed_(transposed) {
-  const Shape seen = transposed ? sievelet::transposed(shape_) : shape_;
-  check_extents("the result", seen);
-  program_.rows = static_cast<int32_t>(leading(seen, -1).elements());
-  program_.columns = static_cast<int32_t>(seen[-1]);
+    : program_(blank_program()), shape_(*broadcast(out.shape, {1, 1})), transposed_(transposed) {
+  if (transposed) shape_ = sievelet::transposed(shape_);
+  check_extents("the result", shape_);
+  program_.rows = static_cast<int32_t>(leading(shape_, -1).elements());
+  program_.columns = static_cast<int32_t>(shape_[-1]);
   program_.out = source(out);
   program_.reads_arrays = false;
 }
 
 Source ProgramBuilder::source(const Parameter& parameter) {
   if (!parameter.array) return {.constant = static_cast<float>(parameter.number)};
+  return source(*parameter.array);
+}
+
+Source ProgramBuilder::source(const View& view) {
   program_.reads_arrays = true;
-  View view = broadcast_to(*parameter.array, shape_);
-  if (transposed_) view = view.transposed();
   Source source{.data = view.data,
-                .column_stride = view.strides[-1],
+                .column_stride = broadcast_stride(view, transposed_ ? -2 : -1),
                 .dtype = view.dtype,
-                .aligned = has_aligned_rows(view, std::min(16, piece * size_of(view.dtype))),
                 .first_carry = carry_count_};
+  const int size = size_of(view.dtype);
+  auto row_starts = reinterpret_cast<std::uintptr_t>(view.data);  // their bits, together
   int64_t inner_rows = 1;
   int64_t merged = 0;  // the stride that would continue the axes inside this one
-  for (int axis = view.shape.rank() - 2; axis >= 0; --axis) {
-    if (view.shape[axis] == 1) continue;
+  for (int axis = -2; axis >= -shape_.rank(); --axis) {
+    if (shape_[axis] == 1) continue;
+    const int64_t stride = broadcast_stride(view, transposed_ && axis == -2 ? -1 : axis);
+    if (shape_[axis] > 1) row_starts |= stride * size;
     if (inner_rows == 1) {
-      source.row_stride = view.strides[axis];
-    } else if (view.strides[axis] != merged) {
+      source.row_stride = stride;
+    } else if (stride != merged) {
       if (carry_count_ == Program::max_carries) {
         fail("the epilogue's operands have more than ", Program::max_carries,
              " leading axes that do not merge, which is the limit");
       }
-      program_.carries[carry_count_++] = {view.strides[axis] - merged,
-                                          static_cast<uint32_t>(inner_rows)};
+      program_.carries[carry_count_++] = {stride - merged, static_cast<uint32_t>(inner_rows)};
       ++source.carries;
     }
-    merged = view.strides[axis] * view.shape[axis];
-    inner_rows *= view.shape[axis];
+    merged = stride * shape_[axis];
+    inner_rows *= shape_[axis];
   }
+  source.aligned = (shape_[-1] <= 1 || source.column_stride == 1) &&
+                   row_starts % std::min(16, piece * size) == 0;
   has_long_strides_ |= std::abs(source.row_stride) >= longest_stride;
   return source;
 }

@@ -11,6 +11,7 @@ class ProgramBuilder {
   /// With `transposed` the kernel's columns run along the last axis of `out` but one.
   explicit ProgramBuilder(const View& out, bool transposed = false);
 
+  Source source(const View& view);
   Source source(const Parameter& parameter);
 
   /// Sets the running value, for a program without a product.
@@ -32,7 +33,7 @@ class ProgramBuilder {
   void load(Instruction instruction, const Parameter& parameter);
 
   Program program_;
-  Shape shape_;
+  Shape shape_;  ///< of the result, as the kernel sees it
   bool transposed_;
   uint8_t carry_count_ = 0;
   bool has_long_strides_ = false;

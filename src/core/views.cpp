@@ -117,10 +117,8 @@ std::optional<Shape> broadcast(const Shape& a, const Shape& b) {
 
 View broadcast_to(const View& view, const Shape& shape) {
   View wide(view.data, view.dtype, shape, shape, view.device);
-  for (int axis = -shape.rank(); axis < 0; ++axis) {
-    const bool repeats = axis < -view.shape.rank() || view.shape[axis] == 1;
-    wide.strides[axis] = repeats ? 0 : view.strides[axis];
-  }
+  for (int axis = -shape.rank(); axis < 0; ++axis)
+    wide.strides[axis] = broadcast_stride(view, axis);
   return wide;
 }
 
@@ -144,15 +142,6 @@ std::optional<int64_t> merged_stride(const View& view, int begin, int end) {
     extent *= view.shape[axis];
   }
   return stride;
-}
-
-bool has_aligned_rows(const View& view, int bytes) {
-  if (view.shape[-1] > 1 && view.strides[-1] != 1) return false;
-  auto starts = reinterpret_cast<std::uintptr_t>(view.data);
-  for (int axis = 0; axis + 1 < view.shape.rank(); ++axis) {
-    if (view.shape[axis] > 1) starts |= view.strides[axis] * size_of(view.dtype);
-  }
-  return starts % bytes == 0;
 }
 
 Reach reach_of(const View& view) {

@@ -18,7 +18,12 @@ Shape transposed(Shape shape);
 /// numpy's rule; empty where the shapes do not go together.
 std::optional<Shape> broadcast(const Shape& a, const Shape& b);
 
-/// `view`, which must broadcast to `shape`, with stride 0 along every axis that it repeats.
+/// The stride along a negative `axis` of any shape that `view` broadcasts to: 0 where it repeats.
+inline int64_t broadcast_stride(const View& view, int axis) {
+  return axis < -view.shape.rank() || view.shape[axis] == 1 ? 0 : view.strides[axis];
+}
+
+/// `view`, which must broadcast to `shape`, with those strides.
 View broadcast_to(const View& view, const Shape& shape);
 
 /// `view` with a new axis of extent 1 in front of `axis`, which may equal the rank.
@@ -26,9 +31,6 @@ View with_new_axis(const View& view, int axis);
 
 /// The one stride that walks axes `begin` up to `end` in order, if there is one.
 std::optional<int64_t> merged_stride(const View& view, int begin, int end);
-
-/// Whether the last axis has no gaps and every row starts at a multiple of `bytes`.
-bool has_aligned_rows(const View& view, int bytes);
 
 /// The bytes that a view reaches, relative to its `data`.
 struct Reach {

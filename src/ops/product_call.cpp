@@ -93,20 +93,19 @@ void ProductCall::check_arguments() const {
 View ProductCall::by_token(const View& view) const {
   if (x_values().shape.rank() == 1)
     return broadcast_to(view, {1, view.shape.rank() == 0 ? 1 : view.shape[0]});
-  const View matrix = broadcast_to(view, *broadcast(view.shape, {1, 1}));
-  return feature_major_in_ ? matrix.transposed() : matrix;
+  if (view.shape.rank() < 2) return by_token(broadcast_to(view, *broadcast(view.shape, {1, 1})));
+  return feature_major_in_ ? view.transposed() : view;
 }
 
 View ProductCall::as_returned(const View& view) const {
   return feature_major_out_ ? view.transposed() : view;
 }
 
-int64_t ProductCall::tokens() const { return leading(tokens_.shape, -1).elements(); }
-
 void ProductCall::settle_shapes() {
   const bool is_vector = x_values().shape.rank() == 1;
   tokens_ = by_token(x_values());
   check_extents("x", appended(leading(tokens_.shape, -1), {1}));
+  token_count_ = leading(tokens_.shape, -1).elements();
   feature_major_out_ = !is_vector && feature_major_in_ != options_.transpose_out;
   Shape product = appended(leading(tokens_.shape, is_vector ? 0 : -1), {weight_.rows});
   if (feature_major_out_) product = transposed(product);
@@ -138,8 +137,8 @@ void ProductCall::settle_needs() {
 }
 
 ProductSize ProductCall::size() const {
-  const int64_t each = needs_.flattens ? tokens() : tokens_.shape[-2];
-  return {.batch = static_cast<int32_t>(tokens() / each),
+  const int64_t each = needs_.flattens ? token_count_ : tokens_.shape[-2];
+  return {.batch = static_cast<int32_t>(token_count_ / each),
           .tokens = static_cast<int32_t>(each),
           .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0,
           .token_major = !needs_.feature_major,
@@ -180,8 +179,8 @@ size_t ProductCall::most_workspace_bytes() const {
   if (enlarged_ || (weight_.has_gate && !is_dense(layout().format))) most += sums;
   // An operand that fits these tokens enlarges the product of a single one.
   for_each_array(options_.epilogue, [&](const View&) {
-    most = std::max(most,
-                    std::min(matrices, tokens()) * features * (features_are_columns_ ? 1 : piece));
+    most = std::max(
+        most, std::min(matrices, token_count_) * features * (features_are_columns_ ? 1 : piece));
   });
   Regions regions;
   regions.reserve(1, Staging::most_bytes(tokens_, needs_));
@@ -221,37 +220,42 @@ void ProductCall::check_result(const Context& context, const View& y) const {
 void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, bool exact,
                             std::byte* workspace) const {
   const auto of_tokens = [&](const Parameter& parameter) {
-    return builder.source(parameter.array ? as_returned(by_token(*parameter.array)) : parameter);
+    return parameter.array ? builder.source(as_returned(by_token(*parameter.array)))
+                           : builder.source(parameter);
   };
   const auto of_features = [&](const View& vector) {
-    return builder.source(as_returned(with_new_axis(vector, 0)));
+    return feature_major_out_ ? builder.source(with_new_axis(vector, 1)) : builder.source(vector);
   };
-  Terms tokens;
   const bool corrects_tokens = staging_ && (x_.zero_point.array || x_.zero_point.number != 0);
   const bool corrects_features = staging_ && staging_->sums_tokens();
+  const auto tokens_in = [&](Head& head) -> Terms& {
+    return features_are_columns ? head.rows : head.columns;
+  };
+  Terms& tokens = tokens_in(builder.head(value_pass));
   if (staging_ && is_integer()) {
     tokens.scale = staging_->quantizes() ? builder.source(as_returned(staging_->scales(workspace)))
                                          : of_tokens(x_.scale);
     if (corrects_tokens) tokens.zero_point = of_tokens(x_.zero_point);
     if (corrects_features) tokens.sum = builder.source(as_returned(staging_->sums(workspace)));
   }
+  if (weight_.has_gate) tokens_in(builder.head(gate_pass)) = tokens;
   for (int pass = weight_.has_gate ? gate_pass : value_pass; pass <= value_pass; ++pass) {
     const size_t first = pass == gate_pass ? weight_.gate_row() : 0;
     const auto packed = [&](size_t offset, DType dtype) {
       return of_features(
           {weight_.data + offset + 4 * first, dtype, {weight_.rows}, weight_.device});
     };
-    Terms features;
+    Head& head = builder.head(Pass(pass));
+    Terms& features = features_are_columns ? head.columns : head.rows;
     if (is_integer()) features.scale = packed(layout().scales, DType::float32);
     if (corrects_tokens) features.sum = packed(layout().sums, DType::int32);
     if (corrects_features) features.zero_point = packed(layout().zero_points, DType::int32);
     const auto& bias =
         pass == gate_pass ? options_.epilogue.steps()[0].operand.values.array : options_.bias;
     if (bias) features.bias = of_features(*bias);
-    const bool scales = is_integer() && !exact;
-    builder.head(Pass(pass)) =
-        features_are_columns ? Head{tokens, features, scales, corrects_tokens, corrects_features}
-                             : Head{features, tokens, scales, corrects_features, corrects_tokens};
+    head.scales = is_integer() && !exact;
+    head.corrects_rows = features_are_columns ? corrects_tokens : corrects_features;
+    head.corrects_columns = features_are_columns ? corrects_features : corrects_tokens;
   }
 }
 

@@ -36,7 +36,6 @@ class ProductCall {
   [[nodiscard]] const View& x_values() const { return *x_.values.array; }
   [[nodiscard]] const Layout& layout() const { return weight_.layout; }
   [[nodiscard]] bool is_integer() const { return is_byte(weight_.dtype); }
-  [[nodiscard]] int64_t tokens() const;
   [[nodiscard]] ProductSize size() const;
 
   /// A view of x or its parameters as `[..., T, K]`.
@@ -57,6 +56,7 @@ class ProductCall {
   bool features_are_columns_ = true;  ///< for the product kernel
 
   View tokens_;  ///< x as `[..., T, K]`
+  int64_t token_count_ = 0;
   Shape result_shape_;
   bool enlarged_ = false;
   bool finishes_apart_ = false;

@@ -44,8 +44,8 @@ class Planner {
     if (device_.architecture == Architecture::cpu) {
       plan_cpu();
     } else if (layout_.format == Format::blocks && hopper) {
-      plan_persistent();
       plan_cluster();
+      plan_persistent();
     } else if (layout_.format == Format::blocks) {
       plan_dense_sm80();
     } else if (layout_.format == Format::bands) {
@@ -139,6 +139,11 @@ class Planner {
     keep(plan);
   }
 
+  /// Whether a plan that takes at least these clocks is of no more interest.
+  [[nodiscard]] bool is_beaten(double clocks) const {
+    return all_ == nullptr && launch_clocks + clocks > best_.microseconds * device_.clocks_per_us;
+  }
+
   void keep(const Plan& plan) {
     if (plan.microseconds < best_.microseconds) best_ = plan;
     if (all_ != nullptr) all_->push_back(plan);
@@ -177,7 +182,9 @@ class Planner {
       const double finishing = (tokens == 128 ? 9 : 11) * finish_clocks;
       const double turn =
           tokens == 128 ? std::max(products, (products + finishing) / 2) : products + finishing;
-      add(plan, (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200, 1500);
+      const double clocks =
+          (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200;
+      if (!is_beaten(clocks + 1500)) add(plan, clocks, 1500);
     }
   }
 
@@ -205,11 +212,34 @@ class Planner {
     }
   }
 
-  void add_cluster(Plan plan, int cluster) {
+  /// The rates are fitted to `python -m bench plans`, and to as many other shapes.
+  void add_cluster(const Plan& whole, int cluster) {
+    const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
+    const int rows = round_up(whole.tile_tokens, 64);
+    const int stage_bytes = blocks::stage_bytes(whole.tile_tokens, whole.tile_features);
+    const auto blocks = static_cast<double>(whole.tiles * cluster);
+    const double load = blocks / cluster_slots(cluster);
+    const double sharing = std::ceil(load);
+    const double step =
+        std::max({sharing * rows * whole.tile_features * (depth_tile / wgmma_int8_rate),
+                  sharing * stage_bytes * (1 / 75.0), 150.0});
+    const double gaps = sharing > 2 ? 1.3 : 1;  // between blocks that follow one another
+    const double loading = blocks * stage_bytes * (1 / 5200.0);
+    const int chunks = ceil_div(whole.tile_features / 32, cluster);
+    const double exchange =
+        cluster == 1 ? 0 : 300.0 * (cluster - 1) + whole.tile_tokens * whole.tile_features / 4.0;
+    const double finishing = std::ceil(sharing / 2) * (2 * chunks * finish_clocks + exchange);
+    // The next kernel gets its early start only where this one leaves it room.
+    const double besides = 1800 * std::clamp(2 * (load - 1), 0.0, 1.0) - 500;
+    if (is_beaten(depth_tiles * std::max(gaps * step, loading) + finishing + besides)) return;
+    add(in_clusters(whole, cluster), depth_tiles * slower_of(gaps * step, loading) + finishing,
+        besides);
+  }
+
+  [[nodiscard]] Plan in_clusters(Plan plan, int cluster) const {
     plan.cluster = cluster;
     plan.blocks = plan.tiles * cluster;
     const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
-    const int rows = round_up(plan.tile_tokens, 64);
     const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
     // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
     // for that beside two of this one.
@@ -224,29 +254,12 @@ class Planner {
         (plan.blocks <= slots && int64_t{depth_tiles} * stage_bytes > long_feed_bytes);
     const int room = device_.shared_bytes / (alone ? 1 : crowded ? 4 : 2) - 1024 - fixed_bytes;
     plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
-    plan.shared_bytes =
-        std::max(plan.stages * stage_bytes, rows * plan.tile_features * 4) + fixed_bytes;
-
+    const int sums_bytes = round_up(plan.tile_tokens, 64) * plan.tile_features * 4;
+    plan.shared_bytes = std::max(plan.stages * stage_bytes, sums_bytes) + fixed_bytes;
     const double weight_bytes =
         1.0 * plan.feature_tiles * cluster * plan.tile_features * depth_tile;
     plan.pace = static_cast<int>(std::min(weight_bytes / device_.bytes_per_clock, 1e6));
-
-    // The rates are fitted to `python -m bench plans`, and to as many other shapes.
-    const auto blocks = static_cast<double>(plan.blocks);
-    const double sharing = std::ceil(blocks / slots);
-    const double step =
-        std::max({sharing * rows * plan.tile_features * (depth_tile / wgmma_int8_rate),
-                  sharing * stage_bytes * (1 / 75.0), 150.0});
-    const double gaps = sharing > 2 ? 1.3 : 1;  // between blocks that follow one another
-    const double products =
-        depth_tiles * slower_of(gaps * step, blocks * stage_bytes * (1 / 5200.0));
-    const int chunks = ceil_div(plan.tile_features / 32, cluster);
-    const double exchange =
-        cluster == 1 ? 0 : 300.0 * (cluster - 1) + plan.tile_tokens * plan.tile_features / 4.0;
-    // The next kernel gets its early start only where this one leaves it room.
-    const double crowding = std::clamp(2 * (blocks / slots - 1), 0.0, 1.0);
-    add(plan, products + std::ceil(sharing / 2) * (2 * chunks * finish_clocks + exchange),
-        1800 * crowding - 500);
+    return plan;
   }
 
   void plan_dense_sm80() {
@@ -357,7 +370,7 @@ class Planner {
   }
 
   void plan_small() {
-    const int parts = layout_.strip == 8 ? 4 : 2;
+    const int parts = bands::small_parts(layout_.strip);
     Plan plan = tiled(Kernel::bands_small, 64, bands::features);
     const double steps = steps_per_tile(plan, bands::features);
     const double blocks = rounds(plan.tiles);

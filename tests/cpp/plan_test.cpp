@@ -1,6 +1,8 @@
 // The planner, for GPUs that need not be here.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "plan/nms.hpp"
 #include "plan/product.hpp"
 
@@ -28,9 +30,12 @@ Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int featur
 }
 
 void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) {
-  const std::vector<Plan> plans =
-      candidate_plans(device, layout, {.tokens = tokens, .features_are_columns = false});
-  EXPECT_NE(plans.begin(), plans.end());
+  const ProductSize size{.tokens = tokens, .features_are_columns = false};
+  const std::vector<Plan> plans = candidate_plans(device, layout, size);
+  ASSERT_FALSE(plans.empty());
+  // Choosing skips the candidates that cannot win.
+  EXPECT_DOUBLE_EQ(plan_product(device, layout, size).microseconds,
+                   std::ranges::min(plans, {}, &Plan::microseconds).microseconds);
   for (const Plan& plan : plans) {
     SCOPED_TRACE(describe(plan));
     EXPECT_LE(plan.shared_bytes, device.shared_bytes);
