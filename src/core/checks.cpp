@@ -20,7 +20,7 @@ std::string listed(DTypes dtypes) {
 }
 
 bool is_among(DType dtype, DTypes allowed) {
-  return std::find(allowed.begin(), allowed.end(), dtype) != allowed.end();
+  return std::ranges::find(allowed, dtype) != allowed.end();
 }
 
 /// Views whose spans overlap may still be different columns of one wider array. They are if, with
@@ -57,8 +57,9 @@ void check_broadcasts_to(std::string_view name, const Shape& shape, const Shape&
 }
 
 void check_extents(std::string_view name, const Shape& shape) {
-  if (shape.rank() == 0 || shape.elements() == 0) return;
-  if (shape[-1] > max_extent || shape.elements() / shape[-1] > max_extent) {
+  const int64_t elements = shape.elements();
+  if (elements <= max_extent) return;
+  if (shape[-1] > max_extent || elements / shape[-1] > max_extent) {
     fail(name, " has shape ", shape, "; the last axis, and the others together, are limited to ",
          max_extent);
   }
@@ -68,7 +69,7 @@ void check_array(std::string_view name, const View& view, DTypes allowed, Device
   check_dtype(name, view.dtype, allowed);
   if (view.device != device) fail(name, " is on ", view.device, "; expected it on ", device);
   if (view.shape.elements() > 0 &&
-      reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+      (reinterpret_cast<std::uintptr_t>(view.data) & (size_of(view.dtype) - 1)) != 0) {
     fail(name, " starts in the middle of a ", view.dtype, "; expected an address that is a ",
          "multiple of ", size_of(view.dtype));
   }

@@ -108,8 +108,8 @@ Source ProgramBuilder::source(const View& view) {
     merged = stride * shape_[axis];
     inner_rows *= shape_[axis];
   }
-  source.aligned = (shape_[-1] <= 1 || source.column_stride == 1) &&
-                   row_starts % std::min(16, piece * size) == 0;
+  source.aligned =
+      (shape_[-1] <= 1 || source.column_stride == 1) && row_starts % (size == 1 ? piece : 16) == 0;
   has_long_strides_ |= std::abs(source.row_stride) >= longest_stride;
   return source;
 }
