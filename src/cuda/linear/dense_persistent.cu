@@ -146,14 +146,13 @@ SIEVELET_DEVICE void prepare_epilogues(Block block) {
   }
 }
 
-/// Calls `fetch` once, shortly before the end: what it asks for would hold up this tile's stages.
+/// Calls `fetch` once the last products have started, since its loads hold up the warp.
 template <DType X, class Fetch>
 SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int turn, Fetch fetch) {
   Pipeline& pipeline = block.pipeline;
   const bool releases = lane_index() < block.product.plan.cluster;
   const int depth_tiles = block.product.layout.depth_tiles();
   const int tokens = weight_bytes + block.first_token(turn) * depth_tile;
-  const int fetching = max(depth_tiles - (block.residual_rows() > 0 ? 1 : 3), 0);
   Barrier previous = pipeline.empty();
 #pragma unroll 1
   for (int k = 0; k < depth_tiles; ++k, pipeline.advance()) {
@@ -172,9 +171,9 @@ SIEVELET_DEVICE void multiply_tile(Block& block, uint32_t (&sums)[2][64], int tu
     wait_for_products<1>();
     if (k > 0 && releases) arrive_in_block(lane_index(), previous);
     previous = pipeline.empty();
-    if (k == fetching) fetch();
   }
   if (block.takes_turns()) block.turns.pass_on(turn);
+  fetch();
   wait_for_products<0>();
   if (releases) arrive_in_block(lane_index(), previous);
   settle(sums[0]);
@@ -241,6 +240,15 @@ SIEVELET_DEVICE void consume(Block block, int warpgroup) {
   for (int turn = warpgroup; block.index_of(turn) < block.tiles(); turn += 2, block.terms.skip(2)) {
     const DenseTile tile = block.part_of(turn);
     HalfShortcut::Residual residuals[2];
+    const auto fetch = [&](int begin, int end) {
+      if constexpr (Short) {
+        shortcut_for(block.program, tile, row, 0).fetch(residuals[0], begin, end);
+        shortcut_for(block.program, tile, row, 1).fetch(residuals[1], begin, end);
+      }
+    };
+    // Where a residual comes from memory, asking for all of it at once would stall the warp.
+    const bool fetches_early = block.residual_rows() == 0;
+    if (fetches_early) fetch(0, 1);
     uint32_t sums[2][64] = {};
     settle(sums[0]);
     settle(sums[1]);
@@ -250,10 +258,8 @@ SIEVELET_DEVICE void consume(Block block, int warpgroup) {
     }
     with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
       multiply_tile<decltype(x_type)::value>(block, sums, turn, [&] {
-        if constexpr (Short) {
-          shortcut_for(block.program, tile, row, 0).fetch(residuals[0]);
-          shortcut_for(block.program, tile, row, 1).fetch(residuals[1]);
-        }
+        if (!fetches_early) fetch(0, 1);
+        fetch(1, 2);
       });
     });
 

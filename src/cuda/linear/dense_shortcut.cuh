@@ -94,9 +94,11 @@ class DenseShortcut {
     uint4 bits[Stored][Rows] = {};
   };
 
-  SIEVELET_DEVICE void fetch(Residual& residual) const {
+  /// The blocks from `begin` up to `end`.
+  SIEVELET_DEVICE void fetch(Residual& residual, int begin = 0, int end = Stored) const {
     if (!program_.shortcut.adds_residual) return;
     for_each_piece<2>(program_.sources[0], 0, [&](int block, int i, const char* address) {
+      if (block < begin || block >= end) return;
       residual.bits[block][i] = __ldcs(reinterpret_cast<const uint4*>(address));
     });
   }
