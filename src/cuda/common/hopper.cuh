@@ -58,13 +58,14 @@ SIEVELET_DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap& map, int 
 SIEVELET_DEVICE void store_box(uint32_t from, const CUtensorMap& map, int column, int row,
                                int matrix) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-      " cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(column), "r"(row), "r"(matrix), "r"(from)
       : "memory");
 }
 
-/// Returns once this thread's boxes have left shared memory.
+SIEVELET_DEVICE void commit_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Returns once this thread's committed boxes have left shared memory.
 SIEVELET_DEVICE void wait_for_boxes_to_leave() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -19,8 +19,13 @@ struct BandEpilogue : WarpPatches<bands::features> {
   SIEVELET_DEVICE void finish(const uint32_t (&sums)[Tokens], const WarpTerms& terms,
                               const Outlet& outlet) const {
     if (feature >= product.layout.features) return;
-    if constexpr (Short) take_shortcut(sums, terms, outlet);
-    if constexpr (!Short) interpret(sums);
+    if constexpr (Short) {
+      take_shortcut(
+          sums, outlet, [&](int part, auto& values) { apply_head(part, values, terms); },
+          [&](auto body) { with_order(body); });
+    } else {
+      interpret(sums);
+    }
   }
 
  private:
@@ -46,27 +51,20 @@ struct BandEpilogue : WarpPatches<bands::features> {
     }
   }
 
-  template <class Outlet>
-  SIEVELET_DEVICE void take_shortcut(const uint32_t (&sums)[Tokens], const WarpTerms& terms,
-                                     const Outlet& outlet) const {
-    float values[patch_tokens];
-#pragma unroll
-    for (int i = 0; i < patch_tokens; ++i) values[i] = __uint_as_float(sums[i]);
-      // The patches go through the same instructions, which keeps those within their cache.
-#pragma unroll 1
-    for (int part = 0;; ++part) {
-      if (program.reads_arrays) apply_head(part, values, terms);
-      activate_common(program.shortcut.activation, values);
-      write(outlet, part, values, [&](auto stores, Pairs& pairs, uint32_t memory) {
-        constexpr bool storing = decltype(stores)::value;
-        if (product.features_are_columns) return move_runs<storing, true>(pairs, memory);
-        if (paired()) return move_token_pairs<storing>(pairs, memory);
-        move_runs<storing, false>(pairs, memory);
-      });
-      if (part + 1 == Tokens / patch_tokens) break;
-#pragma unroll
-      for (int i = 0; i < patch_tokens; ++i)
-        values[i] = __uint_as_float(sums[Tokens - patch_tokens + i]);
+  template <class Body>
+  SIEVELET_DEVICE void with_order(Body body) const {
+    if (product.features_are_columns) {
+      body(pair_order<1>([&](auto stores, Pairs& pairs, uint32_t memory, int patch) {
+        move_runs<decltype(stores)::value, true>(pairs, memory, patch);
+      }));
+    } else if (paired()) {
+      body(pair_order<2>([](auto stores, Pairs& pairs, uint32_t memory, int patch) {
+        move_token_pairs<decltype(stores)::value>(pairs, memory, patch);
+      }));
+    } else {
+      body(pair_order<1>([&](auto stores, Pairs& pairs, uint32_t memory, int patch) {
+        move_runs<decltype(stores)::value, false>(pairs, memory, patch);
+      }));
     }
   }
 
@@ -84,29 +82,31 @@ struct BandEpilogue : WarpPatches<bands::features> {
     return i / 4 % 4 * 8 + lane_index() % 4 * 2 + i % 2;
   }
 
-  /// Calls `body` with each value of a patch of paired tokens, its token's term, and the number of
-  /// its feature among this thread's 8.
-  template <class OfToken, class Body>
-  static SIEVELET_DEVICE void with_token_terms(float (&values)[patch_tokens], OfToken of_token,
+  /// Calls `body` with each value of some patches of paired tokens, its token's term, and the
+  /// number of its feature among this thread's 8.
+  template <int Count, class OfToken, class Body>
+  static SIEVELET_DEVICE void with_token_terms(float (&values)[Count], OfToken of_token,
                                                Body body) {
 #pragma unroll
-    for (int row = 0; row < patch_tokens / 8; ++row) {
-      const auto term = of_token(row / 4, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
+    for (int row = 0; row < Count / 8; ++row) {
+      const auto term =
+          of_token(row / 8, row / 4 % 2, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
 #pragma unroll
       for (int j = 0; j < 8; ++j)
         body(values[row / 2 * 16 + j / 2 * 4 + row % 2 * 2 + j % 2], term, j);
     }
   }
 
-  SIEVELET_DEVICE void apply_head(int part, float (&values)[patch_tokens],
-                                  const WarpTerms& terms) const {
+  template <int Count>
+  SIEVELET_DEVICE void apply_head(int part, float (&values)[Count], const WarpTerms& terms) const {
     const auto feature_at = [](int j) { return feature_of(j / 2 * 4 + j % 2); };
     if (paired() && terms.corrects(program)) {
       uint32_t sums[8];
 #pragma unroll
       for (int j = 0; j < 8; ++j) sums[j] = terms.feature_sum(feature_at(j));
       with_token_terms(
-          values, [&](int run, int token) { return terms.zero_point(part, run, token); },
+          values,
+          [&](int patch, int run, int token) { return terms.zero_point(part + patch, run, token); },
           [&](float& sum, int zero_point, int j) {
             sum = __uint_as_float(word(sum) - zero_point * sums[j]);
           });
@@ -116,56 +116,53 @@ struct BandEpilogue : WarpPatches<bands::features> {
     for (int j = 0; j < 8; ++j) biases[j] = terms.bias(feature_at(j));
     if (!paired()) {
 #pragma unroll
-      for (int i = 0; i < patch_tokens; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
+      for (int i = 0; i < Count; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
       return;
     }
     float scales[8];
 #pragma unroll
     for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_at(j));
-    if (terms.shares_scale(product, program)) {  // 8 products of scales in place of 64
+    if (terms.shares_scale(product, program)) {  // 8 products of scales in place of one a value
       const float scale = terms.token_scale(0, 0, 0);
 #pragma unroll
-      for (int i = 0; i < patch_tokens; ++i) {
+      for (int i = 0; i < Count; ++i) {
         const int j = i / 4 % 4 * 2 + i % 2;
         values[i] = scaled(values[i], scale, scales[j], biases[j]);
       }
       return;
     }
     with_token_terms(
-        values, [&](int run, int token) { return terms.token_scale(part, run, token); },
+        values,
+        [&](int patch, int run, int token) { return terms.token_scale(part + patch, run, token); },
         [&](float& sum, float scale, int j) { sum = scaled(sum, scale, scales[j], biases[j]); });
   }
 
   /// A run is 8 of `mma`'s rows, in all 32 features.
   template <bool Stores, bool ByToken>
-  SIEVELET_DEVICE void move_runs(Pairs& pairs, uint32_t memory) const {
+  SIEVELET_DEVICE void move_runs(Pairs& pairs, uint32_t memory, int patch) const {
     const StagedPatch<ByToken ? bands::features : patch_tokens> rows{memory};
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
       uint32_t* four = pairs + run / 2 * 8 + run % 2;
       move_matrices<Stores, !ByToken>(four[0], four[2], four[4], four[6], [&](int matrix, int row) {
-        return ByToken ? rows.at(run / 2 * 16 + token_in_slab(row, run % 2), matrix)
-                       : rows.at(8 * matrix + row, run);
+        return ByToken ? rows.at(token_in_slab(row, run % 2), matrix,
+                                 patch * patch_tokens + run / 2 * 16)
+                       : rows.at(8 * matrix + row, run, patch * bands::features);
       });
     }
   }
 
-  /// A thread's two rows are neighbouring tokens, so it does its own transposing.
+  /// A thread's two rows are neighbouring tokens, so each pair is a word of a feature's row.
   template <bool Stores>
-  static SIEVELET_DEVICE void move_token_pairs(Pairs& pairs, uint32_t memory) {
+  static SIEVELET_DEVICE void move_token_pairs(Pairs& pairs, uint32_t memory, int patch) {
     const StagedPatch<patch_tokens> rows{memory};
 #pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const auto address = [&](int odd) {
-        // The swizzle repeats every 8 rows.
-        const uint32_t start = rows.at(feature_of(odd), i / 8 * 2 + lane_index() / 16);
-        return start + lane_index() / 4 % 4 * 4 + i / 2 % 4 * 8 * 128;
-      };
-      const uint32_t first = Stores ? pairs[i] : read_word(address(0));
-      const uint32_t second = Stores ? pairs[i + 1] : read_word(address(1));
-      pairs[i] = __byte_perm(first, second, 0x5410);
-      pairs[i + 1] = __byte_perm(first, second, 0x7632);
-      if (Stores) write_word(address(0), pairs[i]), write_word(address(1), pairs[i + 1]);
+    for (int i = 0; i < 32; ++i) {
+      const int below = patch * bands::features + i / 2 % 4 * 8;
+      const uint32_t address = rows.at(feature_of(i % 2), i / 8 * 2 + lane_index() / 16, below) +
+                               lane_index() / 4 % 4 * 4;
+      if constexpr (Stores) write_word(address, pairs[i]);
+      if constexpr (!Stores) pairs[i] = read_word(address);
     }
   }
 };

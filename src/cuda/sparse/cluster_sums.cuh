@@ -28,24 +28,26 @@ SIEVELET_DEVICE bool add_across_cluster(uint32_t (&sums)[Count], int count, bool
     return false;
   }
   mailboxes.receive(warp, (cluster - 1) * count);
+  with_constant<2>(integers, [&](auto adds_integers) {
   // The loop over blocks is the inner one, so that few registers go round it.
 #pragma unroll
-  for (int first = 0; first < Count; first += 32) {
-    if (first >= count) break;
+    for (int first = 0; first < Count; first += 32) {
+      if (first >= count) break;
 #pragma unroll 1
-    for (int other = 0; other < cluster - 1; ++other) {
+      for (int other = 0; other < cluster - 1; ++other) {
 #pragma unroll
-      for (int i = first; i < first + 32; i += 4) {
-        const uint4 four = read_words(parts + other * part_bytes + i * 128);
-        const uint32_t part[4] = {four.x, four.y, four.z, four.w};
+        for (int i = first; i < first + 32; i += 4) {
+          const uint4 four = read_words(parts + other * part_bytes + i * 128);
+          const uint32_t part[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          sums[i + j] =
-              word(add_sums(__uint_as_float(sums[i + j]), __uint_as_float(part[j]), integers));
+          for (int j = 0; j < 4; ++j) {
+            sums[i + j] = word(
+                add_sums(__uint_as_float(sums[i + j]), __uint_as_float(part[j]), adds_integers));
+          }
         }
       }
     }
-  }
+  });
   return true;
 }
 

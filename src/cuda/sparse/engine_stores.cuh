@@ -29,15 +29,18 @@ struct EngineStores {
   uint32_t memory;
   const CUtensorMap& result;
 
-  template <class Patches>
-  SIEVELET_DEVICE void store(const Patches& patches, int part, uint32_t place) const {
+  template <int Count, class Patches>
+  SIEVELET_DEVICE void store(const Patches& patches, int first_part, uint32_t place) const {
     fence_async_proxy();
     __syncwarp();
     if (lane_index() != 0) return;
-    const int token = patches.tile.token + part * patch_tokens;
     const bool by_token = patches.product.features_are_columns;
-    store_box(place, result, by_token ? patches.feature : token, by_token ? token : patches.feature,
-              patches.tile.matrix);
+    patches.template for_each_part<Count>(first_part, place, [&](int part, uint32_t from) {
+      const int token = patches.tile.token + part * patch_tokens;
+      store_box(from, result, by_token ? patches.feature : token,
+                by_token ? token : patches.feature, patches.tile.matrix);
+    });
+    commit_boxes();
   }
 
   /// Returns once the warp's patches have left. A warp must call this last, too.

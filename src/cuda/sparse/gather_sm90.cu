@@ -10,6 +10,7 @@
 #include "cuda/sparse/cluster_sums.cuh"
 #include "cuda/sparse/engine_stores.cuh"
 #include "cuda/sparse/sparse_shortcut.cuh"
+#include "cuda/sparse/strip_tiles.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -20,19 +21,6 @@ constexpr int threads = 128 + consumers;
 
 /// A stage is a run of swizzled rows for each 64 tokens, then the weights.
 constexpr int run_bytes = gather::slots * 128;
-
-/// A tile with its steps.
-struct StripTile : SparseTile {
-  uint32_t begin;
-  int steps;
-
-  SIEVELET_DEVICE StripTile(const Product& product, int index) : SparseTile(product, index) {
-    const uint2 strip = steps_of(product, product.layout.offsets, across);
-    const Share share = share_of(product, strip.y - strip.x);
-    begin = strip.x + share.begin;
-    steps = share.size();
-  }
-};
 
 struct Block {
   const Product& product;
@@ -57,35 +45,32 @@ struct Block {
 /// the gather cannot start without them.
 class StepCursor {
  public:
-  SIEVELET_DEVICE StepCursor(const Product& product, int first) : product_(product) {
+  SIEVELET_DEVICE StepCursor(const Product& product, int first)
+      : product_(product), tiles_(product) {
     advance(first);
   }
-
-  [[nodiscard]] SIEVELET_DEVICE bool done() const { return index_ >= product_.plan.tiles; }
 
   SIEVELET_DEVICE void advance(int steps) {
     step += steps;
     while (step >= end_) {
-      index_ += gridDim.x;
-      if (done()) return;
-      const StripTile tile(product_, index_);
-      step += tile.begin - end_;
-      end_ = tile.begin + tile.steps;
-      token = tile.token;
-      matrix = tile.matrix;
+      if ((done = !tiles_.advance())) return;
+      const uint32_t begin = tiles_.first_step();
+      step += begin - end_;
+      end_ = begin + tiles_.steps();
     }
     column =
         weight_array<int32_t>(product_, product_.layout.indices)[size_t{step} * 32 + lane_index()];
   }
 
+  [[nodiscard]] SIEVELET_DEVICE SparseTile tile() const { return tiles_.tile(); }
+
+  bool done = false;
   uint32_t step = 0;
-  int token = 0;
-  int matrix = 0;
   int column = 0;  ///< the one in this lane's slot
 
  private:
   const Product& product_;
-  int index_ = int(blockIdx.x) - int(gridDim.x);
+  StripTiles tiles_;
   uint32_t end_ = 0;
 };
 
@@ -111,12 +96,13 @@ SIEVELET_DEVICE void gather_steps(const Product& product, Pipeline pipeline, int
   const uint32_t place = kept_in_register(chunk / 8 * run_bytes + swizzled(first_slot, chunk));
   pipeline.skip(warp);
   wait_for_previous_kernel();
-  while (!cursor.done()) {
+  while (!cursor.done) {
+    const SparseTile tile = cursor.tile();
     // In units of 16 bytes, plus one, so that an empty slot is zero.
     const uint32_t start = cursor.column < 0 ? 0 : cursor.column * row_chunks + 1;
     // Pieces past the last token are never stored, so any will do for them.
-    const int token = cursor.token + chunk * piece;
-    const uint4* from = reinterpret_cast<const uint4*>(x.data + cursor.matrix * x.matrix_bytes) +
+    const int token = tile.token + chunk * piece;
+    const uint4* from = reinterpret_cast<const uint4*>(x.data + tile.matrix * x.matrix_bytes) +
                         (token < x.columns ? token / piece : 0) - 1;
     const uint8_t* weights =
         product.weights + product.layout.values + size_t{cursor.step} * weight_bytes;
@@ -178,7 +164,7 @@ SIEVELET_DEVICE void with_tokens(const Plan& plan, Body body) {
 // A warp has 16 features. Its sum i is of feature i / 2 % 2 * 8 onwards, and token i / 4 * 8
 // onwards.
 
-SIEVELET_DEVICE void interpret(const Block& block, const StripTile& tile, int feature, int warp,
+SIEVELET_DEVICE void interpret(const Block& block, const SparseTile& tile, int feature, int warp,
                                const uint32_t (&sums)[128]) {
   const Product& product = block.product;
   const WarpStaging staging(shared_memory() + block.staging(warp));
@@ -206,41 +192,32 @@ SIEVELET_DEVICE void interpret(const Block& block, const StripTile& tile, int fe
 }
 
 template <bool Stores, bool ByToken>
-SIEVELET_DEVICE void move_pairs(uint32_t (&pairs)[16], uint32_t memory) {
+SIEVELET_DEVICE void move_pairs(uint32_t (&pairs)[16], uint32_t memory, int patch) {
   const StagedPatch<ByToken ? 16 : patch_tokens> rows{memory};
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
     move_matrices<Stores, ByToken>(
         pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3], [&](int matrix, int row) {
-          const int run = (i + matrix) / 2;
-          return ByToken ? rows.at(8 * run + row, matrix % 2) : rows.at(matrix % 2 * 8 + row, run);
+          return ByToken ? rows.at(matrix / 2 * 8 + row, matrix % 2, patch * patch_tokens + 4 * i)
+                         : rows.at(matrix % 2 * 8 + row, i / 2 + matrix / 2, patch * 16);
         });
   }
 }
 
 SIEVELET_DEVICE void take_shortcut(const WarpPatches<16>& patches, const uint32_t (&sums)[128],
                                    const WarpTerms& terms, const EngineStores& outlet) {
-  const Program& program = patches.program;
-  const float biases[2] = {terms.bias(lane_index() / 4), terms.bias(lane_index() / 4 + 8)};
-#pragma unroll 1
-  for (int part = 0; part < patches.parts(); ++part) {
-    float values[32];
-    with_constant<4>(part, [&](auto constant) {
-      constexpr int at = decltype(constant)::value;
+  const auto add_biases = [&]<int Count>(int, float(&values)[Count]) {
+    const float biases[2] = {terms.bias(lane_index() / 4), terms.bias(lane_index() / 4 + 8)};
 #pragma unroll
-      for (int i = 0; i < 32; ++i) values[i] = distinct_copy<at>(sums[at * 32 + i]);
+    for (int i = 0; i < Count; ++i) values[i] += biases[i / 2 % 2];
+  };
+  patches.take_shortcut(sums, outlet, add_biases, [&](auto body) {
+    with_constant<2>(patches.product.features_are_columns, [&](auto by_token) {
+      body(pair_order<1>([](auto stores, uint32_t(&pairs)[16], uint32_t memory, int patch) {
+        move_pairs<decltype(stores)::value, decltype(by_token)::value>(pairs, memory, patch);
+      }));
     });
-    if (program.reads_arrays) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) values[i] += biases[i / 2 % 2];
-    }
-    activate_common(program.shortcut.activation, values);
-    patches.write(outlet, part, values, [&](auto stores, uint32_t(&pairs)[16], uint32_t memory) {
-      constexpr bool storing = decltype(stores)::value;
-      patches.product.features_are_columns ? move_pairs<storing, true>(pairs, memory)
-                                           : move_pairs<storing, false>(pairs, memory);
-    });
-  }
+  });
 }
 
 template <bool Short>
@@ -249,12 +226,15 @@ SIEVELET_DEVICE void consume(Block block, const CUtensorMap& result, int warp) {
   const Plan& plan = block.plan;
   const bool in_turn = block.takes_turns();
   const int half = in_turn ? 0 : warp / 4;
-  for (int turn = in_turn ? warp / 4 : 0;; turn += in_turn ? 2 : 1) {
-    const int index = blockIdx.x + turn * gridDim.x;
-    if (index >= plan.tiles) break;
-    const StripTile tile(product, index);
-    const int feature = weight_array<int32_t>(product, product.layout.order)[tile.across] +
-                        half * gather::features + warp % 4 * 16;
+  for (StripTiles tiles(product); tiles.advance();) {
+    const int turn = tiles.turn();
+    const int steps = tiles.steps();
+    if (in_turn && turn % 2 != warp / 4) {
+      block.pipeline.skip(steps);
+      continue;
+    }
+    const SparseTile tile = tiles.tile();
+    const int feature = tiles.feature() + half * gather::features + warp % 4 * 16;
     if (turn < 2) wait_for_previous_kernel();
     const WarpTerms terms = Short ? WarpTerms(product, block.program, tile, feature) : WarpTerms();
     const WarpPatches<16> patches{product, block.program, tile, feature, block.staging(warp)};
@@ -262,14 +242,11 @@ SIEVELET_DEVICE void consume(Block block, const CUtensorMap& result, int warp) {
     patches.ask_for_operands<Short>(outlet);
     uint32_t sums[128] = {};
     settle(sums);
-    if (in_turn && turn > 0) {
-      block.pipeline.skip(StripTile(product, index - gridDim.x).steps);
-      block.turns.wait_for(turn);
-    }
+    if (in_turn && turn > 0) block.turns.wait_for(turn);
     with_dtype<DType::float16, DType::bfloat16>(product.x.dtype, [&](auto x_type) {
       with_tokens(plan, [&](auto tokens) {
         multiply_steps<decltype(x_type)::value, decltype(tokens)::value>(sums, block.pipeline,
-                                                                         tile.steps, half);
+                                                                         steps, half);
       });
     });
     if (in_turn) block.turns.pass_on(turn);

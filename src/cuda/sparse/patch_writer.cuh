@@ -1,6 +1,6 @@
-// The end of a sparse kernel's shortcut. A warp's values get their residual, are rounded, and go
-// through shared memory to the result, in patches of 64 tokens. Bytes take that way as 16-bit
-// values.
+// The end of a sparse kernel's shortcut. A warp's values get their activation and residual, are
+// rounded, and go through shared memory to the result, in patches of 64 tokens. Bytes take that way
+// as 16-bit values.
 #pragma once
 
 #include "cuda/common/requantize.cuh"
@@ -16,9 +16,11 @@ struct StagedPatch {
   static constexpr int row_pieces = Columns / piece;
   uint32_t memory;
 
-  [[nodiscard]] SIEVELET_DEVICE uint32_t at(int row, int piece_in_row) const {
-    const uint32_t plain = memory + (row * row_pieces + piece_in_row) * 16;
-    return plain ^ (plain >> 3 & (row_pieces - 1) * 16);
+  /// `below` is a multiple of 8 more rows, after which the swizzle repeats.
+  [[nodiscard]] SIEVELET_DEVICE uint32_t at(int row, int piece_in_row, int below = 0) const {
+    const uint32_t start = memory + row * row_pieces * 16;
+    return (start ^ (start >> 3 & (row_pieces - 1) * 16) ^ piece_in_row * 16) +
+           below * row_pieces * 16;
   }
 
   /// Calls `body` for each of this lane's pieces of `Rows` rows: with its number, its addresses
@@ -56,6 +58,23 @@ SIEVELET_DEVICE void move_matrices(uint32_t& a, uint32_t& b, uint32_t& c, uint32
   }
 }
 
+/// How a thread's values of a patch are staged: in pairs, each of which is two values `Gap` apart.
+/// `move(stores, pairs, memory, patch)` stores them in patch `patch` from `memory` on, or loads
+/// them.
+template <int Gap, class Move>
+struct PairOrder {
+  Move move;
+
+  static SIEVELET_DEVICE constexpr int value_at(int pair, int half) {
+    return pair / Gap * 2 * Gap + pair % Gap + half * Gap;
+  }
+};
+
+template <int Gap, class Move>
+SIEVELET_DEVICE PairOrder<Gap, Move> pair_order(Move move) {
+  return {move};
+}
+
 /// One warp's `Features` features of a tile.
 template <int Features>
 struct WarpPatches {
@@ -68,6 +87,15 @@ struct WarpPatches {
 
   [[nodiscard]] SIEVELET_DEVICE int parts() const {
     return product.plan.tile_tokens / patch_tokens;
+  }
+
+  /// Calls `body` with those of `Count` patches that the tile has, and their places in the staging.
+  template <int Count, class Body>
+  SIEVELET_DEVICE void for_each_part(int first, uint32_t memory, Body body) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (i == 0 || first + i < parts()) body(first + i, memory + i * bytes);
+    }
   }
 
   template <int Size, class Body>
@@ -95,29 +123,40 @@ struct WarpPatches {
     prefetch_operands(program, tile.patch(product, feature, Features, 0, product.plan.tile_tokens));
   }
 
-  /// Finishes patch `part`. `move(stores, pairs, memory)` knows where each pair of neighbouring
-  /// values belongs in a `StagedPatch`, and `outlet` takes that to the result. Patches fill the
-  /// warp's staging in turn, and start over once all of them have left.
-  template <class Outlet, class Move>
-  SIEVELET_DEVICE void write(const Outlet& outlet, int part, float (&values)[2 * Features],
-                             Move move) const {
-    const int slot = part & (room() - 1);
-    // Addresses hoisted out of a kernel's loop over its tiles would not fit beside its sums.
-    const uint32_t memory = kept_in_register(outlet.memory + staging + slot * bytes);
-    uint32_t pairs[Features];
-    if (slot == 0) outlet.drain();
-    if (program.shortcut.adds_residual) {
-      if (slot == 0 && !(part == 0 && fetches_early<Outlet>())) fetch_residual(part, memory);
-      wait_for_copies<0>();
-      __syncwarp();
-      move(std::false_type(), pairs, memory);
-      add_pairs(pairs, values);
-      __syncwarp();
+  /// Takes a thread's sums to the result. `head(part, values)` makes values of the sums of some
+  /// patches, and `with_order(body)` calls `body` with their `PairOrder`.
+  ///
+  /// With two warps to a scheduler each branch costs as much as dozens of instructions, so short
+  /// steps run on the whole tile at once. Long ones would outgrow the instruction cache that way,
+  /// and go through the same instructions twice.
+  template <int Count, class Outlet, class Head, class WithOrder>
+  SIEVELET_DEVICE void take_shortcut(const uint32_t (&sums)[Count], const Outlet& outlet, Head head,
+                                     WithOrder with_order) const {
+    const Op activation = program.shortcut.activation;
+    const auto take = [&]<int Taken>(float(&values)[Taken], int first) {
+#pragma unroll
+      for (int i = 0; i < Taken; ++i) values[i] = __uint_as_float(sums[first + i]);
+    };
+    if constexpr (Outlet::has_own_staging && Count > pass_values) {
+      if ((activation == Op::none || activation == Op::relu) && !program.shortcut.quantizes &&
+          product.plan.staging_bytes == most_staging_bytes) {
+        float values[Count];
+        take(values, 0);
+        if (program.reads_arrays) head(0, values);
+        if (activation == Op::relu) activate_common(Op::relu, values);
+        return write(outlet, 0, values, with_order);
+      }
     }
-    program.shortcut.quantizes ? round_to_bytes(values, pairs) : round_to_halves(values, pairs);
-    move(std::true_type(), pairs, memory);
-    program.shortcut.quantizes ? store_by_lanes<1>(part, memory)
-                               : outlet.store(*this, part, memory);
+    float values[pass_values];
+    take(values, 0);
+#pragma unroll 1
+    for (int part = 0;;) {
+      if (program.reads_arrays) head(part, values);
+      activate_common(activation, values);
+      write(outlet, part, values, with_order);
+      if (Count == pass_values || (part += pass_values / patch_values) >= parts()) break;
+      take(values, Count - pass_values);
+    }
   }
 
   template <int Size>
@@ -138,23 +177,77 @@ struct WarpPatches {
   }
 
  private:
-  SIEVELET_DEVICE void round_to_halves(const float* values, uint32_t (&pairs)[Features]) const {
-    with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto to) {
-#pragma unroll
-      for (int i = 0; i < Features; ++i) {
-        pairs[i] = encode_pair<decltype(to)::value>(values[2 * i], values[2 * i + 1]);
-      }
+  static constexpr int patch_values = 2 * Features;  ///< of one thread
+  static constexpr int pass_values = 64;
+
+  /// Finishes the patches from `part` on. They fill the warp's staging in turn, and start over once
+  /// all of them have left.
+  template <int Count, class Outlet, class WithOrder>
+  SIEVELET_DEVICE void write(const Outlet& outlet, int part, float (&values)[Count],
+                             WithOrder with_order) const {
+    constexpr int patches = Count / patch_values;
+    const int slot = part & (room() - 1);
+    // Addresses hoisted out of a kernel's loop over its tiles would not fit beside its sums.
+    const uint32_t memory = kept_in_register(outlet.memory + staging + slot * bytes);
+    if (slot == 0) outlet.drain();
+    if (program.shortcut.adds_residual) {
+      if (slot == 0 && !(part == 0 && fetches_early<Outlet>())) fetch_residual(part, memory);
+      wait_for_copies<0>();
+      __syncwarp();
+      with_order([&](auto order) { add_residual(order, memory, values); });
+      __syncwarp();
+    }
+    if (Count == pass_values && program.shortcut.quantizes) {
+      requantize(program, values);
+      with_order([&](auto order) {
+        stage<patches>(order, memory, [&](int low, int high) {
+          const uint32_t four = word(values[low / piece * piece + low / 4 % 2]);
+          return __byte_perm(four, 0, 0x4040 | high % 4 << 8 | low % 4);
+        });
+      });
+      return for_each_part<patches>(part, memory,
+                                    [&](int at, uint32_t from) { store_by_lanes<1>(at, from); });
+    }
+    with_order([&](auto order) {
+      with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto to) {
+        stage<patches>(order, memory, [&](int low, int high) {
+          return encode_pair<decltype(to)::value>(values[low], values[high]);
+        });
+      });
     });
+    outlet.template store<patches>(*this, part, memory);
   }
 
-  SIEVELET_DEVICE void round_to_bytes(float (&values)[2 * Features],
-                                      uint32_t (&pairs)[Features]) const {
-    requantize(program, values);
+  /// `pair_of(low, high)` has the bits of two values, by their numbers.
+  template <int Patches, class Order, class PairOf>
+  static SIEVELET_DEVICE void stage(Order order, uint32_t memory, PairOf pair_of) {
 #pragma unroll
-    for (int i = 0; i < Features; ++i) {
-      const uint32_t four = word(values[i / 4 * piece + i / 2 % 2]);
-      pairs[i] = __byte_perm(four, 0, i % 2 == 0 ? 0x4140 : 0x4342);
+    for (int patch = 0; patch < Patches; ++patch) {
+      uint32_t pairs[Features];
+#pragma unroll
+      for (int i = 0; i < Features; ++i) {
+        const int pair = patch * Features + i;
+        pairs[i] = pair_of(Order::value_at(pair, 0), Order::value_at(pair, 1));
+      }
+      order.move(std::true_type(), pairs, memory, patch);
     }
+  }
+
+  template <int Count, class Order>
+  SIEVELET_DEVICE void add_residual(Order order, uint32_t memory, float (&values)[Count]) const {
+    with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto from) {
+#pragma unroll
+      for (int patch = 0; patch < Count / patch_values; ++patch) {
+        uint32_t pairs[Features];
+        order.move(std::false_type(), pairs, memory, patch);
+#pragma unroll
+        for (int i = 0; i < patch_values; ++i) {
+          const auto bits = uint16_t(pairs[i / 2] >> i % 2 * 16);
+          values[Order::value_at(patch * Features + i / 2, i % 2)] +=
+              from == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
+        }
+      }
+    });
   }
 
   /// How many patches the staging holds.
@@ -179,16 +272,6 @@ struct WarpPatches {
     }
     commit_copies();
   }
-
-  SIEVELET_DEVICE void add_pairs(const uint32_t (&pairs)[Features], float* values) const {
-    with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto from) {
-#pragma unroll
-      for (int i = 0; i < 2 * Features; ++i) {
-        const auto bits = uint16_t(pairs[i / 2] >> i % 2 * 16);
-        values[i] += from == DType::float16 ? from_float16(bits) : from_bfloat16(bits);
-      }
-    });
-  }
 };
 
 /// The warp stores its patches itself, from memory that held its steps.
@@ -198,8 +281,9 @@ struct LaneStores {
 
   static SIEVELET_DEVICE void drain() { __syncwarp(); }
 
-  template <class Patches>
+  template <int Count, class Patches>
   SIEVELET_DEVICE void store(const Patches& patches, int part, uint32_t place) const {
+    static_assert(Count == 1);
     patches.template store_by_lanes<2>(part, place);
   }
 };

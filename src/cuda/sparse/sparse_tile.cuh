@@ -11,12 +11,13 @@ namespace sievelet::cuda {
 
 /// Tiles go across the features first, so that those which run together share their tokens.
 struct SparseTile {
-  int across;     ///< which of the tiles across the features, in the weight's order
-  int split = 0;  ///< of K, through the workspace
-  int rank = 0;   ///< in a cluster that splits K
-  int token;
+  int across = 0;  ///< which of the tiles across the features, in the weight's order
+  int split = 0;   ///< of K, through the workspace
+  int rank = 0;    ///< in a cluster that splits K
+  int token = 0;
   int matrix = 0;
 
+  SparseTile() = default;
   SIEVELET_DEVICE SparseTile(const Product& product, uint32_t index) {
     const Plan& plan = product.plan;
     const auto take = [&index](uint32_t count) {
