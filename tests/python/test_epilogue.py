@@ -164,6 +164,37 @@ def test_a_sparse_product_requantizes_exactly(device, rng, vector, dtype, grid, 
             assert np.array_equal(y.result(), reference.quantize(expected, 6, *grid)), plan
 
 
+@pytest.mark.parametrize(
+    ("vector", "dtype"), [(16, "float16"), (32, "int8"), (64, "bfloat16"), (128, "float16")]
+)
+@pytest.mark.parametrize("transpose_out", [False, True])
+@pytest.mark.parametrize("density", [0.1, 0.25])
+def test_whole_sparse_tiles_round_exactly(device, rng, vector, dtype, transpose_out, density):
+    """On a GPU a block takes dozens of tiles, of strips that differ in length."""
+    features, depth, tokens = (1320, 256, 9000) if device == "cuda" else (296, 256, 72)
+    mask = strip_mask(rng, (features, depth), vector, density)
+    weight = on(device, rng.integers(-9, 10, mask.shape) * mask, "float32")
+    x = on(device, rng.integers(-9, 10, (3, depth, tokens)), "float32")
+    bias = on(device, rng.integers(-9, 10, features), "float32")
+    sums = (weight.double() @ x.double() + bias[:, None]).float()
+    sums = sums.mT if transpose_out else sums
+    residual = torch.randint(-99, 100, sums.shape, device=device, generator=torch.Generator(device))
+    weight, x = (values.to(getattr(torch, dtype)) for values in (weight, x))
+    if dtype == "int8":
+        weight, x = sv.Quantized(weight), sv.Quantized(x)
+    w = sv.pack(weight, vector=vector)
+    for steps, expected in (
+        (sv.Epilogue(), sums.half()),
+        (sv.Epilogue().relu(), sums.relu().bfloat16()),
+        (sv.Epilogue().add(residual.bfloat16()), (sums + residual).half()),
+        (sv.Epilogue().relu().add(residual.half()), (sums.relu() + residual).bfloat16()),
+    ):
+        y = torch.empty(sums.shape, dtype=expected.dtype, device=device)
+        for plan in every_plan(sv.spmm, w, x, bias, steps, transpose_out=transpose_out):
+            sv.spmm(w, x, bias, steps, out=y.fill_(torch.nan), transpose_out=transpose_out)
+            assert torch.equal(y, expected), plan
+
+
 @pytest.mark.parametrize("zero_point", [0, -3])
 def test_quantizing_whole_tiles_rounds_exactly(device, rng, zero_point):
     ties = np.arange(-300, 300) * 0.05
