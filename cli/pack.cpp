@@ -27,8 +27,12 @@ Weight pack_as(const std::optional<std::string>& dtype, const View& matrix, int 
   return pack(matrix, {.vector = vector, .dtype = dtype ? dtype_named(*dtype) : matrix.dtype});
 }
 
+/// The name that each array is stored under, which tied ones share.
+using StoredNames = std::map<std::string, std::string>;
+
 /// Adds the weights of a file that was packed before, and returns its arrays and metadata.
-formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& writer) {
+formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& writer,
+                                StoredNames& stored) {
   const store::ArchiveReader reader(path);
   reader.expect(store::Kind::checkpoint);
   store::Loader loader(reader, {});
@@ -38,6 +42,7 @@ formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& w
       writer.add(entry.name, loader.weight(entry));
     } else {
       rest.tensors[entry.name] = reader.tensor(entry);
+      stored[entry.name] = entry.stored;
     }
   }
   return rest;
@@ -50,17 +55,26 @@ void PackCommand::run() const {
   formats::check_writable(output);
   store::ArchiveWriter writer;
   formats::Safetensors file = open_tensors(input);
-  if (store::is_archive(file)) file = carry_over(input, writer);
+  StoredNames stored;
+  if (store::is_archive(file)) file = carry_over(input, writer, stored);
   Selection selection(*this, file.tensors);
   for (const auto& [key, value] : file.metadata) writer.set_metadata(key, value);
+  // Tied arrays stay tied if they come out alike: as they are, or packed along the same axis.
+  std::map<std::string, size_t> entries;
+  const auto add_once = [&](const std::string& name, const std::string& form,
+                            const auto& contents) {
+    const auto [entry, is_new] =
+        entries.try_emplace(join(form, ':', stored.contains(name) ? stored[name] : name));
+    entry->second = is_new ? writer.add(name, contents) : writer.add_alias(name, entry->second);
+  };
   for (const auto& [name, tensor] : file.tensors) {
     if (!selection.contains(name)) {
-      writer.add(name, tensor);
+      add_once(name, "", tensor);
       continue;
     }
     selection.process(name, tensor.read(), [&, &name = name](const View& matrix) {
       const Weight weight = pack_as(dtype, matrix, vector_named(vector));
-      writer.add(name, store::parts_of(weight));
+      add_once(name, join(matrix.shape, matrix.strides), store::parts_of(weight));
       return format_of(weight);
     });
   }

@@ -77,6 +77,10 @@ size_t ArchiveWriter::add(const std::string& name,
   return add_entry({name, true, stored});
 }
 
+size_t ArchiveWriter::add_alias(const std::string& name, size_t index) {
+  return add_entry({name, entries_.at(index).is_weight, entries_.at(index).stored});
+}
+
 void ArchiveWriter::set_metadata(const std::string& key, std::string value) {
   file_.metadata[key] = std::move(value);
 }

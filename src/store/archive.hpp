@@ -38,6 +38,9 @@ class ArchiveWriter {
   size_t add(const std::string& name, const formats::Tensor& tensor);
   size_t add(const std::string& name, const std::map<std::string, Array>& weight_parts);
 
+  /// Another name for entry `index`.
+  size_t add_alias(const std::string& name, size_t index);
+
   void set_metadata(const std::string& key, std::string value);
   void write(const std::filesystem::path& path, Kind kind, const std::string& graph = {});
 

@@ -157,6 +157,19 @@ def test_prune_then_pack(checkpoint):
     assert metadata_of("packed.safetensors")["format"] == "pt"
 
 
+def test_pack_keeps_tied_arrays_tied(rng):
+    matrix, bias = rng.normal(size=(8, 8)).astype(np.float32), np.arange(8.0)
+    sv.save("tied.safetensors", dict.fromkeys("abcd", matrix) | dict.fromkeys("ef", bias))
+    sievelet("pack tied.safetensors -o packed.safetensors --transposed c --skip d")
+    packed = sv.load("packed.safetensors")
+    assert packed["a"] is packed["b"]
+    assert packed["e"] is packed["f"]
+    assert np.array_equal(packed["b"].to_dense(), matrix)
+    assert np.array_equal(packed["c"].to_dense(), matrix.T)
+    assert np.array_equal(packed["d"], matrix)
+    assert np.array_equal(packed["f"], bias)
+
+
 def test_tensors_of_any_type_are_kept(checkpoint):
     odd = {"fp8": torch.randn(4, 4).to(torch.float8_e4m3fn), "deep": torch.ones([1] * 9)}
     odd["empty"] = torch.ones(2**40, 0)
