@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/checks.hpp"
 #include "formats/quoting.hpp"
 #include "formats/text.hpp"
 
@@ -59,8 +60,7 @@ BoxFile BoxList::finish(std::optional<BoxFormat> format) && {
 }
 
 std::optional<float> as_float32(std::optional<double> number) {
-  if (!number || std::isnan(*number)) return std::nullopt;
-  if (std::isfinite(*number) && std::isinf(float(*number))) return std::nullopt;
+  if (!number || std::isnan(*number) || overflows(*number, DType::float32)) return std::nullopt;
   return float(*number);
 }
 

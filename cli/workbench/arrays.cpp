@@ -2,8 +2,7 @@
 
 #include <cmath>
 
-#include "core/errors.hpp"
-#include "core/numbers.hpp"
+#include "core/checks.hpp"
 
 namespace sievelet::workbench {
 
@@ -12,10 +11,9 @@ Array converted(const View& array, DType dtype, Device device) {
   const Array to(dtype, array.shape);
   for (int64_t i = 0, end = array.shape.elements(); i < end; ++i) {
     const auto value = load_as<double>(from.data, from.dtype, i);
-    store_as(to.data, dtype, i, value);
-    if (std::isfinite(value) && std::isinf(load_as<double>(to.data, dtype, i))) {
+    if (overflows(value, dtype))
       fail("holds ", value, "; expected values that ", dtype, " can hold");
-    }
+    store_as(to.data, dtype, i, value);
   }
   return Array::copy_of(to, device);
 }

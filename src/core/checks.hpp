@@ -1,6 +1,7 @@
 // Argument checks. Each message names the argument, what came and what would do.
 #pragma once
 
+#include <cmath>
 #include <initializer_list>
 #include <string_view>
 
@@ -49,6 +50,15 @@ void check_operand(std::string_view name, const Operand& operand, DTypes allowed
 
 /// The values of an operand that must not be a number.
 const View& array_of(std::string_view name, const Operand& operand);
+
+/// Whether a finite number becomes infinite in `dtype`.
+inline bool overflows(double number, DType dtype) {
+  const float least = dtype == DType::float16    ? 65520
+                      : dtype == DType::bfloat16 ? 0x1.FFp127F
+                                                 : infinity;
+  const bool narrows = is_half(dtype) || dtype == DType::float32;
+  return narrows && std::abs(static_cast<float>(number)) >= least && std::isfinite(number);
+}
 
 /// That `vector` is a power of two up to 128.
 void check_vector(int vector);

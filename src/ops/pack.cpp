@@ -57,11 +57,8 @@ Projection fetch(const char* name, const Operand& operand) {
 /// That no finite number becomes infinite in `dtype`.
 template <class Real>
 void check_range(const char* name, std::span<const Real> numbers, DType dtype) {
-  const float overflows = dtype == DType::float16    ? 65520
-                          : dtype == DType::bfloat16 ? 0x1.FFp127F
-                                                     : infinity;
   for (const Real number : numbers) {
-    if (std::abs(static_cast<float>(number)) >= overflows && std::isfinite(number)) {
+    if (overflows(number, dtype)) {
       fail(name, " holds ", number, ", which overflows ", dtype, "; expected ",
            dtype == DType::float16 ? "at most 65504, or another dtype" : "at most 3.38e38");
     }
