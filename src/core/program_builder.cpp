@@ -26,7 +26,7 @@ Op op_of(Activation activation) {
   }
 }
 
-/// Copying it is several times as quick as giving each member its default.
+/// Copying it is quicker than giving each member its default, which inlining would go back to.
 [[gnu::noinline]] const Program& blank_program() {
   static constexpr Program blank{};
   return blank;
@@ -108,8 +108,9 @@ Source ProgramBuilder::source(const View& view) {
     merged = stride * shape_[axis];
     inner_rows *= shape_[axis];
   }
+  const int piece_alignment = size == 1 ? piece : 16;
   source.aligned =
-      (shape_[-1] <= 1 || source.column_stride == 1) && row_starts % (size == 1 ? piece : 16) == 0;
+      (shape_[-1] <= 1 || source.column_stride == 1) && row_starts % piece_alignment == 0;
   has_long_strides_ |= std::abs(source.row_stride) >= longest_stride;
   return source;
 }

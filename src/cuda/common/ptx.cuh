@@ -91,7 +91,10 @@ SIEVELET_DEVICE float distinct_copy(uint32_t bits) {
 }
 
 /// Makes the compiler have `value` here, and forget how it came about.
-SIEVELET_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+template <class Word>
+SIEVELET_DEVICE void pin(Word& value) {
+  asm volatile("" : "+r"(value));
+}
 
 /// As `pin`, for a whole warp, and opaque to the assembler too, which would rather derive a value
 /// anew in each turn of a loop.

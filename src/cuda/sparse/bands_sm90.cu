@@ -241,8 +241,7 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
     epilogue.template ask_for_operands<Short>(outlet);
     uint32_t sums[Tokens] = {};
 #pragma unroll
-    for (uint32_t& sum : sums)
-      pin(reinterpret_cast<int&>(sum));  // or each loop of steps clears them again
+    for (uint32_t& sum : sums) pin(sum);  // or each loop of steps clears them again
     const int depth_tiles = tile.share_of(product, product.layout.depth_tiles()).size();
     with_step_rows<Tokens>(product, [&](auto rows) {
       BandReader<Tokens, decltype(rows)>{block, sums, rows}.multiply_tile(band, depth_tiles);

@@ -53,7 +53,8 @@ class StepCursor {
   SIEVELET_DEVICE void advance(int steps) {
     step += steps;
     while (step >= end_) {
-      if ((done = !tiles_.advance())) return;
+      done = !tiles_.advance();
+      if (done) return;
       const uint32_t begin = tiles_.first_step();
       step += begin - end_;
       end_ = begin + tiles_.steps();
