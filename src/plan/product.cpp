@@ -334,6 +334,7 @@ class Planner {
     const bool roomy = stages_beside(most_staging_bytes, stage_bytes) >=
                        std::min(6, stages_beside(least_staging_bytes, stage_bytes));
     plan.staging_bytes = roomy ? most_staging_bytes : least_staging_bytes;
+    plan.finishes_at_once = roomy;
     plan.stages = stages_beside(plan.staging_bytes, stage_bytes);
     plan.shared_bytes = plan.stages * stage_bytes + 8 * plan.staging_bytes + barrier_bytes;
   }
@@ -341,6 +342,8 @@ class Planner {
   void add_bands(const Plan& whole, double step_overhead, double finishes) {
     for_each_sparse_split(whole, layout_.depth_tiles(), [&](Plan plan) {
       plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+      // Behind a deep tile, a burst of stores costs the next tile's loads more than it saves.
+      plan.finishes_at_once &= layout_.depth_tiles() <= 16 || plan.tiles == plan.blocks;
       // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
       const double steps = steps_per_tile(plan, bands::features);
       const double step = step_overhead + plan.tile_tokens * std::max(3.4, 80.0 / layout_.strip);

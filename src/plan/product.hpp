@@ -43,6 +43,7 @@ struct ProductSize {
 
 struct Plan {
   Kernel kernel = Kernel::cpu_dense;
+  bool finishes_at_once = false;  ///< a sparse warp may stage all of a tile before it stores any
   int tile_tokens = 0;
   int tile_features = 0;
   int splits = 1;   ///< of K, each leaving its sums in the workspace

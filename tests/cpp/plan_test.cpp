@@ -5,6 +5,7 @@
 
 #include "plan/nms.hpp"
 #include "plan/product.hpp"
+#include "plan/tiles.hpp"
 
 namespace sievelet {
 namespace {
@@ -44,6 +45,7 @@ void expect_to_fit(const DeviceFacts& device, const Layout& layout, int tokens) 
     EXPECT_GT(plan.blocks, 0);
     EXPECT_EQ(plan.blocks % plan.cluster, 0);
     EXPECT_GT(plan.microseconds, 0);
+    EXPECT_TRUE(!plan.finishes_at_once || plan.staging_bytes == most_staging_bytes);
     if (plan.staging_bytes > 0 && plan.cluster > 1) {  // the stages take seven warps' sums
       EXPECT_GE(plan.shared_bytes - 8 * plan.staging_bytes - barrier_bytes, 7 * 128 * 128);
     }

@@ -73,7 +73,7 @@ struct WarpPatches {
     };
     if constexpr (Outlet::has_own_staging && Count > pass_values) {
       if ((activation == Op::none || activation == Op::relu) && !program.shortcut.quantizes &&
-          product.plan.staging_bytes == most_staging_bytes) {
+          product.plan.finishes_at_once) {
         float values[Count];
         take(values, 0);
         if (program.reads_arrays) head(0, values);
