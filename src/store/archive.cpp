@@ -41,19 +41,14 @@ size_t ArchiveWriter::add_entry(Entry entry) {
 }
 
 size_t ArchiveWriter::add(const std::string& name, const Weight& weight) {
-  const auto [known, is_new] = weights_.try_emplace(&weight.packed(), weight, "");
-  std::string& stored = known->second.second;
-  if (!is_new) return add_entry({name, true, stored});
-  stored = entries_[add(name, parts_of(weight))].stored;
-  return entries_.size() - 1;
+  const auto [known, is_new] = weights_.try_emplace(&weight.packed(), weight, entries_.size());
+  return is_new ? add(name, parts_of(weight)) : add_alias(name, known->second.second);
 }
 
 size_t ArchiveWriter::add(const std::string& name, const View& array) {
-  const auto [known, is_new] =
-      arrays_.try_emplace(join(array.data, array.device, array.dtype, array.shape, array.strides));
-  if (!is_new) return add_entry({name, false, known->second});
-  known->second = entries_[add(name, formats::Tensor::of(array))].stored;
-  return entries_.size() - 1;
+  const auto [known, is_new] = arrays_.try_emplace(
+      join(array.data, array.device, array.dtype, array.shape, array.strides), entries_.size());
+  return is_new ? add(name, formats::Tensor::of(array)) : add_alias(name, known->second);
 }
 
 size_t ArchiveWriter::add(const std::string& name, const formats::Tensor& tensor) {

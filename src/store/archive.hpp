@@ -49,9 +49,9 @@ class ArchiveWriter {
 
   formats::Safetensors file_;
   std::vector<Entry> entries_;
-  /// Each is held, so that no other can take its address.
-  std::map<const Weight::Packed*, std::pair<Weight, std::string>> weights_;
-  std::map<std::string, std::string> arrays_;  ///< by their address, type, shape and strides
+  /// The first entry of each. A weight is held, so that no other can take its address.
+  std::map<const Weight::Packed*, std::pair<Weight, size_t>> weights_;
+  std::map<std::string, size_t> arrays_;  ///< by their address, type, shape and strides
 };
 
 /// Opening checks all that can be checked without reading any values.
