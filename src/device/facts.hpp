@@ -19,6 +19,7 @@ struct DeviceFacts {
   int l2_bytes = 0;
   double bytes_per_clock = 0;  ///< from device memory, for all processors together
   double clocks_per_us = 0;
+  int max_cluster = 16;  ///< the most blocks that a cluster may have, where each takes a whole SM
 };
 
 /// Throws if the device does not exist, or this build cannot run on it.

@@ -54,7 +54,8 @@ NmsPlan plan_nms(const DeviceFacts& device, const NmsJob& job) {
   const int64_t groups = ceil_div(int64_t{job.box_count} * job.class_count, nms_group);
   plan.team_size = static_cast<int>(
       std::clamp<int64_t>(groups, 1, std::min(device.processors / plan.teams, max_team_size)));
-  plan.clustered = device.architecture == Architecture::sm90 && plan.team_size <= 12 &&
+  plan.clustered = device.architecture == Architecture::sm90 &&
+                   plan.team_size <= std::min(12, device.max_cluster) &&
                    plan.teams * plan.team_size <= device.processors / 2;
   place_arrays(plan, {.lists = job.lists(),
                       .summaries = job.summarizes() ? job.box_count : 0,

@@ -87,6 +87,7 @@ class Planner {
   /// `besides` is time in which memory is idle.
   void add(Plan plan, double clocks, double besides = 0) {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
+    if (plan.cluster > device_.max_cluster) return;
     clocks = launch_clocks + besides + slower_of(clocks, memory_clocks_);
     if (plan.cluster > 1 && !is_dense(layout_.format))
       clocks += 600.0 * plan.cluster + 15 * plan.tile_tokens;
