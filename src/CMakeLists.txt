@@ -31,9 +31,9 @@ if(SIEVELET_HAS_CUDA)
                      cuda/sparse/bands_sm90.cu cuda/sparse/gather_sm90.cu)
   set(sm80_kernels cuda/linear/dense_sm80.cu cuda/sparse/bands_sm80.cu)
   set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
-                     cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/passes/token_columns.cu
-                     cuda/passes/elementwise.cu cuda/passes/grids.cu cuda/passes/tokens.cu
-                     cuda/passes/softmax.cu cuda/passes/transpose.cu)
+                     cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
+                     cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu
+                     cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu)
   set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
   set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")
   # On Hopper the sm_80 kernels are compiled from the PTX that later GPUs get, but ahead of time.

@@ -12,6 +12,8 @@
 
 namespace sievelet {
 
+struct RowwiseJob;
+
 struct Backend {
   void (*multiply)(const Context&, const Product&, const Program&);
   /// Runs a program over the whole result, starting from the partial sums if there are any.
@@ -26,6 +28,7 @@ struct Backend {
   void (*softmax)(const Context&, const Softmax&);
   /// Only a GPU has this. The CPU loses nothing by `find_grids` and a program.
   void (*quantize_columns)(const Context&, const TokenQuantization&) = nullptr;
+  void (*rowwise)(const Context&, const RowwiseJob&) = nullptr;
 };
 
 namespace cpu {

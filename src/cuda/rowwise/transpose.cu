@@ -2,7 +2,7 @@
 #include "cuda/common/launch.hpp"
 #include "cuda/common/pieces.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/passes/pass.cuh"
+#include "cuda/rowwise/pass.cuh"
 
 namespace sievelet::cuda {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/passes/pass.cuh"
-#include "cuda/passes/quantizer.cuh"
+#include "cuda/rowwise/pass.cuh"
+#include "cuda/rowwise/quantizer.cuh"
 
 namespace sievelet::cuda {
 namespace {

@@ -3,8 +3,8 @@
 // Quantizing reads a row twice, the second time from the cache, so memory sees one pass.
 #include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/passes/pass.cuh"
-#include "cuda/passes/quantizer.cuh"
+#include "cuda/rowwise/pass.cuh"
+#include "cuda/rowwise/quantizer.cuh"
 
 namespace sievelet::cuda {
 namespace {
