@@ -184,3 +184,24 @@ def test_small_arguments_may_be_arrays(rng):
     b, s = g.input("b", [2, 5, 4]), g.input("s", [2, 5, 4])
     g.set_outputs(g.detect(b, s, anchors=b, box_format=None, top_k=2, **arrays)._asdict())
     torch.testing.assert_close(g.run({"b": boxes, "s": scores}), expected._asdict())
+
+
+@pytest.mark.parametrize(("name", "field"), [("MaskRCNN", "masks"), ("KeypointRCNN", "keypoints")])
+def test_later_heads_get_boxes_of_their_features_type(device, name, field):
+    detection = pytest.importorskip("torchvision").models.detection
+    backbone = torch.nn.Conv2d(3, 4, 8, 8)
+    backbone.out_channels = 4
+    model = getattr(detection, name)(
+        backbone,
+        num_classes=2,
+        rpn_anchor_generator=detection.rpn.AnchorGenerator(((16,),), ((1.0,),)),
+        min_size=32,
+        max_size=32,
+        box_score_thresh=0.0,
+        box_detections_per_img=1,
+    )
+    sv.torch.patch_torchvision(model.to(device).half().eval())
+    with torch.no_grad():
+        (found,) = model([torch.rand(3, 32, 32, device=device).half()])
+    assert len(found[field]) == 1
+    assert found["boxes"].dtype == torch.float16

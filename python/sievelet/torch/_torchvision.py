@@ -71,7 +71,10 @@ def _box_head_detections(
         iou_threshold=heads.nms_thresh,
         max_out=heads.detections_per_img,
     )
-    return _unpadded(found, found.boxes, found.scores, found.classes)
+    boxes = found.boxes
+    if heads.has_mask() or heads.has_keypoint():
+        boxes = boxes.to(proposals[0].dtype)  # roi_align takes boxes of its features' type
+    return _unpadded(found, boxes, found.scores, found.classes)
 
 
 def _one_stage_options(model: Any, sizes: Sizes) -> dict[str, Any]:
