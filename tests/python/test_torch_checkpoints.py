@@ -197,8 +197,8 @@ def test_files_that_cannot_be_read(tmp_path):
     path.write_bytes((FIXTURES / "format_1" / path.name).read_bytes()[:-9])
     with pytest.raises(ValueError, match=path.name):
         sv.torch.load(model, tmp_path)
-    sv.save(path, {"sievelet.torch.version": torch.tensor(2)})
-    with pytest.raises(ValueError, match="model format 2"):
+    sv.save(path, {"sievelet.torch.version": torch.tensor(3)})
+    with pytest.raises(ValueError, match="model format 3"):
         sv.torch.load(model, tmp_path)
     language_model("llama").save_pretrained(tmp_path / "float")
     with pytest.raises(ValueError, match="holds a float model"):

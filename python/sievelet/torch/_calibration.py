@@ -1,12 +1,18 @@
 """Running a model on calibration inputs, and what is gathered about its layers' inputs."""
 
 import contextlib
+import copy
+import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from .._progress import progress
 from ._layers import strided
@@ -16,14 +22,59 @@ from ._walk import CONVOLUTIONS, is_compiled_wrapper
 SAMPLE_TOKENS = 256
 
 
+class Driver:
+    """A function that runs the model in its own way. It stands in the place of one batch."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.takes_model = _accepts(function, 1) and not _accepts(function, 0)
+        if isinstance(function, nn.Module) or not (self.takes_model or _accepts(function, 0)):
+            raise TypeError(
+                f"calibration is {function!r:.60}; expected a function of the model or of nothing"
+            )
+
+    def __call__(self, model: nn.Module) -> Any:
+        return self.function(model) if self.takes_model else self.function()
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _snapshot(batch: Any) -> Any:
+    """A copy of a batch's arrays, which a loader may refill for the next batch."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        if isinstance(leaf, UserDict | SimpleNamespace) or is_dataclass(type(leaf)):
+            return copy.deepcopy(leaf)
+        return _snapshot(dict(leaf)) if isinstance(leaf, Mapping) else leaf
+
+    return tree_map(copied, batch)
+
+
 def batches_of(calibration: Any) -> list[Any]:
     """The inputs as a list, since they are run more than once. A lone input counts as one."""
     if isinstance(calibration, Tensor | Mapping):
         return [calibration]
+    if isinstance(calibration, nn.Module) or (
+        callable(calibration) and not isinstance(calibration, Iterable)
+    ):
+        return [Driver(calibration)]
     if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
-        kind = type(calibration).__name__
-        raise TypeError(f"calibration is a {kind}; expected an iterable of model inputs")
-    batches = list(calibration)
+        raise TypeError(
+            f"calibration is a {type(calibration).__name__}; expected an iterable of model inputs, "
+            "or a function that runs the model"
+        )
+    is_held = type(calibration) in (list, tuple)
+    batches = list(calibration if is_held else map(_snapshot, calibration))
     if not batches:
         raise ValueError("calibration is empty; expected at least one model input, or None")
     return batches
@@ -31,6 +82,8 @@ def batches_of(calibration: Any) -> list[Any]:
 
 def run(model: nn.Module, batch: Any) -> Any:
     """Calls the model with a mapping as keywords, a tuple or list as arguments, or one argument."""
+    if isinstance(batch, Driver):
+        return batch(model)
     args: tuple[Any, ...] = (batch,)
     kwargs, manner = {}, "the one argument"
     if isinstance(batch, Mapping):
@@ -133,9 +186,8 @@ class _Enough(BaseException):
     """Ends a run of the model early. It is no `Exception`, which the model might catch."""
 
 
-def _real_tokens(x: Tensor, batch: Any) -> Tensor:
+def real_tokens(x: Tensor, mask: Any) -> Tensor:
     """`[T, K]`, without the padding that a Hugging Face `attention_mask` marks."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     if isinstance(mask, Tensor) and mask.shape == x.shape[:-1] and not mask.is_floating_point():
         return x[mask.to(x.device) != 0]
     return x.reshape(-1, x.shape[-1])
@@ -152,12 +204,19 @@ def collect(
 
     Each run ends when it reaches a module in `stop_at`.
     """
-    batch: Any = None
+    mask: Any = None
+
+    def note_mask(module: nn.Module, args: Any, kwargs: Any) -> None:
+        """A function hides its inputs, so the mask is the last that any module was given."""
+        nonlocal mask
+        given = kwargs.get("attention_mask")
+        if isinstance(given, Tensor) and given.dim() == 2 and not given.is_floating_point():
+            mask = given
 
     def watch(module: nn.Module, args: Any, kwargs: Any) -> None:
         x = by_token(module, first_argument(args, kwargs))
         with torch.autocast(x.device.type, enabled=False):
-            watched[module].add(_real_tokens(x, batch))
+            watched[module].add(real_tokens(x, mask))
 
     def stop(*_: Any) -> None:
         raise _Enough
@@ -167,6 +226,10 @@ def collect(
     with contextlib.ExitStack() as stack, torch.no_grad(), evaluating(model):
         for module, hook in hooks.items():
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        for module in model.modules() if isinstance(batches[0], Driver) else ():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(note_mask, with_kwargs=True))
         for batch in progress(batches, "calibrating", shows_progress):
+            mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
             with contextlib.suppress(_Enough):
                 run(model, batch)

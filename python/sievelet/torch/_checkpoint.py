@@ -14,13 +14,15 @@ from .._runtime import devices
 from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
 from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, slots_of
-from ._layers import PackedLayer, join_siblings
+from ._layers import PackedLayer, join_siblings, mark_odd_types
 from ._shards import Shards, read_json
+from ._stored import prevailing_type
 from ._walk import check_model, named_modules
 
 #: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
 FILE_NAME = "sievelet.safetensors"
-_VERSION = 1
+#: 2 adds layers of their own float type. A rotated weight has a version of its own.
+_VERSIONS = (1, 2)
 _HEADER = "weight.header"
 _GENERATION = "generation_config.json"
 
@@ -51,19 +53,27 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     """
     check_model(model)
     folder = _path(directory)
-    entries: dict[str, Any] = {VERSION_KEY: torch.tensor(_VERSION, device="cpu")}
+    entries: dict[str, Any] = {VERSION_KEY: torch.tensor(1, device="cpu")}
     for name, module, table, key in slots_of(model):
         if (tensor := table[key].detach()).is_meta:
             raise ValueError(f"{name} is on the meta device; expected a model that has its values")
         name += DERIVED if key in module._non_persistent_buffers_set else ""
         entries[name] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    prevailing = prevailing_type(entries.values()) or torch.float32
     for prefix, module in prefixed_modules(model):
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise TypeError(
                 f"{prefix[:-1] or 'model'} has extra state; only a state_dict holds that"
             )
         if isinstance(module, PackedLayer):
+            if module.stored.is_absent:
+                raise ValueError(f"{prefix}weight has no values; expected a model that has them")
             entries |= {f"{prefix}weight": module.stored.packed, **module.grid_tensors(prefix)}
+            if module.dtype != prevailing:
+                entries |= {
+                    VERSION_KEY: torch.tensor(2, device="cpu"),
+                    **module.type_tensors(prefix),
+                }
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -106,6 +116,7 @@ def load(
             raise ValueError(f"{path} does not fit the model: {error}") from None
         del entries  # so that each weight is freed as it joins its siblings
         join_siblings(edits.model)
+        mark_odd_types(edits.model)
         _restore_generation(edits, path / _GENERATION)
     return edits.model.eval()
 
@@ -135,15 +146,16 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     if not isinstance(entries, dict):
         raise ValueError(f"{path} holds a {type(entries).__name__}; expected a model's tensors")
     version = entries.get(VERSION_KEY)
-    if version is not None and not (isinstance(version, Tensor) and version.eq(_VERSION).all()):
-        raise ValueError(f"{path} is of model format {version}; this release reads {_VERSION}")
+    is_known = isinstance(version, Tensor) and any(version.eq(one).all() for one in _VERSIONS)
+    if version is not None and not is_known:
+        raise ValueError(f"{path} is of model format {version}; this release reads 1 and 2")
     return entries
 
 
 def _read_state_dict(shards: Shards, device: torch.device, progress: bool) -> dict[str, Any]:
     """What `save_pretrained` wrote of a converted model."""
     starts = [key.removesuffix("header") for key in shards.unread if key.endswith(_HEADER)]
-    entries: dict[str, Any] = {VERSION_KEY: torch.tensor(_VERSION)}
+    entries: dict[str, Any] = {VERSION_KEY: torch.tensor(1)}
     for start in with_progress(starts, "loading", progress):
         keys = [key for key in shards.unread if key.startswith(start)]
         parts = {key.removeprefix(start): shards.take(key) for key in keys}

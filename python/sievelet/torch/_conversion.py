@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._progress import progress
 from .._quantize import quantize
 from .._weights import Weight, is_missed, pack
-from ._calibration import Statistics, collect, evaluating
+from ._calibration import Driver, Statistics, collect, evaluating
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
 from ._layers import describe, packed_layer, resident_bytes
@@ -60,6 +60,8 @@ class Conversion:
         self.flow = Flow([Source([layer]) for layer in candidates])
         if batches and candidates:
             self.flow = trace(edits.model, candidates, batches[0])
+            if isinstance(batches[0], Driver) and all(s.tokens is None for s in self.flow.sources):
+                raise ValueError("calibration called no layer; expected a function that runs model")
         self.planner = Planner(self.flow, options)
         self.plans = self.planner.plans
 

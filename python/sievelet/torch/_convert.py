@@ -1,7 +1,7 @@
 """Converting a whole model."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -12,9 +12,10 @@ from ._attention import leave_fused_paths, split_attention
 from ._calibration import batches_of
 from ._conversion import Conversion
 from ._edits import Edits
-from ._layers import PackedLayer, join_siblings
+from ._layers import PackedLayer, join_siblings, mark_odd_types
 from ._options import Options, checked_options
-from ._report import Report
+from ._output_error import output_error, sample_outputs
+from ._report import LARGE_ERROR, Report, model_bytes, other_matrices
 from ._walk import check_model, matches, named_modules, warn_of_unmatched
 
 
@@ -24,7 +25,7 @@ def convert(
     activations: Literal["dynamic", "static"] = "dynamic",
     sparsity: float | Mapping[str, float] = 0,
     vector: Vector = "auto",
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Callable[..., Any] | None = None,
     skip: str | Iterable[str] = (),
     *,
     smoothing: float | Literal["auto"] | None = "auto",
@@ -38,10 +39,10 @@ def convert(
 ) -> tuple[Any, Report]:
     """Replaces the model's linear layers and 1×1 convolutions by packed ones, in place.
 
-    Returns the model, and a report with a row for each layer. `calibration` holds model inputs, and
-    `skip` name globs. A layer is left to PyTorch if its predicted speed-up is below `min_speedup`:
-    on its device, for calls of `tokens` rows, in a model that is to be `compiled` or not. If
-    anything fails, the model is as it was.
+    Returns the model, and a report with a row for each layer. `calibration` holds model inputs, or
+    is a function that runs the model; `skip` holds name globs. A layer is left to PyTorch if its
+    predicted speed-up is below `min_speedup`: on its device, for calls of `tokens` rows, in a model
+    that is to be `compiled` or not. If anything fails, the model is as it was.
     """
     check_model(model)
     options = checked_options(
@@ -65,17 +66,38 @@ def convert(
         report = _convert(edits, options, batches)
     if not any(row.converted for row in report):
         warnings.warn("convert changed no layer; the report says why", stacklevel=2)
+    elif report.error is not None and not report.error <= LARGE_ERROR:
+        worst = max((row for row in report if row.converted), key=lambda row: row.error or 0)
+        warnings.warn(
+            f"the converted model's output is off by {report.error:.1%} on the calibration inputs; "
+            f"the worst layer is {worst.name!r}, at {worst.error:.1%}. Skip such layers, prune "
+            "less, or use dynamic activations",
+            stacklevel=2,
+        )
     return edits.model, report
 
 
 def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
+    original_bytes = model_bytes(edits.model)
     originals = split_attention(edits, lambda name: not any(matches(name, g) for g in options.skip))
     warn_of_unmatched(edits.model, stacklevel=3, skip=options.skip, sparsity=options.sparsities)
     order = {name: index for index, (name, _) in enumerate(named_modules(edits.model))}
-    rows = Conversion(edits, options, batches).run()
+    conversion = Conversion(edits, options, batches)
+    matrices, embeddings = other_matrices(edits.model, conversion.layers)
+    order |= {row.name: order[row.name.rpartition(".")[0]] for row in matrices}
+    expected = sample_outputs(edits.model, batches)
+    rows = conversion.run() + matrices
     for split, original in originals.items():
         if not any(isinstance(child, PackedLayer) for child in split.children()):
             edits.replace(split, original)
     leave_fused_paths(edits)
     join_siblings(edits.model)
-    return Report(sorted(rows, key=lambda row: order[row.name]), bool(batches))
+    mark_odd_types(edits.model)
+    return Report(
+        sorted(rows, key=lambda row: order[row.name]),
+        bool(batches),
+        embeddings=embeddings,
+        original_bytes=original_bytes,
+        bytes=model_bytes(edits.model),
+        error=output_error(expected, sample_outputs(edits.model, batches)),
+    )

@@ -192,10 +192,13 @@ class _Tracer(TorchFunctionMode):
             source = sources.setdefault(key, Source([], self.tokens[layer], len(values) == 1))
             source.layers.append(layer)
         for source in sources.values():
-            value = self.inputs[source.layers[0]][0]
-            is_private = source.called_once and not value.is_used and value.readers == source.layers
-            if is_private and value.norm is not None and self.calls[value.norm[0]] == 1:
-                source.norm, source.norm_input = value.norm
+            values = self.inputs[source.layers[0]]  # several, if the run calls the model again
+            norm = values[0].norm
+            if norm is None or self.calls[norm[0]] != len(values):
+                continue
+            is_private = all(not one.is_used and one.readers == source.layers for one in values)
+            if is_private and all(one.norm and one.norm[0] is norm[0] for one in values):
+                source.norm, source.norm_input = norm
         return list(sources.values())
 
     def chains(self) -> list[Chain]:
@@ -213,7 +216,8 @@ class _Tracer(TorchFunctionMode):
             ]
             members = writers + readers
             is_simple = all(
-                len(self.inputs[layer]) == len(layer.modules) == 1
+                len(layer.modules) == 1
+                and (layer in writers or all(v.writers & together for v in self.inputs[layer]))
                 and has_plain_weight(layer.modules[0])
                 and layer.modules[0] in self.untied
                 and layer not in self.weight_readers

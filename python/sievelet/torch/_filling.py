@@ -1,7 +1,6 @@
 """Putting a checkpoint's weights and tensors into a model."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,8 +11,8 @@ from .._quantize import Quantized, dequantize
 from .._weights import Weight
 from ._attention import leave_fused_paths, split_attention
 from ._edits import Edits
-from ._layers import PackedLayer, check_weight, packed_layer
-from ._stored import Grid, Stored
+from ._layers import FLOAT_TYPE, PackedLayer, check_weight, packed_layer
+from ._stored import BYTES, Grid, Stored, prevailing_type
 from ._walk import form_obstacle, is_transposed, matrix_of, named_modules
 
 #: An entry of checkpoints that were saved from a model. Each weight has a version of its own.
@@ -32,6 +31,8 @@ def slots_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any],
     for prefix, module in prefixed_modules(model):
         for table in (module._parameters, module._buffers):
             held = [key for key, tensor in table.items() if tensor is not None]
+            if isinstance(module, PackedLayer) and BYTES in held:
+                held.remove(BYTES)
             yield from ((prefix + key, module, table, key) for key in held)
 
 
@@ -72,15 +73,14 @@ class Filler:
         """Whether the module becomes a packed layer if its weight comes packed."""
         if isinstance(module, PackedLayer):
             return True
-        # A file packed without its model has a Conv1D's matrix the wrong way round.
-        is_upright = VERSION_KEY in self.entries or not is_transposed(module)
-        return is_upright and form_obstacle(module) is None
+        # A file packed without its model has a Conv1D's matrix the wrong way round, and nothing
+        # has compared a subclass's results with its base class's.
+        is_from_model = VERSION_KEY in self.entries
+        is_upright = is_from_model or not is_transposed(module)
+        return is_upright and form_obstacle(module, allows_own_forward=is_from_model) is None
 
     def _replace_layers(self) -> None:
-        floats: Counter[torch.dtype] = Counter()
-        for entry in self.entries.values():
-            if isinstance(entry, Tensor) and entry.is_floating_point() and entry.dim() > 0:
-                floats[entry.dtype] += entry.numel()
+        prevailing = prevailing_type(self.entries.values())
         modules: Any = prefixed_modules(self.edits.model)
         read_directly = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
         stored: dict[int, Stored] = {}
@@ -89,7 +89,7 @@ class Filler:
             packed = self.entries.get(f"{prefix}weight")
             if not isinstance(packed, Weight) or module in read_directly or not self._takes(module):
                 continue
-            for key in ("weight", "input_scale", "input_zero_point"):
+            for key in ("weight", "input_scale", "input_zero_point", FLOAT_TYPE):
                 self.unused.discard(prefix + key)
             if module in replaced:
                 continue
@@ -103,12 +103,18 @@ class Filler:
             shared = stored.setdefault(id(packed), Stored(packed))
             grid = Grid.from_tensors(prefix, self.entries)
             layer = packed_layer(module, shared, module.bias, grid, multiplier)
-            if floats:
-                layer.dtype = floats.most_common(1)[0][0]
+            layer.dtype = self._float_type(prefix + FLOAT_TYPE) or prevailing or layer.dtype
             self.edits.replace(module, layer)
         for prefix, module in prefixed_modules(self.edits.model):
             if isinstance(module, PackedLayer) and module.stored not in stored.values():
                 raise ValueError(f"it has no packed {prefix}weight for that converted layer")
+
+    def _float_type(self, key: str) -> torch.dtype | None:
+        if (entry := self.entries.get(key)) is None:
+            return None
+        if not isinstance(entry, Tensor) or not entry.is_floating_point():
+            raise ValueError(f"{key} is {entry.dtype}; expected a float tensor")
+        return entry.dtype
 
     def _compute_buffers(self) -> None:
         """Buffers that no `state_dict` holds, such as rotary frequencies, are absent from other
@@ -119,6 +125,7 @@ class Filler:
                 key: buffer
                 for key in module._non_persistent_buffers_set
                 if (buffer := module._buffers.get(key)) is not None
+                and key != BYTES
                 and prefix + key not in self.entries
             }
             for key, buffer in absent.items():

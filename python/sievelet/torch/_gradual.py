@@ -1,7 +1,7 @@
 """Pruning a model while it trains. Its modules and parameters stay what they are."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -128,7 +128,7 @@ def prune(
     vector: Vector = "auto",
     weights: Literal["int8", "float16", "bfloat16"] = "int8",
     scores: Literal["gradient", "magnitude"] = "gradient",
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Callable[..., Any] | None = None,
     skip: str | Iterable[str] = (),
 ) -> Pruning:
     """Removes column vectors from the model's linear layers over `steps` steps of training, and

@@ -11,9 +11,13 @@ from .._files import weight_from
 from .._products import linear, spmm
 from .._quantize import quantize
 from .._weights import Weight
-from ._stored import Grid, Stored, aligned, join, shared_multiplier
-from ._walk import CONVOLUTIONS, is_transposed
-from ._weight_view import WeightView
+from ._stored import BYTES, Grid, Stored, aligned, join, prevailing_type, shared_multiplier
+from ._subclasses import ResultType
+from ._walk import CONVOLUTIONS, Converted, is_transposed, result_type_of
+from ._weight_view import WeightView, refuse_write
+
+#: A scalar of the layer's float type, stored only where most of the model has another.
+FLOAT_TYPE = "float_type"
 
 
 class _NoGradient(torch.autograd.Function):
@@ -34,13 +38,17 @@ def _as_bias(bias: Tensor | None) -> nn.Parameter | None:
     return bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
 
 
-class PackedLayer(nn.Module):
+class PackedLayer(Converted):
     """What the linear layer and the convolution have in common."""
 
     bias: nn.Parameter | None
     #: Rescales the input's channels, where no normalisation before the layer could take that on.
     input_multiplier: Tensor | None
     is_plain_linear = False
+    #: Differs for a subclass of the float layer that casts.
+    result_type: ResultType = "input"
+    #: Whether most of the model has another float type, so that a checkpoint must name this one.
+    has_odd_type = False
 
     def __init__(
         self,
@@ -50,7 +58,7 @@ class PackedLayer(nn.Module):
         grid: Grid | None,
         multiplier: Tensor | None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # the float layer's constructor would make a weight
         self.stored = stored
         #: Held by the last layer of a parent, which PyTorch moves and loads after the others.
         self.siblings: list[Stored] = []
@@ -62,6 +70,13 @@ class PackedLayer(nn.Module):
         self.register_buffer("input_multiplier", multiplier)
         self._set_grid(grid)
         self._describe_weight()
+        if not isinstance(original, PackedLayer):
+            self.result_type = result_type_of(original) or "input"
+        # Such as a convolution's stride, and the flags that models leave on their layers.
+        for name, value in vars(original).items():
+            is_plain = isinstance(value, int | float | str | tuple | torch.dtype)
+            if is_plain and name not in vars(self) and name != "has_odd_type":
+                vars(self)[name] = value
 
     def _set_grid(self, grid: Grid | None) -> None:
         self.input_scale = None if grid is None else grid.scale
@@ -70,6 +85,8 @@ class PackedLayer(nn.Module):
     def _describe_weight(self) -> None:
         """Copies what `forward` asks of the weight to plain attributes, which can be traced."""
         packed = self.stored.packed
+        self._non_persistent_buffers_set.add(BYTES)
+        self.stored.show_in(self._buffers)
         self.device = torch.device(packed.device)
         self._float_dtype = None if "int8" in packed.dtype else getattr(torch, packed.dtype)
 
@@ -78,13 +95,20 @@ class PackedLayer(nn.Module):
         # In a compiled model, a matrix of which only the type or shape is read is never computed.
         return self.float_weight() if torch.compiler.is_compiling() else WeightView(self)
 
+    @weight.setter
+    def weight(self, _: Tensor) -> None:
+        refuse_write()
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
-            raise TypeError("a converted layer's weight is read-only; set it before converting")
+            refuse_write()
         super().register_parameter(name, param)
 
     def float_weight(self) -> Tensor:
         """The matrix that the layer multiplies by, laid out as the float layer had it."""
+        if self.stored.is_absent:
+            self._check_meta(self.device)
+            return torch.empty(self.weight_shape, dtype=self.dtype, device="meta")
         dtype = self._float_dtype or torch.float32
         identity = torch.eye(self.in_features, dtype=dtype, device=self.device)
         columns: Tensor = linear(identity, self.stored.packed)
@@ -95,10 +119,24 @@ class PackedLayer(nn.Module):
     def _as_original(self, matrix: Tensor) -> Tensor:
         return matrix.reshape(self.weight_shape)
 
+    def _check_meta(self, device: torch.device) -> None:
+        if device.type != "meta":
+            raise RuntimeError(
+                "a converted layer lost its weight on the meta device; fill it with "
+                "load_state_dict or sievelet.torch.load"
+            )
+
     def multiply(self, x: Tensor, bias: Tensor | None, feature_major: bool = False) -> Tensor:
         """`[..., K]` to `[..., N]`, or `[..., K, T]` to `[..., N, T]`."""
         given, dtype = x, x.dtype
-        if torch.is_autocast_enabled(self.device.type):
+        if self.result_type != "input":
+            dtype = self.dtype if self.result_type == "weight" else self.result_type
+        if self.stored.is_absent:
+            self._check_meta(x.device)
+            shape = list(x.shape)
+            shape[-1 - feature_major] = self.out_features
+            return x.new_empty(shape, dtype=dtype)
+        if torch.is_autocast_enabled(self.device.type) and isinstance(self.result_type, str):
             dtype = torch.get_autocast_dtype(self.device.type)
         if (multiplier := self.input_multiplier) is not None:
             x = x * (multiplier[:, None] if feature_major else multiplier)
@@ -120,14 +158,20 @@ class PackedLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLayer":
         like = fn(torch.empty(0, dtype=self.dtype, device=self.device))
-        if like.device.type not in ("cpu", "cuda"):
+        if like.device.type not in ("cpu", "cuda", "meta"):
             raise ValueError(f"device is {like.device}; a converted layer needs a CPU or CUDA one")
         self.stored.move(like.device)
         self.dtype = like.dtype
-        self._describe_weight()
-        super()._apply(fn, recurse)
+        self._buffers[BYTES] = None  # each device has its own layout, so they cannot be copied
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._describe_weight()
         self._share()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_buffers": self._buffers | {BYTES: None}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -143,10 +187,15 @@ class PackedLayer(nn.Module):
             return {}
         return Grid(self.input_scale, self.input_zero_point).tensors(prefix)
 
+    def type_tensors(self, prefix: str) -> dict[str, Tensor]:
+        return {prefix + FLOAT_TYPE: torch.zeros((), dtype=self.dtype, device="cpu")}
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for key, tensor in self.stored.tensors().items():
             destination[f"{prefix}weight.{key}"] = tensor
         destination.update(self.grid_tensors(prefix))
+        if self.has_odd_type:
+            destination.update(self.type_tensors(prefix))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.input_multiplier is not None:
             # safetensors refuses tensors that share memory.
@@ -166,13 +215,14 @@ class PackedLayer(nn.Module):
         tensors = {key[len(start) :]: t for key, t in state_dict.items() if key.startswith(start)}
         if not tensors:
             missing_keys.append(f"{start}header")
-        else:
+        elif self.device.type != "meta" or local_metadata.get("assign_to_params_buffers"):
+            device = "cpu" if self.device.type == "meta" else self.device
             try:
-                self._adopt(weight_from(tensors, self.device), prefix, state_dict)
+                self._adopt(weight_from(tensors, device), prefix, state_dict)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}weight: {error}")
                 return
-        own = (start, f"{prefix}input_scale", f"{prefix}input_zero_point")
+        own = (start, f"{prefix}input_scale", f"{prefix}input_zero_point", prefix + FLOAT_TYPE)
         rest = {key: tensor for key, tensor in state_dict.items() if not key.startswith(own)}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -184,7 +234,7 @@ class PackedLayer(nn.Module):
         """Takes a loaded weight, and makes room for what it was converted with."""
         check_weight("it", packed, (self.out_features, self.in_features))
         self._set_grid(Grid.from_tensors(prefix, state_dict))
-        self.stored.packed = packed
+        self.stored.hold(packed)
         self._describe_weight()
         # A new tensor, since the layers that shared the old one may now differ.
         self.input_multiplier = None
@@ -194,7 +244,7 @@ class PackedLayer(nn.Module):
             )
 
 
-class PackedLinear(PackedLayer):
+class PackedLinear(PackedLayer, nn.Linear):
     """Stands for an `nn.Linear`."""
 
     is_plain_linear = True
@@ -244,6 +294,18 @@ class PackedConv(PackedLayer):
         return torch.unflatten(y, -1, x.shape[channels + 1 :])
 
 
+class PackedConv1d(PackedConv, nn.Conv1d):
+    pass
+
+
+class PackedConv2d(PackedConv, nn.Conv2d):
+    pass
+
+
+class PackedConv3d(PackedConv, nn.Conv3d):
+    pass
+
+
 def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
     """The positions that a 1×1 convolution reads."""
     steps: tuple[Any, ...] = (..., *(slice(None, None, step) for step in stride))
@@ -265,11 +327,15 @@ def packed_layer(
     multiplier: Tensor | None = None,
 ) -> PackedLayer:
     """The module that stands for `original`, whose weight gives only its shape and type."""
-    kind: type[PackedLayer] = PackedConv1D if is_transposed(original) else PackedLinear
-    if isinstance(original, CONVOLUTIONS):
-        kind = PackedConv
-    elif isinstance(original, PackedLayer):
+    kind: type[PackedLayer] = PackedLinear
+    if isinstance(original, PackedLayer):
         kind = type(original)
+    elif isinstance(original, CONVOLUTIONS):
+        kind = (PackedConv1d, PackedConv2d, PackedConv3d)[len(original.kernel_size) - 1]
+    elif is_transposed(original):
+        from ._transformers_conv1d import PackedTransformersConv1D
+
+        kind = PackedTransformersConv1D
     return kind(original, stored, bias, grid, multiplier)
 
 
@@ -287,6 +353,13 @@ def join_siblings(model: nn.Module) -> None:
         if len(untied := [layer.stored for layer in family if uses[layer.stored] == 1]) > 1:
             family[-1].siblings = untied
             join(untied)
+
+
+def mark_odd_types(model: nn.Module) -> None:
+    prevailing = prevailing_type(model.parameters()) or torch.float32
+    for module in model.modules():
+        if isinstance(module, PackedLayer):
+            module.has_odd_type = module.dtype != prevailing
 
 
 def describe(layer: PackedLayer) -> str:

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._arguments import dtype_name
-from ._walk import Layer, matrix_of
+from ._walk import Layer, address_of, matrix_of, named_modules
+
+#: An error of the whole model's output above this is warned of.
+LARGE_ERROR = 0.1
+#: A parameter of no layer is listed if it has this many values, or this share of the model's bytes.
+_LARGE_MATRIX = 1 << 16
+_LARGE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    #: `(N, K)`.
+    #: `(N, K)`, or the shape of a parameter that is no layer's.
     shape: tuple[int, ...]
     #: Such as "int8, dynamic, 75% sparse, V=32", or the float type of a layer that was left.
     format: str
@@ -46,6 +53,42 @@ def float_rows(layer: Layer) -> Iterator[Row]:
         yield Row(name, shape, dtype_name(weight.dtype), size, size, reason=layer.reason)
 
 
+def _bytes(tensor: Tensor) -> int:
+    return 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+
+
+def model_bytes(model: nn.Module) -> int:
+    """Of all parameters, buffers and packed weights. What is shared counts once."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(
+        {(address_of(tensor), _bytes(tensor)): _bytes(tensor) for tensor in tensors}.values()
+    )
+
+
+def other_matrices(model: nn.Module, layers: Sequence[Layer]) -> tuple[list[Row], list[Row]]:
+    """Rows for the large parameters that are no layer's weight, and for the embeddings."""
+    of_layers = {inner for layer in layers for one in layer.modules for inner in one.modules()}
+    seen = {id(parameter) for module in of_layers for parameter in module.parameters()}
+    least_bytes = _LARGE_SHARE * model_bytes(model)
+    matrices: list[Row] = []
+    embeddings: list[Row] = []
+    for prefix, module in named_modules(model):
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            size = _bytes(parameter)
+            if id(parameter) in seen or not size or parameter.dim() < 2:
+                continue
+            seen.add(id(parameter))
+            if parameter.numel() >= _LARGE_MATRIX or size >= least_bytes:
+                reason = "an embedding is looked up, not multiplied"
+                if not is_embedding:
+                    reason = f"it is a bare parameter of {type(module).__name__}, not a layer"
+                shape, dtype = tuple(parameter.shape), dtype_name(parameter.dtype)
+                row = Row(name, shape, dtype, size, size, reason=reason)
+                (embeddings if is_embedding else matrices).append(row)
+    return matrices, embeddings
+
+
 def _size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
@@ -68,11 +111,30 @@ def _cells(row: Row) -> list[str]:
 
 
 class Report(Sequence[Row]):
-    """A row for each layer, in the model's order, by position or by name. Prints as a table."""
+    """A row for each layer and each other large matrix, in the model's order, by position or by
+    name. Prints as a table, with the embeddings last."""
 
-    def __init__(self, rows: Sequence[Row], calibrated: bool) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        calibrated: bool,
+        *,
+        embeddings: Sequence[Row] = (),
+        original_bytes: int = 0,
+        bytes: int = 0,
+        error: float | None = None,
+        speedup: float | None = None,
+        tokens: int | None = None,
+    ) -> None:
         self._rows = tuple(rows)
         self._calibrated = calibrated
+        self.embeddings = tuple(embeddings)
+        #: Of the whole model's parameters, buffers and packed weights.
+        self.original_bytes, self.bytes = original_bytes, bytes
+        #: Of the whole model's output on calibration inputs, or None if it was not measured.
+        self.error = error
+        #: Of the whole model, predicted for calls of `tokens` rows.
+        self.speedup, self.tokens = speedup, tokens
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -89,16 +151,36 @@ class Report(Sequence[Row]):
         return self._rows[key]
 
     def __repr__(self) -> str:
-        table = [["layer", "N×K", "format", "bytes", "error", "speed-up", ""], *map(_cells, self)]
+        heading = ["layer", "N×K", "format", "bytes", "error", "speed-up", ""]
+        table = [heading, *map(_cells, (*self, *self.embeddings))]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(map("{:{}{}}".format, cells, "<><>>><", widths)).rstrip() for cells in table
         ]
+        return "\n".join([*lines, *self._summary()])
+
+    def _summary(self) -> Iterator[str]:
         converted = [row for row in self if row.converted]
-        summary = f"{len(converted)} of {len(self)} layers converted"
-        if converted:
-            before = _size(sum(row.original_bytes for row in converted))
-            after = _size(sum(row.bytes for row in converted))
-            inputs = "calibration" if self._calibrated else "random"
-            summary += f", from {before} to {after}; errors on {inputs} inputs; speed-ups predicted"
-        return "\n".join([*lines, summary])
+        count = f"{len(converted)} of {len(self)} layers converted"
+        if not converted:
+            yield count
+            return
+        before = _size(sum(row.original_bytes for row in converted))
+        yield (
+            f"{count}, from {before} to {_size(sum(row.bytes for row in converted))}; "
+            f"the whole model from {_size(self.original_bytes)} to {_size(self.bytes)}"
+        )
+        whole = ""
+        if self.speedup is not None:
+            whole = f"; the whole model's is {self.speedup:.2f}× at {self.tokens:,} tokens"
+        yield f"speed-ups are predicted{whole}"
+        if not self._calibrated:
+            yield (
+                "errors are on random inputs, and real ones can give far larger errors; "
+                "pass calibration to measure those, and the whole model's"
+            )
+        elif self.error is None:
+            yield "errors are on calibration inputs; the model's outputs could not be compared"
+        else:
+            error = f"{self.error:.2%}" + ("" if self.error <= LARGE_ERROR else ", which is large")
+            yield f"errors are on calibration inputs; the whole model's is {error}"

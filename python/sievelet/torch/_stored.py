@@ -1,12 +1,14 @@
 """What a converted layer holds, and shares with other layers."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._files import tensors_of, weight_from
 from .._weights import Weight
@@ -60,31 +62,82 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.detach().clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
+#: The buffer under which a layer shows its packed bytes, so that a model's size counts them.
+BYTES = "packed_bytes"
+
+
+@dataclass(frozen=True)
+class Absent:
+    """What is left of a weight that went to the meta device."""
+
+    shape: tuple[int, int]
+    dtype: str
+    vector: int | None
+    density: float
+    nbytes: int
+    #: Another one after `to_empty`, until a weight is loaded.
+    device: str = "meta"
+    _tensor = None
+
+
 class Stored:
     """Holds a packed weight. Tied layers share one, so that they stay tied when they move."""
 
-    def __init__(self, packed: Weight) -> None:
+    def __init__(self, packed: Weight | Absent) -> None:
+        self.packed: Any = packed
+        self._buffer_tables: list[dict[str, Any]] = []
+
+    @property
+    def is_absent(self) -> bool:
+        return isinstance(self.packed, Absent)
+
+    def show_in(self, buffers: dict[str, Any]) -> None:
+        """Keeps the entry `BYTES` of a layer's buffers up to date."""
+        if not any(table is buffers for table in self._buffer_tables):
+            self._buffer_tables.append(buffers)
+        buffers[BYTES] = self.packed._tensor
+
+    def hold(self, packed: Weight | Absent) -> None:
         self.packed = packed
+        for table in self._buffer_tables:
+            table[BYTES] = packed._tensor
 
     def tensors(self) -> dict[str, Tensor]:
-        return tensors_of(self.packed, _ON_HOST)
+        return {} if self.is_absent else tensors_of(self.packed, _ON_HOST)
 
     def move(self, device: torch.device) -> None:
-        if torch.device(self.packed.device) != device:
-            self.packed = weight_from(self.tensors(), device)
+        old = self.packed
+        if self.is_absent:
+            self.hold(replace(old, device=str(device)))
+        elif device.type == "meta":
+            self.hold(Absent(old.shape, old.dtype, old.vector, old.density, old.nbytes))
+        elif torch.device(old.device) != device:
+            self.hold(weight_from(self.tensors(), device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
-        return Stored(self.packed.__deepcopy__(memo))
+        return Stored(self.packed if self.is_absent else self.packed.__deepcopy__(memo))
 
-    def __getstate__(self) -> tuple[dict[str, Tensor], Tensor]:
+    def __getstate__(self) -> tuple[dict[str, Tensor] | Absent, Tensor]:
         # The device goes as a tensor, so that `torch.load` can map it to another.
-        return self.tensors(), torch.empty(0, device=self.packed.device)
+        return self.tensors() or self.packed, torch.empty(0, device=self.packed.device)
 
-    def __setstate__(self, state: tuple[dict[str, Tensor], Tensor]) -> None:
-        self.packed = weight_from(state[0], state[1].device)
+    def __setstate__(self, state: tuple[dict[str, Tensor] | Absent, Tensor]) -> None:
+        parts, like = state
+        self.packed = parts if isinstance(parts, Absent) else weight_from(parts, like.device)
+        self._buffer_tables = []
 
 
 def join(siblings: Sequence[Stored]) -> None:
     """Moves the weights into one buffer, where the compiler can take them as one matrix."""
     for stored, packed in zip(siblings, share_buffer([s.packed for s in siblings]), strict=True):
-        stored.packed = packed
+        stored.hold(packed)
+
+
+def prevailing_type(entries: Iterable[Any]) -> torch.dtype | None:
+    """The float type of most of a checkpoint's values, which its layers have unless they say so."""
+    counts: Counter[torch.dtype] = Counter()
+    for entry in entries:
+        is_array = isinstance(entry, Tensor) and not is_lazy(entry) and entry.dim() > 0
+        if is_array and entry.is_floating_point():
+            counts[entry.dtype] += entry.numel()
+    return counts.most_common(1)[0][0] if counts else None

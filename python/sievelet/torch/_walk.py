@@ -14,11 +14,16 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from ._subclasses import FLOATS, ResultType, agrees_with_base, result_type
+
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 #: Hooks that compute a module's `weight` from other parameters before each call.
 WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _WRAPPED = "_orig_mod"
+
+
+class Converted(nn.Module):
+    """A layer that is converted already. It is still an instance of the class that it replaced."""
 
 
 @dataclass(eq=False)
@@ -66,6 +71,8 @@ def named_modules(model: nn.Module, *, every_name: bool = False) -> list[tuple[s
 
 
 def _kind(module: nn.Module) -> type[nn.Module] | None:
+    if isinstance(module, Converted):
+        return None
     for base in type(module).__mro__:
         # GPT-2's Conv1D is known by name, so that transformers need not be installed.
         is_conv1d = base.__name__ == "Conv1D" and base.__module__.startswith("transformers")
@@ -123,13 +130,19 @@ def warn_of_unmatched(model: nn.Module, stacklevel: int, **arguments: Iterable[s
                 warnings.warn(message, stacklevel=stacklevel + 1)
 
 
-def form_obstacle(module: Any) -> str | None:
+def result_type_of(module: nn.Module) -> ResultType | None:
+    """None for a subclass whose `forward` does more than its base class's and casts."""
+    kind = _kind(module)
+    return result_type(module) if kind and has_own_forward(module, kind) else "input"
+
+
+def form_obstacle(module: Any, *, allows_own_forward: bool = True) -> str | None:
     """Why no packed layer can stand for this module, whatever its weight holds."""
     kind = _kind(module)
     if kind is None:
         return f"it is a {type(module).__name__}"
-    if has_own_forward(module, kind):
-        return f"{type(module).__name__} has its own forward"
+    if has_own_forward(module, kind) and not (allows_own_forward and result_type(module)):
+        return _own_forward(module)
     if kind in CONVOLUTIONS:
         if any(extent != 1 for extent in module.kernel_size):
             return f"its kernel is {'×'.join(map(str, module.kernel_size))}"
@@ -140,19 +153,29 @@ def form_obstacle(module: Any) -> str | None:
     return None
 
 
+def _own_forward(module: nn.Module) -> str:
+    return f"{type(module).__name__} has its own forward"
+
+
+def _value_obstacle(module: nn.Module) -> str | None:
+    kind = _kind(module)
+    differs = kind and has_own_forward(module, kind) and not agrees_with_base(module, kind)
+    return _own_forward(module) if differs else None
+
+
 def _weight_obstacle(weight: Tensor) -> str | None:
     if isinstance(weight, nn.UninitializedParameter):
         return "its weight is not initialized yet"
     if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
         return "its weight is not a plain tensor"
-    if weight.dtype not in _FLOATS:
+    if weight.dtype not in FLOATS:
         return f"its weight is {weight.dtype}"
     if weight.device.type not in ("cpu", "cuda"):
         return f"its weight is on {weight.device}"
     return "its weight is empty" if weight.numel() == 0 else None
 
 
-def _address(tensor: Tensor) -> Any:
+def address_of(tensor: Tensor) -> Any:
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (tensor.device, tensor.data_ptr()) if has_memory and tensor.data_ptr() else id(tensor)
 
@@ -170,7 +193,7 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
     owners: dict[Any, list[nn.Module]] = defaultdict(list)
     for module in names:
         for parameter in module.parameters(recurse=False):
-            owners[_address(parameter)].append(module)
+            owners[address_of(parameter)].append(module)
     inside_attention = {m.out_proj for m in names if isinstance(m, nn.MultiheadAttention)}
 
     layers: dict[Any, Layer] = {}
@@ -182,9 +205,10 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
             reason = "its attention module reads the weight"
         else:
             reason = form_obstacle(module) or _weight_obstacle(module.weight)
+            reason = reason or _value_obstacle(module)
         key = module
         if reason is None and has_plain_weight(module):
-            key = (_address(module.weight), module.weight.shape, module.weight.stride())
+            key = (address_of(module.weight), module.weight.shape, module.weight.stride())
             key += (_kind(module),)
         layer = layers.setdefault(key, Layer([], [], reason))
         layer.names.append(names[module][0])
@@ -192,7 +216,7 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
 
     for layer in layers.values():
         if layer.reason is None and has_plain_weight(layer.modules[0]):
-            sharers = owners[_address(layer.modules[0].weight)]
+            sharers = owners[address_of(layer.modules[0].weight)]
             if others := [module for module in sharers if module not in layer.modules]:
                 layer.reason = f"tied to {names[others[0]][0]}, which stays as it is"
     return list(layers.values())

@@ -1,0 +1,72 @@
+"""How far a converted model's output is from the float model's, on calibration inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ._calibration import Driver, evaluating, real_tokens, run
+
+_BATCHES = 2
+#: Of each output, evenly spaced rows with about this many values are kept.
+_VALUES = 1 << 22
+
+
+def _main_output(output: Any, mask: Any = None) -> Tensor | None:
+    """Rows of the logits, or else of the first float array that is more than a loss."""
+    named = output.get("logits") if isinstance(output, Mapping) else None
+    leaves = [named] if isinstance(named, Tensor) else tree_leaves(output)
+    arrays = (
+        torch.tensor(leaf) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" else leaf
+        for leaf in leaves
+    )
+    for x in arrays:
+        if isinstance(x, Tensor) and x.is_floating_point() and x.dim() and x.numel():
+            rows = real_tokens(x, mask)
+            rows = rows[:: 1 + rows.numel() // _VALUES].to("cpu", torch.float32, copy=True)
+            if x is named and rows.shape[1] > 1:
+                # A shift common to all logits changes no probability, and can dwarf the rest.
+                rows -= rows.where(rows.isfinite(), torch.nan).nanmean(1, keepdim=True)
+            return rows
+    return None
+
+
+def _output_of(model: nn.Module, batch: Any) -> Tensor | None:
+    if not isinstance(batch, Driver):
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        return _main_output(run(model, batch), mask)
+    # `generate` returns tokens, and only its first step is sure to see the same inputs again.
+    first: list[Tensor | None] = []
+
+    def keep(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not first:
+            first.append(_main_output(output, kwargs.get("attention_mask")))
+
+    with model.register_forward_hook(keep, with_kwargs=True):
+        returned = _main_output(run(model, batch))
+    return next(iter(first), None) if returned is None else returned
+
+
+def sample_outputs(model: nn.Module, batches: Sequence[Any]) -> list[Tensor | None]:
+    """A model that draws noise draws the same at each call. The random state is left as it was."""
+    gpus = {p.device.index for p in (*model.parameters(), *model.buffers()) if p.is_cuda}
+    with torch.random.fork_rng(sorted(gpus)), torch.no_grad(), evaluating(model):
+        torch.default_generator.manual_seed(0)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(0)
+        return [_output_of(model, batch) for batch in batches[:_BATCHES]]
+
+
+def output_error(expected: Sequence[Tensor | None], found: Sequence[Tensor | None]) -> float | None:
+    """The norm of the change over the norm of the output, or None if they cannot be compared."""
+    change = size = 0.0
+    for before, after in zip(expected, found, strict=True):
+        if before is None or after is None or before.shape != after.shape:
+            return None
+        finite = before.isfinite()  # masked logits are infinite
+        change += float((after[finite] - before[finite]).double().square().sum())
+        size += float(before[finite].double().square().sum())
+    return float((change / size) ** 0.5) if size else None
