@@ -190,7 +190,13 @@ def test_a_models_size_counts_each_packed_weight_once(device):
     assert not [key for key in model.state_dict() if "packed_bytes" in key]
     for one in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.to(device)):
         for layer in (one.lm_head, *one.model.layers[0].self_attn.children()):
-            assert layer.packed_bytes is layer.stored.packed._tensor
+            assert layer.packed_bytes.is_set_to(layer.stored.packed._tensor)
+
+
+@torch.no_grad()
+def test_a_converted_model_exports():
+    model, x = convert(mlp())[0], torch.randn(3, 128)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 @pytest.mark.parametrize("bias", [False, True])

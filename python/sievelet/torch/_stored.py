@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._files import tensors_of, weight_from
 from .._weights import Weight
@@ -64,6 +65,12 @@ def aligned(tensor: Tensor) -> Tensor:
 
 #: The buffer under which a layer shows its packed bytes, so that a model's size counts them.
 BYTES = "packed_bytes"
+_BUFFERS: Any = WeakIdKeyDictionary()
+
+
+def _as_buffer(parameter: Tensor | None) -> Tensor | None:
+    """`torch.export` refuses a parameter as a buffer. Siblings get one alias, which counts once."""
+    return None if parameter is None else _BUFFERS.setdefault(parameter, parameter.detach())
 
 
 @dataclass(frozen=True)
@@ -95,12 +102,12 @@ class Stored:
         """Keeps the entry `BYTES` of a layer's buffers up to date."""
         if not any(table is buffers for table in self._buffer_tables):
             self._buffer_tables.append(buffers)
-        buffers[BYTES] = self.packed._tensor
+        buffers[BYTES] = _as_buffer(self.packed._tensor)
 
     def hold(self, packed: Weight | Absent) -> None:
         self.packed = packed
         for table in self._buffer_tables:
-            table[BYTES] = packed._tensor
+            table[BYTES] = _as_buffer(packed._tensor)
 
     def tensors(self) -> dict[str, Tensor]:
         return {} if self.is_absent else tensors_of(self.packed, _ON_HOST)
