@@ -1,26 +1,67 @@
-# Enables CUDA if it is wanted and nvcc is there, and sets SIEVELET_HAS_CUDA.
+# Enables CUDA if it is wanted and a recent nvcc is there, and sets SIEVELET_HAS_CUDA.
 
-# Before CMake's own checks, which an old nvcc fails with pages of errors about the host compiler.
-function(sievelet_check_nvcc)
-  execute_process(COMMAND ${ARGN} --version OUTPUT_VARIABLE banner ERROR_QUIET)
-  if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.5)
-    message(FATAL_ERROR "nvcc is ${CMAKE_MATCH_1}; expected 12.5 or later. "
-                        "For the CPU back end alone:\n"
-                        "  cmake -DSIEVELET_CUDA=OFF\n"
-                        "  pip install --config-settings=cmake.define.SIEVELET_CUDA=OFF")
+set(SIEVELET_LEAST_NVCC 12.5)
+
+# Sets `refusal` to why the compiler command in ARGN will not do, or to nothing. This comes before
+# CMake's own checks, which an old nvcc fails with pages of errors about the host compiler.
+function(sievelet_judge_nvcc refusal)
+  set(${refusal} "" PARENT_SCOPE)
+  execute_process(COMMAND ${ARGN} --version OUTPUT_VARIABLE banner RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    set(${refusal} "does not run" PARENT_SCOPE)
+  elseif(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS SIEVELET_LEAST_NVCC)
+    set(${refusal} "is ${CMAKE_MATCH_1}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets CMAKE_CUDA_COMPILER to the first nvcc that will do, and warns if all that exist will not.
+function(sievelet_find_nvcc)
+  set(SIEVELET_CUDA_FOLDER /usr/local/cuda CACHE PATH "The toolkit to try after $CUDA_HOME")
+  string(REPLACE ":" ";" path "$ENV{PATH}")
+  set(folders "${SIEVELET_CUDA_FOLDER}/bin" ${path})
+  if(NOT "$ENV{CUDA_HOME}" STREQUAL "")
+    list(PREPEND folders "$ENV{CUDA_HOME}/bin" "$ENV{CUDA_HOME}")
+  endif()
+  list(REMOVE_DUPLICATES folders)
+  set(refused "")
+  foreach(folder IN LISTS folders)
+    if(IS_ABSOLUTE "${folder}" AND EXISTS "${folder}/nvcc" AND NOT IS_DIRECTORY "${folder}/nvcc")
+      sievelet_judge_nvcc(refusal "${folder}/nvcc")
+      if(NOT refusal)
+        set(CMAKE_CUDA_COMPILER "${folder}/nvcc" PARENT_SCOPE)
+        return()
+      endif()
+      string(APPEND refused "\n  ${folder}/nvcc ${refusal}")
+    endif()
+  endforeach()
+  if(refused)
+    message(WARNING "sievelet will have no GPU back end, which needs nvcc ${SIEVELET_LEAST_NVCC} "
+                    "or later in $CUDA_HOME or on the PATH:${refused}")
   endif()
 endfunction()
 
 set(SIEVELET_HAS_CUDA OFF)
 if(SIEVELET_CUDA)
-  find_program(SIEVELET_NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
-  if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
+  # A compiler that the user names is the only one tried.
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
     separate_arguments(nvcc UNIX_COMMAND "$ENV{CUDACXX}")
-  elseif(NOT CMAKE_CUDA_COMPILER AND SIEVELET_NVCC)
-    set(CMAKE_CUDA_COMPILER "${SIEVELET_NVCC}")
+  elseif(SIEVELET_NVCC)
+    set(nvcc "${SIEVELET_NVCC}")
+    set(CMAKE_CUDA_COMPILER "${nvcc}")
+  else()
+    sievelet_find_nvcc()
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
   endif()
-  if(CMAKE_CUDA_COMPILER OR nvcc)
-    sievelet_check_nvcc(${CMAKE_CUDA_COMPILER} ${nvcc})
+  if(nvcc)
+    sievelet_judge_nvcc(refusal ${nvcc})
+    if(refusal)
+      message(FATAL_ERROR "nvcc ${refusal}; expected ${SIEVELET_LEAST_NVCC} or later. "
+                          "For the CPU back end alone:\n"
+                          "  cmake -DSIEVELET_CUDA=OFF\n"
+                          "  pip install --config-settings=cmake.define.SIEVELET_CUDA=OFF")
+    endif()
     # Only for CMake's own checks: each kernel names its architectures.
     set(CMAKE_CUDA_ARCHITECTURES 80)
     enable_language(CUDA)

@@ -44,16 +44,50 @@ def test_a_package_that_the_build_lacks(build, name, package):
     assert f"sudo apt-get install {package}" in message
 
 
-@needs_cmake
-def test_an_old_nvcc(build, tmp_path, monkeypatch):
-    monkeypatch.delenv("CUDACXX", raising=False)
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text("#!/bin/sh\necho Cuda compilation tools, release 11.8, V11.8.89\n")
+def toolkit(folder, release):
+    (nvcc := folder / "bin" / "nvcc").parent.mkdir(parents=True)
+    nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}, V{release}.89\n")
     nvcc.chmod(0o755)
-    options = ["-UCMAKE_DISABLE_FIND_*", "-DSIEVELET_CUDA=ON", f"-DSIEVELET_NVCC={nvcc}"]
+    return nvcc
+
+
+@needs_cmake
+def test_an_old_nvcc_that_is_asked_for(build, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDACXX", raising=False)
+    options = ["-UCMAKE_DISABLE_FIND_*", "-DSIEVELET_CUDA=ON"]
+    options += [f"-DSIEVELET_NVCC={toolkit(tmp_path, 11.8)}"]
     message = failure("cmake", "-S", ROOT, "-B", build, *options)
     assert "nvcc is 11.8; expected 12.5 or later" in message
     assert "--config-settings=cmake.define.SIEVELET_CUDA=OFF" in message
+
+
+@needs_cmake
+@pytest.mark.parametrize(
+    ("releases", "chosen"),
+    [
+        (("12.5", "13.0", "13.0"), 0),
+        (("11.8", "12.10", "13.0"), 1),
+        (("11.8", "12.0", "13.0"), 2),
+        (("11.8", "12.0", "12.4"), None),
+    ],
+)
+def test_the_first_nvcc_that_will_do_is_taken(tmp_path, releases, chosen):
+    found = [toolkit(tmp_path / str(index), release) for index, release in enumerate(releases)]
+    (script := tmp_path / "find.cmake").write_text(
+        f'include("{ROOT}/cmake/Cuda.cmake")\n'
+        "sievelet_find_nvcc()\n"
+        'message(STATUS "took [${CMAKE_CUDA_COMPILER}]")\n'
+    )
+    result = subprocess.run(
+        [shutil.which("cmake"), f"-DSIEVELET_CUDA_FOLDER={tmp_path / '1'}", "-P", script],
+        env={"CUDA_HOME": str(tmp_path / "0"), "PATH": str(found[2].parent)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert f"took [{'' if chosen is None else found[chosen]}]" in result.stdout
+    assert ("no GPU back end" in result.stderr) == (chosen is None)
+    assert (f"{found[1]} is 12.0" in result.stderr) == (chosen is None)
 
 
 @needs_cmake
