@@ -1,6 +1,6 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
      core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp graph/*.cpp store/*.cpp)
-add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp)
+add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp device/reported.cpp)
 add_library(sievelet::sievelet ALIAS sievelet)
 
 target_compile_features(sievelet PUBLIC cxx_std_20)
@@ -47,6 +47,8 @@ if(SIEVELET_HAS_CUDA)
                         device/gpu_cuda.cpp)
   target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
                  ${cuda_host_sources})
+  target_sources(sievelet PRIVATE device/partition_cuda.cu)
+  set_source_files_properties(device/partition_cuda.cu PROPERTIES COMPILE_OPTIONS "${for_hopper}")
   target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
   set_target_properties(sievelet PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
   # No other source sees CUDA's headers, so a compiler cache serves builds with and without it.

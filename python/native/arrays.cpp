@@ -3,6 +3,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include <array>
 #include <cstring>
 
@@ -13,12 +15,24 @@
 
 namespace sievelet::python {
 
+/// DLPack's `DLManagedTensorVersioned`.
+struct Call::ManagedTensor {
+  uint32_t major;
+  uint32_t minor;
+  void* manager;
+  void (*deleter)(ManagedTensor* self);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+
 /// Version 1 of DLPack's C exchange table, which reads a tensor without making a capsule.
 struct Call::Exchange {
   uint32_t major;
   uint32_t minor;
   const void* previous;
-  std::array<void*, 3> unused;
+  int (*allocate)(nb::dlpack::dltensor* like, ManagedTensor** tensor, void* error_context,
+                  void (*set_error)(void* error_context, const char* kind, const char* message));
+  std::array<void*, 2> unused;
   int (*read)(void* object, nb::dlpack::dltensor* tensor);
   int (*current_stream)(int device_type, int32_t index, void** stream);
 
@@ -119,12 +133,13 @@ auto new_buffer(int device, const std::vector<size_t>& extents, std::string_view
 
 View Call::view(const char* name, nb::handle array, bool writes) {
   nb::dlpack::dltensor tensor;
-  if (const Exchange* exchange = Exchange::of(array)) {
+  const Exchange* exchange = Exchange::of(array);
+  if (!std::exchange(has_viewed_, true)) exchange_ = exchange;
+  if (exchange != nullptr) {
     if (exchange->read(array.ptr(), &tensor) != 0) {
       PyErr_Clear();
       refuse(name, array);
     }
-    if (exchange_ == nullptr) exchange_ = exchange;
     const View view = view_of(name, array, tensor);
     check_sign(name, array, view);
     return view;
@@ -240,26 +255,66 @@ void Call::provide_buffer(PackOptions& options, nb::object& buffer) {
   };
 }
 
-Context Call::context(Device device, size_t workspace_bytes) {
-  Context context{.device = device};
-  if (workspace_bytes > 0) {
-    const auto [array, bytes] = allocate(device, DType::uint8, {int64_t(workspace_bytes)});
-    workspace_ = array;
-    context.workspace = {static_cast<std::byte*>(bytes.data), workspace_bytes};
-  }
-  if (!device.is_cuda()) return context;
+void* Call::stream(Device device) {
+  if (!device.is_cuda()) return nullptr;
+  if (stream_) return *stream_;
+  void* current = nullptr;
   if (exchange_ == nullptr) {
-    context.stream = PyLong_AsVoidPtr(framework_.attr("stream")(device.index).ptr());
-  } else if (exchange_->current_stream(nb::device::cuda::value, device.index, &context.stream) !=
-             0) {
+    current = PyLong_AsVoidPtr(framework_.attr("stream")(device.index).ptr());
+  } else if (exchange_->current_stream(nb::device::cuda::value, device.index, &current) != 0) {
     throw nb::python_error();
   }
+  return stream_.emplace(current);
+}
+
+std::byte* Call::allocate_workspace(Device device, size_t bytes) {
+  auto extent = static_cast<int64_t>(bytes);
+  if (exchange_ != nullptr && exchange_->allocate != nullptr) {
+    // This way makes no Python object. If it fails, the other way raises the framework's own error.
+    const int kind = device.is_cuda() ? nb::device::cuda::value : nb::device::cpu::value;
+    nb::dlpack::dltensor like{.device = {kind, device.is_cuda() ? device.index : 0},
+                              .ndim = 1,
+                              .dtype = dlpack_type(DType::uint8),
+                              .shape = &extent};
+    ManagedTensor* made = nullptr;
+    if (exchange_->allocate(&like, &made, nullptr, [](void*, const char*, const char*) {}) == 0) {
+      managed_workspace_ = {made, made->deleter};
+      auto* data = static_cast<std::byte*>(made->tensor.data);
+      if (data != nullptr) return data + made->tensor.byte_offset;
+    }
+    PyErr_Clear();
+  }
+  const auto [array, view] = allocate(device, DType::uint8, {extent});
+  workspace_ = array;
+  return static_cast<std::byte*>(view.data);
+}
+
+Context Call::context(Device device, size_t workspace_bytes) {
+  Context context{.device = device, .stream = stream(device)};
+  if (workspace_bytes > 0) {
+    context.workspace = {allocate_workspace(device, workspace_bytes), workspace_bytes};
+  }
   return context;
+}
+
+void Call::note_use(nb::handle streams) const {
+  const nb::object stream = nb::steal(PyLong_FromVoidPtr(stream_.value_or(nullptr)));
+  if (!nb::borrow<nb::dict>(streams).contains(stream)) streams.attr("add_current")(framework_);
+}
+
+bool WithoutGil::run_signal_handlers() {
+  if (gettid() != getpid()) return false;  // Python runs them on the main thread alone
+  const nb::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() != 0;
 }
 
 void bind_arrays(nb::module_& module) {
   module.def("new_buffer", new_buffer);
   module.def("synchronize", [](int device) { synchronize({.device = device_at(device)}); });
+  module.def("drain", [](int device, uintptr_t stream) {
+    const nb::gil_scoped_release release;
+    gpu::drain({device_at(device), reinterpret_cast<void*>(stream)});  // NOLINT(*-int-to-ptr)
+  });
   module.def(
       "inspect",
       [](nb::handle framework, const char* name, nb::handle array) {

@@ -4,9 +4,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "core/interruption.hpp"
 #include "sievelet/array.hpp"
 #include "sievelet/context.hpp"
 #include "sievelet/operand.hpp"
@@ -44,15 +46,28 @@ class Call {
   /// Has a weight on a GPU take its buffer from the framework, if that can be; `buffer` gets it.
   void provide_buffer(PackOptions& options, nb::object& buffer);
 
+  /// The framework's current stream, whatever other frameworks the arguments come from.
+  void* stream(Device device);
   Context context(Device device, std::size_t workspace_bytes);
+  /// Tells a `StreamUses` of `sievelet._streams` of this call's stream, if that is new to it.
+  void note_use(nb::handle streams) const;
 
  private:
   struct Exchange;
+  struct ManagedTensor;
+  using Managed = std::unique_ptr<ManagedTensor, void (*)(ManagedTensor*)>;
+
+  std::byte* allocate_workspace(Device device, std::size_t bytes);
 
   nb::handle framework_;
+  /// The first array that a call views decides its framework, and so only that array's table
+  /// serves.
+  bool has_viewed_ = false;
   const Exchange* exchange_ = nullptr;
+  std::optional<void*> stream_;
   std::vector<nb::ndarray<nb::ro>> borrowed_;
   nb::object workspace_;
+  Managed managed_workspace_{nullptr, nullptr};
 };
 
 /// How Python names a device here: the index of a GPU, or -1.
@@ -61,9 +76,17 @@ inline Device device_at(int index) { return index < 0 ? Device::cpu() : Device::
 
 nb::tuple tuple_of(const Shape& shape);
 
+/// Lets other Python threads run, and Ctrl-C stop the work.
+class WithoutGil {
+  static bool run_signal_handlers();
+
+  nb::gil_scoped_release release_;
+  Interruption interruption_{run_signal_handlers};
+};
+
 template <class Work>
 auto without_gil(const Work& work) {
-  const nb::gil_scoped_release release;
+  const WithoutGil released;
   return work();
 }
 

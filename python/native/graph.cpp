@@ -115,13 +115,13 @@ void run(const Graph& graph, nb::handle framework, const nb::list& arrays, const
   // Asking for the same size each time lets the framework hand back the same block.
   Context context = call.context(device, workspace.is_none() ? runner->usual_workspace_bytes() : 0);
   if (!workspace.is_none()) context.workspace = bytes_of(call, workspace, device);
-  const size_t needed = runner->prepare(outputs, context.workspace);
+  const size_t needed = runner->prepare(outputs, context);
   if (workspace.is_none() && needed > context.workspace.size()) {
     context = call.context(device, needed);
-    runner->prepare(outputs, context.workspace);
+    runner->prepare(outputs, context);
   }
   check_workspace(context.workspace, needed);
-  const nb::gil_scoped_release release;
+  const WithoutGil without_gil;
   runner->launch(context);
 }
 

@@ -11,6 +11,7 @@ namespace {
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): the signal's handler has raised
   } catch (const Error& error) {
     PyObject* type = error.kind() == Error::Kind::value    ? PyExc_ValueError
                      : error.kind() == Error::Kind::type   ? PyExc_TypeError

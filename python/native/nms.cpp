@@ -36,7 +36,7 @@ class HostCount {
 
 void run(Call& call, const NmsCall& engine, Device device) {
   const Context context = call.context(device, engine.workspace_bytes());
-  const nb::gil_scoped_release release;
+  const WithoutGil without_gil;
   engine.run(context);
 }
 
@@ -105,10 +105,10 @@ nb::tuple nms_padded(nb::handle framework, nb::handle boxes, nb::handle scores,
 std::string explain_nms(nb::handle framework, nb::handle boxes, nb::handle scores, Count top_k,
                         Count max_out) {
   Call call(framework);
-  NmsCall engine =
-      NmsCall::for_nms(call.view("boxes", boxes), call.view("scores", scores), {.top_k = top_k});
+  const View corners = call.view("boxes", boxes);
+  NmsCall engine = NmsCall::for_nms(corners, call.view("scores", scores), {.top_k = top_k});
   limit(engine, max_out);
-  return engine.explain();
+  return engine.explain(call.stream(corners.device));
 }
 
 nb::tuple mxnet_nms(nb::handle framework, nb::handle data, const BoxNmsOptions& options,

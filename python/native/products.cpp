@@ -47,18 +47,20 @@ ProductOptions options_of(Call& call, nb::handle bias, const nb::tuple& steps, b
   return options;
 }
 
+/// `streams` is the weight's `StreamUses`, if its memory belongs to a framework.
 nb::object multiply(nb::handle framework, bool feature_major, nb::handle x, const Weight& w,
                     nb::handle bias, const nb::tuple& steps, bool transpose_out, nb::handle out,
-                    std::optional<std::string_view> out_dtype) {
+                    std::optional<std::string_view> out_dtype, nb::handle streams) {
   Call call(framework);
   const Operand activations = call.operand("x", x);
   const ProductOptions options = options_of(call, bias, steps, transpose_out);
-  const ProductCall product(activations, w, options, feature_major);
+  const ProductCall product(activations, w, options, feature_major, call.stream(w.device()));
   const DType dtype = out_dtype ? dtype_named(*out_dtype) : product.default_dtype();
   const Call::Result y = out.is_none() ? call.allocate(w.device(), dtype, product.result_shape())
                                        : Call::Result{nb::borrow(out), call.view("out", out, true)};
   if (out_dtype) check_dtype("out", y.view.dtype, {dtype});
   const Context context = call.context(w.device(), product.workspace_bytes());
+  if (!streams.is_none()) call.note_use(streams);
   without_gil([&] { product.run(context, y.view); });
   return y.array;
 }
@@ -68,7 +70,7 @@ std::string explain_product(nb::handle framework, bool feature_major, nb::handle
   Call call(framework);
   const Operand activations = call.operand("x", x);
   const ProductOptions options = options_of(call, bias, steps, transpose_out);
-  return ProductCall(activations, w, options, feature_major).explain();
+  return ProductCall(activations, w, options, feature_major, call.stream(w.device())).explain();
 }
 
 /// A number, or an array's type and rank.
@@ -104,7 +106,7 @@ void quantize_into(nb::handle framework, nb::handle x, nb::handle q, bool dynami
   const Operand result = call.operand("q", q);
   const Context context =
       call.context(values.device, dynamic ? quantize_dynamic_workspace(values) : 0);
-  const nb::gil_scoped_release release;
+  const WithoutGil without_gil;
   (dynamic ? quantize_dynamic : quantize)(context, values,
                                           {array_of("q", result), result.scale, result.zero_point});
 }
@@ -151,7 +153,8 @@ void bind_products(nb::module_& module) {
   module.attr("MAX_STEPS") = Epilogue::max_steps;
 
   const auto any = nb::arg().none();
-  module.def("multiply", multiply, any, any, any, any, any, any, any, any, any);
+  module.def("multiply", multiply, any, any, any, any, any, any, any, any, any,
+             nb::arg("streams") = nb::none());
   module.def("explain_product", explain_product, any, any, any, any, any, any, any);
   module.def("join_refusal", join_refusal);
   module.def("force_candidate", force_candidate);

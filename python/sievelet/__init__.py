@@ -3,11 +3,12 @@
 import importlib as _importlib
 import types as _types
 
-from . import _missing
+from . import _missing, _plugins
 
 with _missing.remedies():
     from . import _native
 
+from . import _pickling  # noqa: F401 (registers with pickle)
 from ._detect import Detections, detect
 from ._epilogue import Epilogue
 from ._explain import explain
@@ -57,3 +58,6 @@ def __getattr__(name: str) -> _types.ModuleType:
         with _missing.remedies():
             return _importlib.import_module(".torch", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_plugins.load = __getattr__

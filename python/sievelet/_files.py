@@ -65,6 +65,12 @@ def load(path: PathLike, device: Any = None) -> Any:
 def read(path: PathLike, device: Any, shows_progress: bool) -> Any:
     check_path(path)
     framework = Torch() if type(device).__module__ == "torch" else NUMPY
+    return read_into(framework, path, device, shows_progress)
+
+
+def read_into(
+    framework: Framework, path: PathLike, device: Any, shows_progress: bool = False
+) -> Any:
     name = device_name(framework, "cpu" if device is None else device)
     archive = _native.Archive(path)
     if archive.kind == "graph":

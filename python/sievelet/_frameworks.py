@@ -4,6 +4,7 @@ A device is the index of a GPU, or -1 for the CPU.
 """
 
 import functools
+import importlib
 import sys
 from typing import Any
 
@@ -16,6 +17,7 @@ from ._arguments import Array
 class Framework:
     """numpy, and what the others have in common with it."""
 
+    name = "numpy"
     has_gpu_memory = False
     has_bfloat16 = False
 
@@ -27,8 +29,19 @@ class Framework:
     def stream(self, device: int) -> int:
         return 0
 
+    def lasting_stream(self, device: int) -> Any:
+        """The current stream, if holding it keeps it alive, and otherwise None."""
+        return None
+
+    def record_stream(self, buffer: Array, stream: Any) -> bool:
+        """Has the allocator wait for `stream` before it reuses `buffer`, if it can."""
+        return False
+
     def current_gpu(self) -> int:
         return 0
+
+    def mark_written(self, array: Array) -> None:
+        """For an array of the caller's that a call writes to."""
 
     def finish(self, result: Array) -> Array:
         """A result of `empty` that has been written to, as the caller gets it."""
@@ -51,6 +64,7 @@ class Framework:
 
 
 class Torch(Framework):
+    name = "torch"
     has_gpu_memory = True
     has_bfloat16 = True
 
@@ -60,12 +74,22 @@ class Torch(Framework):
         self._device = functools.cache(
             lambda i: self._torch.device("cpu" if i < 0 else f"cuda:{i}")
         )
-        # The quickest way to an empty tensor is from another of its type and device.
-        self._model = functools.cache(
-            lambda device, dtype: self._torch.empty(
+        self._model = functools.cache(self._new_model)
+
+    def _new_model(self, device: int, dtype: str) -> Array:
+        """The quickest way to an empty tensor is from another of its type and device.
+
+        Later calls share it, so no mode that is active now may make it fake or wrap it.
+        """
+        native = self._torch._C
+        with (
+            native.DisableTorchFunction(),
+            native._DisableTorchDispatch(),
+            native._DisableFuncTorch(),
+        ):
+            return self._torch.empty(
                 0, dtype=getattr(self._torch, dtype), device=self._device(device)
             )
-        )
 
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
         if self._is_recording():  # it would keep this allocation, and miss the kernel that fills it
@@ -73,7 +97,21 @@ class Torch(Framework):
         return self._model(device, dtype).new_empty(shape)
 
     def stream(self, device: int) -> int:
-        return int(self._torch.cuda.current_stream(device).cuda_stream)
+        return int(self._torch._C._cuda_getCurrentRawStream(device))
+
+    def lasting_stream(self, device: int) -> Any:
+        stream = self._torch.cuda.current_stream(device)
+        is_external = stream.stream_id == stream.cuda_stream != 0
+        return None if is_external else stream
+
+    def record_stream(self, buffer: Array, stream: Any) -> bool:
+        if is_own := isinstance(stream, self._torch.Stream):
+            buffer.record_stream(stream)
+        return is_own
+
+    def mark_written(self, array: Array) -> None:
+        # Autograd then refuses a backward pass that needs the old values.
+        self._torch.autograd.graph.increment_version(array)
 
     def current_gpu(self) -> int:
         return int(self._torch.cuda.current_device()) if self._torch.cuda.is_available() else 0
@@ -86,6 +124,7 @@ class Torch(Framework):
 
 
 class CuPy(Framework):
+    name = "cupy"
     has_gpu_memory = True
 
     def __init__(self) -> None:
@@ -100,6 +139,11 @@ class CuPy(Framework):
     def stream(self, device: int) -> int:
         with self._cupy.cuda.Device(device):
             return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def lasting_stream(self, device: int) -> Any:
+        with self._cupy.cuda.Device(device):
+            stream = self._cupy.cuda.get_current_stream()
+        return None if isinstance(stream, self._cupy.cuda.ExternalStream) else stream
 
     def convert(self, values: Any, device: int, dtype: str) -> Array:
         with self._cupy.cuda.Device(device):
@@ -148,11 +192,21 @@ def _recognise(array: Any) -> Framework:
     return Immutable(np if array.__dlpack_device__()[0] == 1 else None)
 
 
+def framework_named(name: str) -> Framework:
+    """Imports it if need be."""
+    importlib.import_module(name)
+    return {"torch": Torch, "cupy": CuPy, "numpy": lambda: NUMPY}[name]()
+
+
 def is_traced(array: Any) -> bool:
     """Whether PyTorch is tracing the call, which must then go through `torch.ops.sievelet`."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return False
     try:
-        return torch is not None and torch.compiler.is_compiling() and torch.is_tensor(array)
+        if torch.compiler.is_compiling():
+            return bool(torch.is_tensor(array))
+        return type(array) is torch._subclasses.FakeTensor
     except AttributeError:  # before PyTorch 2.3
         return False
 

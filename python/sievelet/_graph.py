@@ -6,8 +6,9 @@ from typing import Any
 
 from . import _native
 from ._arguments import Array
-from ._frameworks import NUMPY, Torch, framework_of
+from ._frameworks import NUMPY, Framework, Torch, framework_of
 from ._graph_builder import Builder, check_text
+from ._streams import StreamUses
 from ._values import Dimension, Value
 
 Ports = dict[str, tuple[tuple[Dimension, ...], str]]
@@ -43,6 +44,17 @@ class Graph(Builder):
     def _adopt(self, native: _native.Graph) -> None:
         Builder.__init__(self, native)
         self._note_ports()
+        self._streams: list[StreamUses] = []
+        self._known_streams: set[int] = set()
+        self._gpu = int(native.device.partition(":")[2] or -1)
+
+    def _note_stream(self, framework: Framework) -> None:
+        stream = framework.stream(self._gpu)
+        if stream not in self._known_streams:
+            for uses in self._streams:
+                if stream not in uses:
+                    uses.add_current(framework)
+            self._known_streams.add(stream)
 
     def _note_ports(self) -> None:
         outputs = self._graph.outputs
@@ -78,6 +90,7 @@ class Graph(Builder):
         )
         # The two weights of a fused gate have moved to one buffer.
         self._weights = [w for w in self._weights if self._graph.reads_buffer_of(w._packed)]
+        self._streams = [w._streams for w in self._weights if w._streams is not None]
         self._note_ports()
 
     def _arrays(self, inputs: Mapping[str, Array]) -> list[Array]:
@@ -108,6 +121,11 @@ class Graph(Builder):
             _check_names("out", out, names, needs_all=False)
             results[: len(names)] = map(out.get, names)
         self._graph.run(framework, arrays, results, workspace, bool(fuse))
+        if self._streams:
+            self._note_stream(framework)
+        if out is not None or workspace is not None:
+            for given in (workspace, *(out or {}).values()):
+                framework_of(given).mark_written(given)
         outputs = dict(zip(names, map(framework.finish, results), strict=False))
         for name, count in zip(self._counted, results[len(names) :], strict=True):
             outputs[name] = outputs[name][: int(framework.finish(count))]
@@ -122,6 +140,9 @@ class Graph(Builder):
         """Each kernel, what went into it, and why anything did not; with inputs, also its plan."""
         arrays = [] if inputs is None else self._arrays(inputs)
         return self._graph.explain(framework_of(arrays[0]) if arrays else NUMPY, arrays, bool(fuse))
+
+    def __copy__(self) -> "Graph":
+        return self
 
     def __repr__(self) -> str:
         return f"Graph(inputs={list(self.inputs)}, outputs={list(self.outputs)}, on {self.device})"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import _native
+from . import _native, _plugins
 from ._arguments import Array, choice, integer, optional_integer, optional_real, real
 from ._frameworks import framework_of, is_traced
 from ._native import BoxFormat, Decay
@@ -51,9 +51,7 @@ def _padded(boxes: Array, scores: Array, iou_threshold: float, *options: Any) ->
         optional_real("score_threshold", score_threshold),
     )
     if is_traced(boxes):
-        from .torch import _traced
-
-        return _traced.nms_padded(*arguments, top_k, max_out, decay, sigma)
+        return _plugins.torch_tracing.nms_padded(*arguments, top_k, max_out, decay, sigma)
     limits = optional_integer("top_k", top_k), optional_integer("max_out", max_out)
     return run_padded(*arguments, *limits, decay, sigma)
 
@@ -137,9 +135,7 @@ def box_nms(
         choice("out_format", out_format, _MXNET_FORMATS),
     )
     if getattr(data, "requires_grad", False):
-        from .torch._box_nms import differentiable_box_nms
-
-        return differentiable_box_nms(data, options)
+        return _plugins.torch_gradients.differentiable_box_nms(data, options)
     framework = framework_of(data)
     return framework.finish(_native.box_nms(framework, data, options, False)[0])
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import _native
+from . import _native, _plugins
 from ._arguments import Array, DTypeLike, dtype_name
 from ._epilogue import Epilogue
 from ._frameworks import framework_of, is_traced
@@ -45,16 +45,18 @@ def _multiply(
     dtype = None if out_dtype is None else dtype_name(out_dtype)
     out = None if out is None else unwrap("out", out)[0]
     if is_traced(values):
-        from .torch import _traced
-
-        result = _traced.multiply(feature_major, x, w, bias, steps, transposes, out, dtype)
+        result = _plugins.torch_tracing.multiply(
+            feature_major, x, w, bias, steps, transposes, out, dtype
+        )
     else:
         framework = framework_of(values)
         result = _native.multiply(
-            framework, feature_major, x, w._packed, bias, steps, transposes, out, dtype
+            framework, feature_major, x, w._packed, bias, steps, transposes, out, dtype, w._streams
         )
         if out is None:
             result = framework.finish(result)
+        else:
+            framework_of(out).mark_written(out)
     if steps and steps[-1][0] is _QUANTIZE:
         return _as_quantized(result, steps[-1][1], steps[-1][2])
     return result

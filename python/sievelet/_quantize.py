@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
+from . import _native, _plugins
 from ._arguments import Array, DTypeLike, dtype_name, integer, number_or_array
 from ._frameworks import Framework, framework_of, is_traced
 
@@ -71,10 +71,8 @@ class Quantized:
     ) -> None:
         self._axis = axis
         if is_traced(values):
-            from .torch import _traced
-
             check_byte_type("values", dtype_name(values.dtype))
-            grid = _traced.grid_on(values.device, scale, zero_point)
+            grid = _plugins.torch_tracing.grid_on(values.device, scale, zero_point)
             self._parts: Parts = (values, *grid, axes_of(axis, values.shape))
             return
         framework = framework_of(values)
@@ -172,9 +170,7 @@ def quantize(
         raise ValueError("zero_point is given without a scale; expected both, or neither")
     zero_point = 0 if zero_point is None else zero_point
     if is_traced(x):
-        from .torch import _traced
-
-        parts = _traced.quantize(
+        parts = _plugins.torch_tracing.quantize(
             x, scale, zero_point, axes_of(axis, x.shape), dtype, bool(symmetric)
         )
     else:
@@ -187,8 +183,6 @@ def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
     if is_traced(q.values):
-        from .torch import _traced
-
-        return _traced.dequantize(q._parts, dtype_name(dtype))
+        return _plugins.torch_tracing.dequantize(q._parts, dtype_name(dtype))
     framework = framework_of(q.values)
     return framework.finish(_native.dequantize(framework, q._parts, dtype_name(dtype)))

@@ -11,6 +11,7 @@ from . import _native
 from ._arguments import Array, DTypeLike, PathLike, check_path, dtype_name, integer, real
 from ._frameworks import NUMPY, Framework, device_name, framework_of
 from ._quantize import Quantized, unwrap
+from ._streams import StreamUses, handle_of
 
 Vector = int | Literal["auto"]
 _AUTO = -1
@@ -58,7 +59,7 @@ def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
 class Weight:
     """An immutable `[N, K]` matrix laid out for one device, from `pack`."""
 
-    __slots__ = ("_buffer", "_framework", "_layout", "_nbytes", "_packed", "_tensor")
+    __slots__ = ("_buffer", "_framework", "_layout", "_nbytes", "_packed", "_streams", "_tensor")
 
     def __init__(self, packed: _native.Weight, buffer: Array | None, framework: Framework) -> None:
         self._packed = packed
@@ -68,6 +69,10 @@ class Weight:
         # What a traced graph takes. The tracer cannot call native code, so both are made ahead.
         self._layout = _native.layout_of(packed)
         self._tensor = _as_parameter(packed, buffer)
+        # Freeing memory that is not a framework's waits for the whole device.
+        kind, _, index = packed.device.partition(":")
+        is_lent = kind == "cuda" and buffer is not None
+        self._streams = StreamUses(buffer, int(index)) if is_lent else None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -99,6 +104,18 @@ class Weight:
         """The values that were packed, or the gate's: an array, or a `Quantized` along axis 0."""
         values, *grid = map(self._framework.finish, self._packed.to_dense(self._framework, gate))
         return Quantized(values, grid[0], grid[1], axis=0) if grid else values
+
+    def record_stream(self, stream: Any) -> None:
+        """Keeps the memory, once the weight is dropped, until the work then on `stream` is done.
+
+        Calls do this themselves, but not on an external stream nor in compiled code.
+        """
+        handle_of(stream)
+        if self._streams is not None:
+            self._streams.add(stream)
+
+    def __copy__(self) -> "Weight":
+        return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         if self._buffer is None:

@@ -102,7 +102,7 @@ struct DotProducts {
 #elif HWY_ARCH_X86
     asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(token.raw), "v"(quads.raw));
 #else
-#ifndef __ARM_FEATURE_DOTPROD
+#if !defined(__ARM_FEATURE_DOTPROD) && HWY_TARGET >= HWY_NEON  // later targets include it
     asm volatile(".arch armv8.2-a+crypto+dotprod");
 #endif
     asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(token.raw), "w"(quads.raw));

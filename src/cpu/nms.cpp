@@ -27,12 +27,14 @@ void suppress(const Context&, const NmsJob& job, const NmsPlan& plan, std::byte*
   const int threads = threads_for(30.0 * job.images * job.box_count * job.class_count);
   // Where images are too few for the threads, these share one image's boxes and classes instead.
   const bool shares_images = job.images == 1 || (layout.buckets > 1 && 2 * job.images <= threads);
-  parallel_for(plan.teams, shares_images ? 1 : threads, [&](int64_t team) {
+  const auto run_team = [&](int64_t team) {
     for (int64_t index = team; index < job.images; index += plan.teams) {
+      check_interruption();
       suppress_image(job, static_cast<int32_t>(index), layout, scratch + team * plan.team_bytes,
                      shares_images ? threads : 1);
     }
-  });
+  };
+  parallel_for(plan.teams, shares_images ? 1 : threads, run_team, Tasks::lengthy);
 }
 
 }  // namespace sievelet::cpu

@@ -98,12 +98,14 @@ class Engine {
   void settle_in_tree(std::span<const Key> keys) {
     CandidateTree<Real> tree(task_, keys);
     for (const Key& key : keys_.first(kept_)) {
+      check_interruption();
       Candidate<Real> earlier;
       wave_.image.decode(key, earlier);
       tree.strike(earlier);
     }
     for (size_t rank = 0; rank < keys.size() && !is_done(); ++rank) {
       if (const Candidate<Real>* candidate = tree.take(rank)) {
+        check_interruption();
         tree.strike(*candidate);
         keep(keys[rank], *candidate);
       }

@@ -1,4 +1,5 @@
 // Soft-NMS on the CPU. Each choice changes the scores, so nothing is sorted ahead.
+#include "core/interruption.hpp"
 #include "core/workspace.hpp"
 #include "cpu/nms_steps.hpp"
 
@@ -24,6 +25,7 @@ int32_t decay_scores(const NmsTask& task, std::span<Key> keys) {
   };
   int32_t kept = 0;
   for (; left > 0 && kept < task.job.max_out; ++kept) {
+    check_interruption();
     size_t best = 0;
     for (size_t at = 1; at < left; ++at) best = contender(at) < contender(best) ? at : best;
     const Candidate<Real> chosen = candidates[best];

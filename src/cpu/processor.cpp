@@ -1,6 +1,5 @@
-// What the processor offers, and how much of it calls may use.
+// What the processor offers, and which of its instructions calls may use.
 #include <hwy/targets.h>
-#include <omp.h>
 
 #if HWY_ARCH_X86
 #include <cpuid.h>
@@ -19,18 +18,20 @@
 namespace sievelet {
 namespace {
 
-std::atomic<int> chosen_threads = 0;
 std::atomic<bool> allows_dot_products = true;
 
 /// Highway's targets that can use VNNI or `sdot` on this processor, which Highway 1.0 does not say.
+/// Highway gives better targets lower bits, so a range also covers those that later releases add.
 int64_t targets_with_dot_products() {
 #if HWY_ARCH_X86
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool wide = __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (c & bit_AVX512VNNI) != 0;
   const bool narrow = __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVXVNNI) != 0;
-  return (wide ? HWY_AVX3 | HWY_AVX3_DL : 0) | (narrow ? HWY_AVX2 : 0);
+  constexpr int64_t avx512_and_later = 2 * HWY_AVX3 - 1;
+  return (wide ? avx512_and_later : 0) | (narrow ? HWY_AVX2 : 0);
 #elif HWY_ARCH_ARM_A64 && defined(__linux__)
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? HWY_NEON : 0;
+  constexpr int64_t neon_and_later = 2 * HWY_NEON - 1;
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? neon_and_later : 0;
 #else
   return 0;
 #endif
@@ -47,16 +48,6 @@ std::string processor_model() {
 }
 
 }  // namespace
-
-void set_num_threads(int threads) {
-  constexpr int most = 1024;
-  if (threads < 1 || threads > most) fail("threads is ", threads, "; expected 1 to ", most);
-  chosen_threads = threads;
-}
-
-int cpu::thread_limit() {
-  return chosen_threads > 0 ? chosen_threads.load() : omp_get_max_threads();
-}
 
 bool cpu::has_dot_products(int64_t target) {
   static const int64_t targets = targets_with_dot_products();

@@ -1,5 +1,6 @@
 #include "core/errors.hpp"
 #include "device/gpu.hpp"
+#include "device/partition.hpp"
 
 namespace sievelet {
 
@@ -16,6 +17,11 @@ const DeviceFacts& facts_of(Device device) {
     fail("device is ", device, " (", facts.name, "); expected compute capability 8.0 or later");
   }
   return facts;
+}
+
+const DeviceFacts& facts_of(Device device, PlannedStream stream) {
+  const DeviceFacts& whole = facts_of(device);
+  return device.is_cuda() && stream ? gpu::facts_on(device, *stream) : whole;
 }
 
 std::vector<Device> devices() {

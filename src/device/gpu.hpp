@@ -29,7 +29,11 @@ class Scope {
   [[maybe_unused]] int previous_ = -1;
 };
 
+/// Behind `facts_of(device, stream)`, for a device that exists.
+const DeviceFacts& facts_on(Device device, void* stream);
+
 void* allocate(Device device, std::size_t bytes);
+/// Waits for the kernels that may still use the memory, and leaves a graph capture running.
 void release(void* memory) noexcept;
 
 /// Between the host and `device`, either way. Waits for all of the device's work before and after.
@@ -43,6 +47,9 @@ std::int64_t* mapped_word();
 std::int64_t wait_for_count(const Context& context);
 
 void synchronize(const Context& context);
+
+/// As `synchronize`, for destructors: it ignores errors, and a stream that is being captured.
+void drain(const Context& context) noexcept;
 
 /// Captures what `enqueue` puts on the stream it is given, and times replays of that graph, in µs.
 std::vector<double> time_replays(Device device, int replays,

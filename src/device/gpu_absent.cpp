@@ -14,12 +14,14 @@ std::string absence() { return "sievelet was built without CUDA (no nvcc was fou
 Scope::Scope(Device) { fail(absence()); }
 Scope::~Scope() = default;
 
+const DeviceFacts& facts_on(Device, void*) { fail(absence()); }
 void* allocate(Device, std::size_t) { fail(absence()); }
 void release(void*) noexcept {}
 void copy(Device, void*, const void*, std::size_t) { fail(absence()); }
 std::int64_t* mapped_word() { fail(absence()); }
 std::int64_t wait_for_count(const Context&) { fail(absence()); }
 void synchronize(const Context&) { fail(absence()); }
+void drain(const Context&) noexcept {}
 
 std::vector<double> time_replays(Device, int, const std::function<void(void*)>&) {
   fail(absence());

@@ -5,6 +5,7 @@
 
 #include "device/cuda_status.hpp"
 #include "device/gpu.hpp"
+#include "device/reported.hpp"
 
 namespace sievelet::gpu {
 namespace {
@@ -20,25 +21,22 @@ Architecture architecture_of(int capability) {
 }
 
 DeviceFacts query(int index) {
-  const auto attribute = [index](cudaDeviceAttr which) {
+  const auto if_reported = [index](cudaDeviceAttr which) {
     int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, index), "query the device");
+    if (cudaDeviceGetAttribute(&value, which, index) != cudaSuccess) cudaGetLastError();
     return value;
   };
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "query the device");
-  const int capability = properties.major * 10 + properties.minor;
-  const double kilohertz = attribute(cudaDevAttrClockRate);
-  const double bytes_per_memory_clock = 2.0 * properties.memoryBusWidth / 8;
-  return {
-      .architecture = architecture_of(capability),
-      .name = properties.name,
-      .capability = capability,
-      .processors = properties.multiProcessorCount,
-      .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
-      .l2_bytes = properties.l2CacheSize,
-      .bytes_per_clock = bytes_per_memory_clock * attribute(cudaDevAttrMemoryClockRate) / kilohertz,
-      .clocks_per_us = kilohertz / 1000};
+  const ReportedGpu gpu{.name = properties.name,
+                        .capability = properties.major * 10 + properties.minor,
+                        .sms = properties.multiProcessorCount,
+                        .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+                        .l2_bytes = properties.l2CacheSize,
+                        .kilohertz = if_reported(cudaDevAttrClockRate),
+                        .memory_kilohertz = if_reported(cudaDevAttrMemoryClockRate),
+                        .memory_bus_bits = properties.memoryBusWidth};
+  return facts_from(gpu, architecture_of(gpu.capability));
 }
 
 template <class Handle>
@@ -106,7 +104,10 @@ void* allocate(Device device, std::size_t bytes) {
   return memory;
 }
 
-void release(void* memory) noexcept { cudaFree(memory); }
+void release(void* memory) noexcept {
+  const BesideCaptures beside_captures;
+  cudaFree(memory);
+}
 
 void copy(Device device, void* to, const void* from, std::size_t bytes) {
   const Scope scope(device);
@@ -117,10 +118,14 @@ void copy(Device device, void* to, const void* from, std::size_t bytes) {
 
 std::int64_t* mapped_word() {
   thread_local const Owned<void*> word = [] {
+    const BesideCaptures beside_captures;
     void* memory = nullptr;
     check(cudaHostAlloc(&memory, sizeof(std::int64_t), cudaHostAllocMapped | cudaHostAllocPortable),
           "map host memory");
-    return Owned<void*>(memory, cudaFreeHost);
+    return Owned<void*>(memory, [](void* mapped) {
+      const BesideCaptures at_thread_exit;
+      return cudaFreeHost(mapped);
+    });
   }();
   return static_cast<std::int64_t*>(word.get());
 }
@@ -138,6 +143,18 @@ void synchronize(const Context& context) {
   const Scope scope(context.device);
   check(cudaStreamSynchronize(static_cast<cudaStream_t>(context.stream)),
         "finish the stream's work");
+}
+
+void drain(const Context& context) noexcept {
+  try {
+    const BesideCaptures beside_captures;
+    const Scope scope(context.device);
+    auto* stream = static_cast<cudaStream_t>(context.stream);
+    cudaStreamCaptureStatus capture{};
+    check(cudaStreamIsCapturing(stream, &capture), "query a stream");
+    if (capture == cudaStreamCaptureStatusNone) gpu::synchronize(context);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next call reports a failed device
+  }
 }
 
 std::vector<double> time_replays(Device device, int replays,

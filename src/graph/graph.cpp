@@ -200,7 +200,7 @@ void Graph::run(const Context& context, std::span<const View> inputs, std::span<
                 bool fuse) const {
   State::Lease runner(*state_, fuse);
   runner->bind(inputs);
-  check_workspace(context.workspace, runner->prepare(outputs, context.workspace));
+  check_workspace(context.workspace, runner->prepare(outputs, context));
   runner->launch(context);
 }
 

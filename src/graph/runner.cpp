@@ -129,9 +129,10 @@ std::span<View> Runner::results_of(int node) {
           views_.data() + definition_.first_result(node + 1)};
 }
 
-size_t Runner::prepare(std::span<const View> outputs, std::span<std::byte> workspace) {
-  check_outputs(outputs, workspace);
-  const size_t bytes = lay_out(outputs, workspace, false);
+size_t Runner::prepare(std::span<const View> outputs, const Context& context) {
+  check_outputs(outputs, context.workspace);
+  stream_ = context.stream;
+  const size_t bytes = lay_out(outputs, context.workspace, false);
   if (bytes <= largest_usual_workspace) usual_bytes_ = std::max(usual_bytes_, bytes);
   return bytes;
 }
@@ -283,7 +284,8 @@ size_t Runner::plan_product(const Kernel& kernel, Launch& launch) {
   if (covers_smaller_ && may_have_gaps(kernel.x.values)) {
     launch.x.values = View(nowhere + size_of(x.dtype), x.dtype, x.shape, x.strides, x.device);
   }
-  const ProductCall& call = launch.product.emplace(launch.x, *kernel.weight, options, false);
+  const ProductCall& call = launch.product.emplace(
+      launch.x, *kernel.weight, options, false, destinations_.empty() ? PlannedStream() : stream_);
   if (!covers_smaller_) return call.workspace_bytes();
   // With fewer tokens an operand may enlarge the product, whose sums then need room.
   Regions sums;

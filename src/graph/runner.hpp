@@ -18,8 +18,8 @@ class Runner {
   [[nodiscard]] const View& output(size_t index) const { return views_[outputs_[index].value]; }
 
   /// Checks the outputs, and plans each kernel. Returns the workspace bytes that the call needs; if
-  /// `workspace` has as many, the call is ready to launch.
-  size_t prepare(std::span<const View> outputs, std::span<std::byte> workspace);
+  /// the context has as many, the call is ready to launch.
+  size_t prepare(std::span<const View> outputs, const Context& context);
   void launch(const Context& context);
 
   /// After `bind`: workspace bytes for this call, and for any like it with smaller extents.
@@ -68,6 +68,7 @@ class Runner {
 
   std::span<const View> destinations_;  ///< empty in a query
   std::span<std::byte> workspace_;      ///< from its first aligned byte
+  PlannedStream stream_;
   Regions regions_;
   bool covers_smaller_ = false;
   size_t usual_bytes_ = 0;

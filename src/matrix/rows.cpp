@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <type_traits>
 
+#include "core/interruption.hpp"
+
 namespace sievelet {
 namespace {
 
@@ -31,6 +33,7 @@ HostArray::HostArray(const View& source) : View(source) {
 
 template <class Real>
 void read_numbers(const void* from, DType dtype, std::span<Real> to) {
+  check_interruption();  // packing and pruning come here for every row
   with_type(dtype, [from, to](auto type) {
     for (int64_t i = 0; i < std::ssize(to); ++i) to[i] = load_as<Real>(from, type, i);
   });

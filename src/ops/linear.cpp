@@ -6,12 +6,12 @@ namespace sievelet {
 
 void linear(const Context& context, const Operand& x, const Weight& w, const View& y,
             const ProductOptions& options) {
-  ProductCall(x, w, options, false).run(context, y);
+  ProductCall(x, w, options, false, context.stream).run(context, y);
 }
 
 void spmm(const Context& context, const Weight& w, const Operand& x, const View& y,
           const ProductOptions& options) {
-  ProductCall(x, w, options, true).run(context, y);
+  ProductCall(x, w, options, true, context.stream).run(context, y);
 }
 
 std::size_t linear_workspace(const Operand& x, const Weight& w, const ProductOptions& options) {

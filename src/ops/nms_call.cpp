@@ -101,21 +101,22 @@ void NmsCall::run(const Context& context) const {
   if (context.device != device_) {
     fail("the boxes are on ", device_, "; expected them on the context's device, ", context.device);
   }
-  const NmsPlan plan = plan_nms(facts_of(device_), job_);
+  const NmsPlan plan = plan_nms(facts_of(device_, context.stream), job_);
   Regions regions;
   regions.reserve(1, plan.bytes());
   std::byte* scratch = regions.base_in(context.workspace);
   if (job_.images > 0) ActiveBackend(context)->suppress(context, job_, plan, scratch);
 }
 
-std::string NmsCall::explain() const {
-  const NmsPlan plan = plan_nms(facts_of(device_), job_);
-  return join("nms: ", job_.images, " x ", job_.candidates(), " candidates, on ", device_,
-              "\nkernel: ",
-              device_.is_cuda() ? join("one launch, ", plan.teams, " x ", plan.team_size,
-                                       " blocks, in waves of ", plan.team_size * nms_group)
-                                : "threads share the images, or the classes of a few",
-              "\nworkspace: ", workspace_bytes(), " bytes\n");
+std::string NmsCall::explain(PlannedStream stream) const {
+  const NmsPlan plan = plan_nms(facts_of(device_, stream), job_);
+  return join(
+      "nms: ", job_.images, " x ", job_.candidates(), " candidates, on ", device_, "\nkernel: ",
+      device_.is_cuda()
+          ? join("one launch, ", plan.teams, " x ", plan.team_size, " blocks",
+                 plan.clustered ? " in clusters" : "", ", in waves of ", plan.team_size * nms_group)
+          : "threads share the images, or the classes of a few",
+      "\nworkspace: ", workspace_bytes(), " bytes\n");
 }
 
 }  // namespace sievelet

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/checks.hpp"
+#include "device/partition.hpp"
 #include "plan/nms.hpp"
 
 namespace sievelet {
@@ -30,7 +31,7 @@ class NmsCall {
 
   [[nodiscard]] size_t workspace_bytes() const;
   void run(const Context& context) const;
-  [[nodiscard]] std::string explain() const;
+  [[nodiscard]] std::string explain(PlannedStream stream = {}) const;
 
  private:
   NmsCall(const Shape& images, int64_t boxes, int64_t classes, Device device);

@@ -56,8 +56,12 @@ void check_epilogue(const Epilogue& epilogue, const Weight::Packed& weight) {
 }  // namespace
 
 ProductCall::ProductCall(const Operand& x, const Weight& w, const ProductOptions& options,
-                         bool feature_major)
-    : x_(x), weight_(w.packed()), options_(options), feature_major_in_(feature_major) {
+                         bool feature_major, PlannedStream stream)
+    : x_(x),
+      weight_(w.packed()),
+      options_(options),
+      device_(facts_of(weight_.device, stream)),
+      feature_major_in_(feature_major) {
   check_arguments();
   settle_shapes();
   settle_needs();
@@ -152,7 +156,7 @@ void ProductCall::plan() {
   needs.feature_major = false;
   token_major_ = !needs_.feature_major || (weight_.device.is_cuda() && !is_integer() &&
                                            Staging::is_needless(tokens_, needs));
-  plan_ = plan_product(facts_of(weight_.device), layout(), size());
+  plan_ = plan_product(device_, layout(), size());
   finishes_apart_ |= plan_.splits > 1;
   needs.feature_major = needs_.feature_major && !plan_.transposes_x;
   needs.token_sums &= !centres_weights(plan_.kernel);
@@ -216,6 +220,10 @@ void ProductCall::check_result(const Context& context, const View& y) const {
     if (parameter->array) check_apart("x", *parameter->array, y, false);
   }
   if (options_.bias) check_apart("bias", *options_.bias, y, false);
+  if (weight_.has_gate) {
+    const auto& bias = options_.epilogue.steps()[0].operand.values.array;
+    if (bias) check_apart("the gate's bias", *bias, y, false);
+  }
   for_each_array(options_.epilogue, [&](const View& operand) {
     check_apart("an operand of the epilogue", operand, y, true);
   });
@@ -309,7 +317,6 @@ std::string ProductCall::explain() const {
   text << ", result " << result_shape_ << ", on " << weight_.device << '\n';
   if (!staging_) return text.str() + "there is nothing to multiply\n";
 
-  const DeviceFacts& device = facts_of(weight_.device);
   text << staging_->describe() << "kernel: " << describe(plan_) << "; predicted "
        << plan_.microseconds << " us\n";
   if (layout().strip > weight_.vector && weight_.vector != dense_vector) {
@@ -322,11 +329,11 @@ std::string ProductCall::explain() const {
                               : "one more kernel, since the gate's strips differ from the weight's")
        << "\nworkspace: " << workspace_bytes() << " bytes\n";
   if (!is_dense(layout().format)) {
-    const double dense = dense_microseconds(device, layout(), size());
+    const double dense = dense_microseconds(device_, layout(), size());
     text << (dense < plan_.microseconds ? "dense would be faster" : "dense would be slower")
          << "; predicted " << dense << " us\n";
   }
-  for (const Plan& plan : candidate_plans(device, layout(), size())) {
+  for (const Plan& plan : candidate_plans(device_, layout(), size())) {
     text << "  considered: " << describe(plan) << "; " << plan.microseconds << " us\n";
   }
   return text.str();

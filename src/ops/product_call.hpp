@@ -2,6 +2,7 @@
 // the workspace without planning twice.
 #pragma once
 
+#include "device/partition.hpp"
 #include "ops/staging.hpp"
 #include "ops/weight.hpp"
 #include "sievelet/linear.hpp"
@@ -13,7 +14,8 @@ class ProgramBuilder;
 class ProductCall {
  public:
   /// The arguments must outlive the call.
-  ProductCall(const Operand& x, const Weight& w, const ProductOptions& options, bool feature_major);
+  ProductCall(const Operand& x, const Weight& w, const ProductOptions& options, bool feature_major,
+              PlannedStream stream = {});
 
   [[nodiscard]] const Shape& result_shape() const { return result_shape_; }
   /// What the result is unless the caller asks for something else.
@@ -51,6 +53,7 @@ class ProductCall {
   const Operand& x_;
   const Weight::Packed& weight_;
   const ProductOptions& options_;
+  const DeviceFacts& device_;  ///< as much of it as the stream has
   const bool feature_major_in_;
   bool feature_major_out_ = false;
   bool features_are_columns_ = true;  ///< for the product kernel

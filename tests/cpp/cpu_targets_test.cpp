@@ -21,6 +21,15 @@ struct Target {
 
 std::ostream& operator<<(std::ostream& out, const Target& target) { return out << target.name; }
 
+TEST(DotProducts, ServeTargetsThatLaterHighwaysPrefer) {
+  // Highway 1.2's AVX3_ZEN4, AVX3_SPR and NEON_BF16.
+  for (const int bit : {6, 4, 26}) {
+    if ((bit == 26) != (HWY_ARCH_ARM != 0)) continue;
+    EXPECT_EQ(cpu::has_dot_products(int64_t{1} << bit),
+              cpu::has_dot_products(HWY_ARCH_ARM ? HWY_NEON : HWY_AVX3));
+  }
+}
+
 class CpuTarget : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override {

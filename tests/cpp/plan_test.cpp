@@ -2,7 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "device/reported.hpp"
 #include "plan/nms.hpp"
 #include "plan/product.hpp"
 #include "plan/tiles.hpp"
@@ -13,6 +15,32 @@ namespace {
 const DeviceFacts h100{Architecture::sm90, "H100", 90, 132, 232'448, 50 << 20, 1690, 1980};
 const DeviceFacts a100{Architecture::sm80, "A100", 80, 108, 166'912, 40 << 20, 1100, 1410};
 const DeviceFacts a10{Architecture::sm80, "A10", 86, 72, 101'376, 6 << 20, 354, 1695};
+
+DeviceFacts part_of_h100(int sms, int max_cluster) {
+  DeviceFacts part = h100;
+  part.name = "H100, " + std::to_string(sms) + " SMs";
+  part.processors = sms;
+  part.max_cluster = max_cluster;
+  return part;
+}
+
+/// Other GPUs as their drivers might report them, and green contexts on an H100.
+std::vector<DeviceFacts> other_gpus() {
+  const auto sm80 = [](const ReportedGpu& gpu) { return facts_from(gpu, Architecture::sm80); };
+  return {sm80({"A100", 80, 108, 166'912, 40 << 20, 1'410'000, 1'215'000, 5120}),
+          sm80({"A100 MIG 1g.5gb", 80, 14, 166'912, 5 << 20, 1'410'000, 1'215'000, 640}),
+          sm80({"L4", 89, 58, 101'376, 48 << 20, 2'040'000, 6'251'000, 192}),
+          sm80({"RTX 5090", 120, 170, 101'376, 96 << 20, 2'407'000, 14'001'000, 512}),
+          sm80({"Orin", 87, 16, 166'912, 4 << 20, 1'300'000, 1'300'000, 256}),
+          sm80({"Thor", 110, 20, 232'448, 32 << 20, 1'049'000, 0, 0}),
+          sm80({"no figures", 80}),
+          facts_from({"H100 MIG 1g.10gb", 90, 16, 232'448, 6 << 20, 1'980'000, 2'619'000, 640},
+                     Architecture::sm90),
+          part_of_h100(64, 8),
+          part_of_h100(16, 8),
+          part_of_h100(2, 2),
+          part_of_h100(2, 1)};
+}
 
 Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int features, int depth,
                   double density = 0.25) {
@@ -44,7 +72,9 @@ void expect_to_fit(const DeviceFacts& device, const Layout& layout, const Produc
     EXPECT_GE(int64_t{plan.feature_tiles} * plan.tile_features, layout.features);
     EXPECT_GT(plan.blocks, 0);
     EXPECT_EQ(plan.blocks % plan.cluster, 0);
+    EXPECT_LE(plan.cluster, device.max_cluster);
     EXPECT_GT(plan.microseconds, 0);
+    EXPECT_TRUE(std::isfinite(plan.microseconds));
     EXPECT_TRUE(!plan.finishes_at_once || plan.staging_bytes == most_staging_bytes);
     if (plan.transposes_x) {
       EXPECT_TRUE(size.token_major && is_half(layout.dtype));
@@ -60,15 +90,18 @@ void expect_to_fit(const DeviceFacts& device, const Layout& layout, const Produc
 }
 
 TEST(Planner, EveryCandidateFitsItsDevice) {
-  for (const DeviceFacts* device : {&h100, &a100, &a10}) {
+  std::vector<DeviceFacts> devices = other_gpus();
+  devices.insert(devices.end(), {h100, a10});
+  for (const DeviceFacts& device : devices) {
+    SCOPED_TRACE(device.name);
     for (const int vector : {0, 1, 8, 32, 64, 128}) {
       for (const int features : {1, 1000, 50'257}) {
         for (const int depth : {5, 768, 13'653}) {
           for (const int tokens : {1, 63, 65, 300, 100'000}) {
             for (const DType dtype : {DType::int8, DType::float16}) {
-              const Layout layout = layout_for(*device, dtype, vector, features, depth);
-              expect_to_fit(*device, layout, {.tokens = tokens, .features_are_columns = false});
-              expect_to_fit(*device, layout, {.tokens = tokens, .token_major = true});
+              const Layout layout = layout_for(device, dtype, vector, features, depth);
+              expect_to_fit(device, layout, {.tokens = tokens, .features_are_columns = false});
+              expect_to_fit(device, layout, {.tokens = tokens, .token_major = true});
             }
           }
         }
@@ -162,6 +195,36 @@ TEST(Planner, NmsScratchCoversSmallerJobsAndIsLinear) {
     EXPECT_LE(plan.teams * plan.team_size, h100.processors);
   }
   EXPECT_LT(most_nms_bytes(h100, 1, 1'000'000, 1), size_t{256} << 20);
+}
+
+TEST(Planner, NmsFitsAnyDeviceAndTheWholeDevicesWorkspace) {
+  for (const DeviceFacts& device : other_gpus()) {
+    for (const int images : {1, 3, 20, 200}) {
+      for (const int boxes : {1, 250, 300, 384, 5000}) {
+        SCOPED_TRACE(testing::Message() << device.name << ": " << images << " x " << boxes);
+        const NmsJob job{.images = images, .box_count = boxes, .max_out = boxes};
+        const NmsPlan plan = plan_nms(device, job);
+        EXPECT_LE(plan.teams * plan.team_size, device.processors);
+        EXPECT_LE(plan.clustered ? plan.team_size : 1, device.max_cluster);
+        if (device.capability == 90) {
+          EXPECT_LE(plan.bytes(), plan_nms(h100, job).bytes());
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, AMissingFigureGetsATypicalValue) {
+  const auto gigabytes_per_second = [](const DeviceFacts& device) {
+    return device.bytes_per_clock * device.clocks_per_us / 1000;
+  };
+  const std::vector<DeviceFacts> gpus = other_gpus();
+  const auto named = [&](const char* name) {
+    return *std::ranges::find(gpus, name, &DeviceFacts::name);
+  };
+  EXPECT_NEAR(gigabytes_per_second(named("A100")), 1555, 1);
+  EXPECT_GT(gigabytes_per_second(named("Thor")), 100);
+  EXPECT_LT(gigabytes_per_second(named("Thor")), 600);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Whole PyTorch models."""
 
-from . import _operators  # noqa: F401 (registers torch.ops.sievelet)
+from .. import _plugins
+from . import _box_nms, _traced
 from ._checkpoint import load, save
 from ._convert import convert
 from ._explain import explain
@@ -8,3 +9,5 @@ from ._gradual import prune
 from ._torchvision import patch_torchvision
 
 __all__ = ["convert", "explain", "load", "patch_torchvision", "prune", "save"]
+
+_plugins.register("torch", tracing=_traced, gradients=_box_nms)
