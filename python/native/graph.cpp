@@ -5,8 +5,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "arrays.hpp"
 #include "core/checks.hpp"
 #include "formats/quoting.hpp"
@@ -64,9 +62,7 @@ void finish(const Graph& graph, const std::vector<std::pair<std::string, ValueId
 }
 
 bool reads_buffer_of(const Graph& graph, const Weight& weight) {
-  return std::ranges::any_of(graph.state().definition().weights(), [&](const Weight& own) {
-    return own.buffer().data() == weight.buffer().data();
-  });
+  return graph.state().definition().holds(weight);
 }
 
 View view_for(Call& call, const char* role, const Graph::Port& port, nb::handle array,

@@ -1,4 +1,6 @@
 // The first part of a call: checking its arrays, and settling every shape from the inputs'.
+#include <algorithm>
+
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "formats/quoting.hpp"
@@ -108,7 +110,7 @@ void Runner::bind(std::span<const View> inputs) {
   }
 }
 
-void Runner::check_outputs(std::span<const View> outputs, std::span<std::byte> workspace) const {
+void Runner::check_outputs(std::span<const View> outputs, std::span<std::byte> workspace) {
   if (outputs.size() != outputs_.size()) {
     fail("there are ", outputs.size(), " outputs; expected the graph's ", outputs_.size());
   }
@@ -127,11 +129,50 @@ void Runner::check_outputs(std::span<const View> outputs, std::span<std::byte> w
     on_behalf_of(name, [&] {
       check_output("out", given, {output(index).dtype}, definition_.device(), output(index).shape);
       check_apart("the workspace", scratch, given, false);
-      for (const ValueId input : definition_.inputs()) {
-        check_apart("an input", views_[input], given, false);
-      }
-      for (const View& other : outputs.first(index)) check_apart("an output", other, given, false);
     });
+  }
+  check_overlaps(outputs);
+}
+
+// Sorting by address leaves only those arrays to compare whose ranges meet. These may still be
+// separate, as columns of one matrix are.
+void Runner::check_overlaps(std::span<const View> outputs) {
+  const auto range_of = [](const View& view, size_t index) {
+    const Reach reach = reach_of(view);
+    const auto start = reinterpret_cast<std::intptr_t>(view.data);
+    return AddressRange{start + reach.begin, start + reach.end, index};
+  };
+  input_ranges_.clear();
+  output_ranges_.clear();
+  for (const ValueId input : definition_.inputs()) {
+    input_ranges_.push_back(range_of(views_[input], input));
+  }
+  for (const View& given : outputs)
+    output_ranges_.push_back(range_of(given, output_ranges_.size()));
+  std::ranges::sort(input_ranges_, {}, &AddressRange::begin);
+  std::ranges::sort(output_ranges_, {}, &AddressRange::begin);
+
+  const auto starting_in = [](const AddressRange& range, std::span<const AddressRange> sorted) {
+    return std::span(std::ranges::lower_bound(sorted, range.begin, {}, &AddressRange::begin),
+                     std::ranges::lower_bound(sorted, range.end, {}, &AddressRange::begin));
+  };
+  const auto check = [&](const char* role, const View& other, size_t index) {
+    on_behalf_of([&] { return "output " + in_quotes(outputs_[index].name); },
+                 [&] { check_apart(role, other, outputs[index], false); });
+  };
+  for (const AddressRange& input : input_ranges_) {
+    for (const AddressRange& output : starting_in(input, output_ranges_)) {
+      check("an input", views_[input.index], output.index);
+    }
+  }
+  for (const AddressRange& output : output_ranges_) {
+    for (const AddressRange& input : starting_in(output, input_ranges_)) {
+      check("an input", views_[input.index], output.index);
+    }
+    for (const AddressRange& other : starting_in(output, output_ranges_)) {
+      const auto [earlier, later] = std::minmax(output.index, other.index);
+      if (earlier != later) check("an output", outputs[earlier], later);
+    }
   }
 }
 

@@ -78,11 +78,15 @@ int Definition::add_weight(const Weight& weight) {
     fail("w was packed with a gate; expected a linear node for each projection, which the graph ",
          "joins");
   }
-  const auto known = std::ranges::find(weights_, &weight.packed(),
-                                       [](const Weight& one) { return &one.packed(); });
-  const auto index = static_cast<int>(known - weights_.begin());
-  if (known == weights_.end()) weights_.push_back(weight);
-  return index;
+  const auto [known, is_new] = weight_indices_.try_emplace(&weight.packed(), weights_.size());
+  if (is_new) weights_.push_back(weight);
+  return known->second;
+}
+
+void Definition::replace_weight(int index, const Weight& weight) {
+  weight_indices_.erase(&weights_[index].packed());
+  weight_indices_.emplace(&weight.packed(), index);
+  weights_[index] = weight;
 }
 
 void Definition::set_label(ValueId value, const std::string& label) {

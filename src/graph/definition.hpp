@@ -34,12 +34,13 @@ class Definition {
   /// The index for `Node::weight`, which is the same each time for one weight.
   int add_weight(const Weight& weight);
   /// For one with the same values.
-  void replace_weight(int index, const Weight& weight) { weights_[index] = weight; }
+  void replace_weight(int index, const Weight& weight);
   void set_label(ValueId value, const std::string& label);
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
   [[nodiscard]] const std::vector<Weight>& weights() const { return weights_; }
+  [[nodiscard]] bool holds(const Weight& w) const { return weight_indices_.contains(&w.packed()); }
   [[nodiscard]] const std::vector<ValueFacts>& values() const { return values_; }
   [[nodiscard]] const std::vector<ValueId>& inputs() const { return inputs_; }
 
@@ -60,6 +61,7 @@ class Definition {
   Device device_;
   std::vector<Node> nodes_;
   std::vector<Weight> weights_;
+  std::map<const Weight::Packed*, int> weight_indices_;
   std::vector<ValueFacts> values_;
   std::vector<ValueId> first_results_ = {0};
   std::vector<ValueId> inputs_;

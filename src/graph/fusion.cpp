@@ -89,7 +89,8 @@ class Fusion {
       const auto is_operand_of = [&](int reader) {
         const Operator op = node_at(reader).op;
         const auto places = std::span(inputs_[reader]).first(is_step(op) ? 1 + is_binary(op) : 0);
-        return std::ranges::count(places, floats) == std::ranges::count(readers_[floats], reader);
+        const auto reads = std::ranges::equal_range(readers_[floats], reader, std::greater());
+        return std::ranges::count(places, floats) == std::ssize(reads);
       };
       if (!is_byte(definition_[bytes].dtype) ||
           !std::ranges::all_of(readers_[floats], is_operand_of)) {
@@ -247,20 +248,17 @@ class Fusion {
     for (const int place : places) {
       const ValueId value = inputs_[node][place];
       if (kernel_of_[value] < 0) continue;
-      const Kernel* kernel = chain_of(value);
+      Kernel* kernel = chain_of(value);
       auto reason = kernel == nullptr ? "that has no epilogue" : reason_to_store(value);
       std::vector<std::string> notes;
       if (!reason && join_gate(node, place, notes)) return;
+      const bool as_bias = !reason && is_bias(*kernel, node, place);
+      const auto link = reason || as_bias ? std::nullopt : link_for(*kernel, node, place);
+      if (link) reason = kernel->epilogue.refusal(link->step, rank);
       if (!reason) {
-        Kernel longer = *kernel;
-        longer.notes.insert(longer.notes.end(), notes.begin(), notes.end());
-        if (is_bias(longer, node, place)) {
-          longer.bias = inputs_[node][1 - place];
-          return finish_with(std::move(longer), node);
-        }
-        const std::optional<Link> link = link_for(longer, node, place);
-        if (link) reason = longer.epilogue.refusal(link->step, rank);
-        if (!reason) return finish_with(std::move(longer), node, link);
+        kernel->notes.insert(kernel->notes.end(), notes.begin(), notes.end());
+        if (as_bias) kernel->bias = inputs_[node][1 - place];
+        return finish_with(std::move(*kernel), node, link);
       }
       refusals.push_back(refusal(value, *reason));
     }
@@ -304,7 +302,7 @@ class Fusion {
   GatedWeights gates_;
   bool fuse_;
   std::vector<std::vector<ValueId>> inputs_;  ///< of each node, past the skipped conversions
-  std::vector<std::vector<int>> readers_;     ///< of each value, once for each time
+  std::vector<std::vector<int>> readers_;     ///< of each value, once for each time; last first
   std::vector<bool> is_output_;
   std::vector<int> kernel_of_;                  ///< for each value that ends a kernel
   std::vector<std::optional<Kernel>> kernels_;  ///< each at the index of its last node

@@ -1,7 +1,11 @@
 // Which of the workspace's buffers each result lies in.
 #include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "core/program.hpp"
+#include "graph/dimensions.hpp"
 #include "graph/schedule.hpp"
 
 namespace sievelet::graph {
@@ -26,12 +30,9 @@ void for_each_read(const Definition& definition, const Kernel& kernel, Visit vis
 void place_outputs(const Definition& definition, std::span<const ValueId> outputs,
                    std::vector<Home>& homes) {
   for (int output = 0; output < std::ssize(outputs); ++output) {
-    ValueId value = outputs[output];
-    while (is_view(definition.producer(value).op) &&
-           definition.producer(value).op != Operator::slice) {
-      value = definition.producer(value).inputs[0];
-    }
-    const bool is_made = !definition.producer(value).inputs.empty() && homes[value].root == value;
+    const ValueId value = homes[outputs[output]].root;
+    const bool is_made =
+        !definition.producer(value).inputs.empty() && !homes[outputs[output]].is_sliced;
     if (is_made && (homes[value].output < 0 || value == outputs[output])) {
       homes[value].output = output;
     }
@@ -48,6 +49,32 @@ void choose_padding(const Definition& definition, Schedule& schedule) {
   }
 }
 
+/// The workspace's buffers, as values take them and give them back.
+class BufferPool {
+ public:
+  /// A buffer is as large as its largest value, so one that held the same type and shape is best.
+  int take(const ValueFacts& value) {
+    std::set<int>& alike = free_by_kind_[{value.dtype, describe(value.shape)}];
+    const int buffer = !alike.empty() ? *alike.rbegin() : !free_.empty() ? *free_.begin() : size();
+    if (buffer == size()) kinds_.push_back(&alike);
+    free_.erase(buffer);
+    std::exchange(kinds_[buffer], &alike)->erase(buffer);
+    return buffer;
+  }
+
+  void give_back(int buffer) {
+    free_.insert(buffer);
+    kinds_[buffer]->insert(buffer);
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(kinds_.size()); }
+
+ private:
+  std::set<int> free_;
+  std::map<std::pair<DType, std::string>, std::set<int>> free_by_kind_;
+  std::vector<std::set<int>*> kinds_;  ///< for each buffer, the set of its latest value's kind
+};
+
 }  // namespace
 
 void assign_homes(const Definition& definition, std::span<const ValueId> outputs,
@@ -55,7 +82,8 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
   std::vector<Home>& homes = schedule.homes;
   for (ValueId value = 0; value < std::ssize(definition.values()); ++value) {
     const Node& node = definition.producer(value);
-    homes.push_back({is_view(node.op) ? homes[node.inputs[0]].root : value});
+    homes.push_back(is_view(node.op) ? homes[node.inputs[0]] : Home{value});
+    homes.back().is_sliced |= node.op == Operator::slice;
   }
   place_outputs(definition, outputs, homes);
   choose_padding(definition, schedule);
@@ -68,8 +96,8 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
   }
   for (const ValueId output : outputs) last_read[homes[output].root] = end;
 
-  std::vector<ValueId> tenants;  // the latest of each buffer
-  std::vector<size_t> leases;
+  BufferPool pool;
+  std::vector<std::vector<int>> freed_after(end + 1);
   for (size_t time = 0; time < end; ++time) {
     const Kernel& kernel = schedule.kernels[time];
     for (ValueId value = kernel.result; value < definition.first_result(kernel.nodes.back() + 1);
@@ -78,21 +106,12 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
       const Home& home = homes[value];
       if (home.root != value || facts.number) continue;
       if (home.output >= 0 && outputs[home.output] == value) continue;
-      // A buffer is as large as its largest tenant, so one that held the like is the best.
-      size_t best = tenants.size();
-      for (size_t buffer = 0; buffer < tenants.size(); ++buffer) {
-        const ValueFacts& tenant = definition[tenants[buffer]];
-        const bool is_like = tenant.dtype == facts.dtype && tenant.shape == facts.shape;
-        if (leases[buffer] < time && (is_like || best == tenants.size())) best = buffer;
-      }
-      tenants.resize(std::max(tenants.size(), best + 1));
-      leases.resize(tenants.size());
-      tenants[best] = value;
-      leases[best] = std::max(last_read[value], time);
-      homes[value].buffer = static_cast<int>(best);
+      homes[value].buffer = pool.take(facts);
+      freed_after[std::max(last_read[value], time)].push_back(home.buffer);
     }
+    for (const int buffer : freed_after[time]) pool.give_back(buffer);
   }
-  schedule.buffers = static_cast<int>(tenants.size());
+  schedule.buffers = pool.size();
 }
 
 }  // namespace sievelet::graph

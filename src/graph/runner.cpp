@@ -109,6 +109,8 @@ Runner::Runner(const Definition& definition, const Schedule& schedule,
       launches_(schedule.kernels.size()),
       buffer_bytes_(schedule.buffers),
       buffers_(schedule.buffers) {
+  input_ranges_.reserve(definition.inputs().size());
+  output_ranges_.reserve(outputs.size());
   for (const ValueFacts& value : definition.values()) {
     const Node& node = definition.nodes()[value.node];
     views_.push_back(node.op == Operator::constant
@@ -213,10 +215,8 @@ void Runner::place(ValueId value) {
 
 /// Whether a value that has none in this call may have some in a smaller one.
 bool Runner::may_have_gaps(ValueId value) const {
-  for (; is_view(definition_.producer(value).op); value = definition_.producer(value).inputs[0]) {
-    if (definition_.producer(value).op == Operator::slice) return true;
-  }
-  return schedule_.homes[value].output >= 0;
+  const Home& home = schedule_.homes[value];
+  return home.is_sliced || schedule_.homes[home.root].output >= 0;
 }
 
 void Runner::place_view(const Kernel& kernel, Launch& launch) {

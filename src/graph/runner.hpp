@@ -40,9 +40,17 @@ class Runner {
     bool copies = false;  ///< a reshape of an array with gaps
   };
 
+  /// The addresses between which an array of the call lies.
+  struct AddressRange {
+    std::intptr_t begin;
+    std::intptr_t end;
+    size_t index;  ///< an input's value, or an output's place
+  };
+
   [[nodiscard]] const Node& head_of(const Kernel& kernel) const;
   [[nodiscard]] std::span<View> results_of(int node);
-  void check_outputs(std::span<const View> outputs, std::span<std::byte> workspace) const;
+  void check_outputs(std::span<const View> outputs, std::span<std::byte> workspace);
+  void check_overlaps(std::span<const View> outputs);
 
   size_t lay_out(std::span<const View> outputs, std::span<std::byte> workspace, bool most);
   void reserve_buffers();
@@ -65,6 +73,8 @@ class Runner {
   std::vector<Launch> launches_;
   std::vector<size_t> buffer_bytes_;
   std::vector<std::byte*> buffers_;
+  std::vector<AddressRange> input_ranges_;
+  std::vector<AddressRange> output_ranges_;
 
   std::span<const View> destinations_;  ///< empty in a query
   std::span<std::byte> workspace_;      ///< from its first aligned byte

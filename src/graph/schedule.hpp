@@ -35,6 +35,7 @@ struct Home {
   int buffer = -1;         ///< in the workspace
   int output = -1;         ///< the caller's array that it is written to, if its strides allow
   bool pads_rows = false;  ///< to whole pieces, which a product stores as vectors
+  bool is_sliced = false;  ///< a view that may leave out some of its root
 };
 
 struct Schedule {

@@ -1,8 +1,6 @@
 #include "graph/state.hpp"
 #include "formats/quoting.hpp"
 
-#include <algorithm>
-
 namespace sievelet {
 
 using graph::ValueId;
@@ -47,13 +45,12 @@ void Graph::State::finish(const std::vector<graph::Output>& declared) {
     ports.push_back({name, facts.dtype, facts.shape});
     values.push_back(value);
   }
+  const std::set<ValueId> declared_values(values.begin(), values.end());
   for (size_t index = 0; index < declared.size(); ++index) {
     const ValueId rows = declared[index].value;
     const bool is_selection = definition_.producer(rows).op == graph::Operator::onnx_nms &&
                               rows == definition_.first_result(definition_[rows].node);
-    if (!is_selection || std::ranges::count(declared, rows + 1, &graph::Output::value) > 0) {
-      continue;
-    }
+    if (!is_selection || declared_values.contains(rows + 1)) continue;
     std::string name = declared[index].name + ".count";
     while (!names.insert(name).second) name += '_';
     outputs.push_back({name, rows + 1});
