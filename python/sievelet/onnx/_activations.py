@@ -5,7 +5,8 @@ import math
 
 from onnx import NodeProto
 
-from ._model import Model, Replacement, op_of
+from ._model import Model, Replacement
+from ._nodes import op_of
 
 #: Constants may have been rounded to float16.
 _TOLERANCE = 2e-4
@@ -19,7 +20,8 @@ def _factors(model: Model, name: str, leaves: list[str], depth: int = 3) -> tupl
     """A tensor as a number times other tensors, however its products are grouped."""
     if (number := model.scalar(name)) is not None:
         return number, []
-    node = None if name in leaves or depth == 0 else model.made_by(name, "Mul", "Div", "Pow")
+    is_leaf = name in leaves or depth == 0 or model.is_constant(name)
+    node = None if is_leaf else model.made_by(name, "Mul", "Div", "Pow")
     if node is not None:
         (a, left), (b, right) = (_factors(model, one, leaves, depth - 1) for one in node.input)
         if node.op_type == "Mul":

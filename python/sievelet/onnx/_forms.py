@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ._model import Model, Replacement, attribute, inputs_of, op_of
+from ._model import Model, Replacement
+from ._nodes import attribute, inputs_of, op_of
 
 #: Nodes whose inputs are each bytes, a scale and a zero point, then the grid of the result.
 _QLINEAR = {
@@ -17,6 +18,7 @@ _QLINEAR = {
     "com.microsoft.QLinearSoftmax": ("Softmax", 1),
 }
 _RENAMED = {f"com.microsoft.{op}": op for op in ("DequantizeLinear", "Gelu", "QuantizeLinear")}
+QOPERATOR_OPS = frozenset({*_QLINEAR, *_RENAMED, "com.microsoft.QGemm"})
 
 
 def expand_fused_node(model: Model, node: NodeProto, new: Replacement) -> None:
@@ -85,20 +87,25 @@ def quantize_from(model: Model, inputs: list[str]) -> None:
             q.input[0] = name
 
 
+def scaled(model: Model, new: Replacement, name: str, factor: float) -> str:
+    if factor == 1:
+        return name
+    if not model.is_constant(name):
+        return new.add("Mul", name, new.constant(np.float32(factor)))
+    values = model.constant(name)  # the factor is float32 even where these are not
+    return new.constant((values.astype(np.float32) * np.float32(factor)).astype(values.dtype))
+
+
 def expand_gemm(model: Model, node: NodeProto, new: Replacement) -> None:
     if op_of(node) != "Gemm":
         return
     if attribute(node, "transA", 0):
         raise ValueError("transA is set; expected only the weight to be transposed")
-
-    def scaled(name: str, factor: float) -> str:
-        return name if factor == 1 else new.add("Mul", name, new.constant(np.float32(factor)))
-
     a, b, bias = inputs_of(node, 3)
     b = new.add("Transpose", b) if attribute(node, "transB", 0) else b
-    product = scaled(new.add("MatMul", a, b), attribute(node, "alpha", 1.0))
+    product = scaled(model, new, new.add("MatMul", a, b), attribute(node, "alpha", 1.0))
     if bias:
-        new.add("Add", product, scaled(bias, attribute(node, "beta", 1.0)))
+        new.add("Add", product, scaled(model, new, bias, attribute(node, "beta", 1.0)))
 
 
 def scale_integer_product(model: Model, node: NodeProto, new: Replacement) -> None:

@@ -7,8 +7,11 @@ from .._graph import Graph
 from .._values import Dimension
 from . import _forms
 from ._activations import ActivationFinder
+from ._attributes import check_attributes
 from ._lowering import Lowering, check_supported
 from ._model import Model, Rule
+from ._nodes import op_of
+from ._optimized import OPTIMIZED_OPS, expand_optimized_node
 from ._ports import dtype_of, known_types, shape_of
 from ._tables import Tabulator
 
@@ -29,7 +32,11 @@ def import_model(
     _forms.quantize_from(model, inputs or [])
     inputs, outputs = model.cut(inputs, outputs)
     model.check_nodes()
+    expanded = OPTIMIZED_OPS | _forms.QOPERATOR_OPS
+    for node in model.originals():
+        check_attributes(node, op_of(node) in expanded)
     rules: list[Rule] = [
+        expand_optimized_node,
         _forms.expand_gemm,
         _forms.scale_integer_product,
         _forms.expand_integer_product,

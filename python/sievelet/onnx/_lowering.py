@@ -6,20 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
+from .._arguments import Array
 from .._graph import Graph
 from .._values import Dimension, Value
-from ._model import (
-    BYTE_TYPES,
-    Model,
-    attribute,
-    blaming,
-    describe,
-    dtype_named_by,
-    inputs_of,
-    op_of,
-)
+from . import _extents
+from ._model import Model
+from ._nodes import BYTE_TYPES, attribute, blaming, describe, dtype_named_by, inputs_of, op_of
 from ._shapes import flattened, new_shape
 from ._weights import Weights
 
@@ -51,12 +45,18 @@ class _Selection:
 _Result = Value | _Dequantized | _Selection
 
 
+def _type_in(node: NodeProto, name: str) -> str | None:
+    """An attribute that holds an element type, where 0 leaves it open."""
+    return dtype_named_by(number) if (number := attribute(node, name)) else None
+
+
 class Lowering:
     def __init__(self, model: Model, graph: Graph) -> None:
         self._model = model
         self._graph = graph
         self._weights = Weights(model, graph.device)
         self._results: dict[str, _Result] = {}
+        self._shapes: dict[str, Array] = {}
 
     def add_input(self, name: str, shape: Sequence[Dimension], dtype: str) -> None:
         try:
@@ -68,6 +68,9 @@ class Lowering:
         if self._model.is_constant(node.output[0]):
             return
         with blaming(node):
+            if self._model.is_shape(node.output[0]):
+                self._shapes[node.output[0]] = self._shape(node)
+                return
             result = self._results.setdefault(node.output[0], _HANDLERS[op_of(node)](self, node))
         if isinstance(result, Value) and op_of(node) not in ("Identity", "QuantizeLinear"):
             self._graph.label(result, node.name)
@@ -78,11 +81,23 @@ class Lowering:
         differs = dtype in _FLOAT_TYPES and value.dtype != dtype
         return self._graph.convert(value, dtype) if differs else value
 
+    def _known(self, name: str) -> Array:
+        return self._shapes[name] if name in self._shapes else self._model.constant(name)
+
+    def _shape(self, node: NodeProto) -> Array:
+        if node.op_type != "Shape":
+            arguments = [self._known(name) for name in node.input if name]
+            return _extents.compute(node, arguments, self._model.opset)
+        x = self._results.get(node.input[0])
+        value = x.bytes if isinstance(x, _Dequantized) else self._stored(node.input[0])
+        return _extents.shape_tensor(node, value)
+
     def _stored(self, name: str) -> Value:
         """A tensor in memory, with the type that ONNX gives it."""
         if name not in self._results:
-            constant = self._graph.constant(self._model.constant(name))
-            self._results[name] = self._graph.label(constant, name)
+            array = self._known(name)
+            array = _extents.as_integers(name, array) if name in self._shapes else array
+            self._results[name] = self._graph.label(self._graph.constant(array), name)
         result = self._results[name]
         if isinstance(result, _Selection):
             raise ValueError(
@@ -145,7 +160,11 @@ class Lowering:
 
     def _swish(self, node: NodeProto) -> Value:
         x, alpha = self._floats(node.input[0]), attribute(node, "alpha", 1.0)
-        return self._graph.silu(x) if alpha == 1 else x * self._graph.sigmoid(x * alpha)
+        if alpha == 1:
+            return self._graph.silu(x)
+        if x.dtype == "float16" or not 0.5 <= alpha <= 2:  # x * alpha could leave the type's range
+            return x * self._graph.sigmoid(x * alpha)
+        return self._graph.silu(x * alpha) * (1 / alpha)  # reads x once, so it joins x's kernel
 
     def _leaky_relu(self, node: NodeProto) -> Value:
         return self._graph.leaky_relu(self._floats(node.input[0]), attribute(node, "alpha", 0.01))
@@ -179,10 +198,12 @@ class Lowering:
         name, _, zero_point = inputs_of(node, 3)
         x = self._floats(name)
         scale, zero, axis = self._grid(node, x)
-        if zero_point:
-            dtype = self._dtype(zero_point)
-        else:
-            dtype = dtype_named_by(attribute(node, "output_dtype") or TensorProto.UINT8)
+        if (precision := _type_in(node, "precision")) not in (None, "float32"):
+            raise ValueError(f"precision is {precision}; expected float32, in which we divide")
+        asked = _type_in(node, "output_dtype")
+        dtype = self._dtype(zero_point) if zero_point else asked or "uint8"
+        if asked not in (None, dtype):
+            raise ValueError(f"output_dtype is {asked}; expected the zero point's type, {dtype}")
         if axis is None and (x.dtype, x.scale, x.zero_point) == (dtype, scale, zero):
             return x  # as round a Reshape: the very bytes that were dequantized
         q = self._graph.quantize(x, scale, zero, axis=axis, dtype=dtype)
@@ -190,11 +211,13 @@ class Lowering:
 
     def _dequantize(self, node: NodeProto) -> _Dequantized:
         q = self._stored(node.input[0])
+        dtype = _type_in(node, "output_dtype") or self._dtype(node.input[1])
+        if dtype not in _FLOAT_TYPES:
+            raise ValueError(f"output_dtype is {dtype}; expected float32, float16 or bfloat16")
         source = self._model.made_by(node.input[0], "DynamicQuantizeLinear")
         if source is not None and source.output == node.input:
-            return _Dequantized(q, "float32", None)
+            return _Dequantized(q, dtype, None)
         scale, zero, axis = self._grid(node, q)
-        dtype = self._dtype(node.input[1])
         return _Dequantized(self._graph.quantized(q, scale, zero, axis), dtype, axis)
 
     def _dynamic_quantize(self, node: NodeProto) -> Value:
@@ -225,8 +248,11 @@ class Lowering:
         return graph.reshape(graph.softmax(graph.reshape(x, flattened(x.shape, axis))), x.shape)
 
     def _reshape(self, node: NodeProto) -> _Result:
+        second = inputs_of(node, 2)[1]
+        argument = self._known(second) if second else None
+
         def reshaped(x: Value) -> Value:
-            return self._graph.reshape(x, new_shape(self._model, node, x.shape))
+            return self._graph.reshape(x, new_shape(node, x, argument))
 
         source = self._results.get(node.input[0])
         if isinstance(source, _Dequantized) and source.axis is None:
@@ -273,7 +299,8 @@ def is_supported(node: NodeProto) -> bool:
 
 def check_supported(model: Model) -> None:
     """Names the first node that is not, and the types of the others, before anything is packed."""
-    nodes = [n for n in model.nodes if not is_supported(n) and not model.is_constant(n.output[0])]
+    computed = (n for n in model.nodes if not model.is_constant(n.output[0]))
+    nodes = [n for n in computed if not is_supported(n) and not model.is_shape(n.output[0])]
     if not nodes:
         return
     others = sorted({node.doc_string for node in nodes} - {nodes[0].doc_string})

@@ -1,68 +1,26 @@
-"""An ONNX file as a list of nodes that can be cut and rewritten, and its constants."""
+"""An ONNX file as a list of nodes that can be cut and rewritten."""
 
-import contextlib
 import difflib
 import graphlib
 import itertools
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from .._arguments import Array, PathLike
+from ._constants import Constants
+from ._nodes import attribute, blaming, op_of
 
-BYTE_TYPES = ("int8", "uint8")
-GRID_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
-ELEMENTWISE_OPS = GRID_OPS | {
-    *("Abs", "Add", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Erf", "Exp", "Floor", "Gelu"),
-    *("HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Log", "Max", "Min", "Mish", "Mul"),
-    *("Neg", "Pow", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Softplus"),
-    *("Softsign", "Sqrt", "Sub", "Sum", "Swish", "Tanh"),
+#: The operators that compute a Reshape's argument from the results of Shape.
+_SHAPE_ARITHMETIC = {
+    *("Add", "Cast", "Concat", "Div", "Gather", "Identity", "Mul", "ReduceProd", "Reshape"),
+    *("Slice", "Squeeze", "Sub", "Unsqueeze"),
 }
-#: What is worked out at import if all its inputs are constants.
-_FOLDED_OPS = ELEMENTWISE_OPS | {
-    *("Cast", "Concat", "Constant", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
-}
-#: ONNX's evaluator knows these only from a later opset on, in which they mean the same.
-_EARLIEST_EVALUATED = {"DequantizeLinear": 21, "QuantizeLinear": 21, "Gelu": 20}
 _OLDEST_OPSET = 7  # before it, broadcasting was not numpy's
-
-
-def op_of(node: NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-
-
-def dtype_named_by(element_type: int) -> str:
-    if element_type not in helper.get_all_tensor_dtypes():
-        raise ValueError(f"the element type {element_type} is unknown to onnx {onnx.__version__}")
-    return str(helper.tensor_dtype_to_np_dtype(element_type).name)
-
-
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
-
-
-def inputs_of(node: NodeProto, count: int) -> list[str]:
-    """With an empty name for each that is left out."""
-    return [*node.input, *[""] * count][:count]
-
-
-def describe(node: NodeProto) -> str:
-    """As the file has it: a new node keeps its origin's name, and its type as `doc_string`."""
-    name = repr(node.name) if node.name else f"that makes {list(node.output)}"
-    return f"the {node.doc_string!r} node {name}"
-
-
-@contextlib.contextmanager
-def blaming(node: NodeProto) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ValueError(f"{describe(node)}: {str(error).splitlines()[0]}") from None
 
 
 class Replacement:
@@ -75,11 +33,14 @@ class Replacement:
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Returns the name of the result. The last one added becomes the origin's."""
+        return self.add_with_results(1, op, *inputs, **attributes)[0]
+
+    def add_with_results(self, count: int, op: str, *inputs: str, **attributes: Any) -> list[str]:
         origin = self._origin
-        result = self._model.new_name(origin.output[0])
-        node = helper.make_node(op, inputs, [result], origin.name, origin.doc_string, **attributes)
+        results = [self._model.new_name(origin.output[0]) for _ in range(count)]
+        node = helper.make_node(op, inputs, results, origin.name, origin.doc_string, **attributes)
         self.nodes.append(node)
-        return result
+        return results
 
     def constant(self, values: Array) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(values)))
@@ -97,16 +58,23 @@ class Model:
         self.opset: int = opsets.get("ai.onnx", 0)
         if self.opset < _OLDEST_OPSET:
             raise ValueError(f"has opset {self.opset}; expected {_OLDEST_OPSET} or later")
-        self.nodes = [node for node in graph.node if node.output]
-        for node in self.nodes:
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.nodes: list[NodeProto] = []
+        for node in graph.node:
             node.doc_string = op_of(node)
-        self._folder = os.path.dirname(os.fspath(path))
-        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
-        self.inputs = [one.name for one in graph.input if one.name not in self._initializers]
+            value = attribute(node, "value") if node.doc_string == "Constant" else None
+            if node.output and isinstance(value, TensorProto):  # it may be in another file, too
+                value.name = node.output[0]
+                self.initializers[value.name] = value
+            elif node.output:
+                self.nodes.append(node)
+        self.inputs = [one.name for one in graph.input if one.name not in self.initializers]
         self._producers = {name: node for node in self.nodes for name in node.output if name}
-        self._names = {*self.inputs, *self._initializers, *self._producers}
-        self._constant_names: set[str] = set()  # known once the nodes are sorted
-        self._constants: dict[str, Array] = {}
+        self._originals = {node.output[0]: node for node in self.nodes}
+        self._names = {*self.inputs, *self.initializers, *self._producers}
+        # These two are filled once the nodes are sorted.
+        self._constants = Constants(path, self.initializers, self.opset)
+        self._shapes: set[str] = set()
 
     def has(self, name: str) -> bool:
         return name in self._names
@@ -117,6 +85,11 @@ class Model:
                 close = difflib.get_close_matches(name, sorted(self._names))
                 hint = f", such as {' or '.join(map(repr, close))}" if close else ""
                 raise ValueError(f"{argument} holds {name!r}; expected a tensor of the model{hint}")
+
+    def originals(self) -> list[NodeProto]:
+        """The nodes that are left, as the file has them."""
+        names = (node.output[0] for node in self.nodes)
+        return [self._originals[name] for name in names if name in self._originals]
 
     def check_nodes(self) -> None:
         """That each of ONNX's own nodes has the inputs and attributes that its operator takes."""
@@ -141,45 +114,19 @@ class Model:
         return node if node is not None and op_of(node) in ops else None
 
     def is_constant(self, name: str) -> bool:
-        return name in self._constant_names
+        return name in self._constants
+
+    def is_shape(self, name: str) -> bool:
+        """Whether a tensor depends on the extents of others, but not on their elements."""
+        return name in self._shapes
 
     def constant(self, name: str) -> Array:
-        if not self.is_constant(name):
-            raise ValueError(f"{name!r} is only known at run time; expected a constant")
-        if name in self._initializers and name not in self._producers:
-            try:
-                return numpy_helper.to_array(self._initializers[name], self._folder)
-            except (
-                KeyError,
-                OSError,
-                TypeError,
-                ValueError,
-                onnx.checker.ValidationError,
-            ) as error:
-                raise ValueError(f"the initializer {name!r} cannot be read: {error}") from None
-        node = self._producers[name]
-        value = self._constants.get(name)
-        if value is None:
-            value = self.evaluate(node, {one: self.constant(one) for one in node.input if one})
-        if value.size == 1:  # rules ask for these again and again; weights would fill the memory
-            self._constants[name] = value
-        return value
+        return self._constants.value(name)
 
     def scalar(self, name: str) -> float | None:
         """The value of a constant that broadcasts as a number does."""
         value = self.constant(name) if self.is_constant(name) else None
         return None if value is None or value.shape not in ((), (1,)) else float(value.item())
-
-    def evaluate(self, node: NodeProto, arguments: dict[str, Array]) -> Array:
-        from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
-
-        opset = max(self.opset, _EARLIEST_EVALUATED.get(node.op_type, 0))
-        try:
-            with np.errstate(all="ignore"):
-                results: Any = ReferenceEvaluator(node, opsets={"": opset}).run(None, arguments)
-        except Exception as error:  # it has no error type of its own
-            raise ValueError(f"{describe(node)} cannot be evaluated: {error!r}") from None
-        return np.asarray(results[0])
 
     def rewrite(self, rule: Rule) -> None:
         """Offers each node to `rule` in order, with those before it already rewritten."""
@@ -198,8 +145,16 @@ class Model:
         self.nodes.append(node)
         self._producers.update((name, node) for name in node.output if name)
         self._names.update(filter(None, node.output))
-        if op_of(node) in _FOLDED_OPS and all(self.is_constant(n) for n in node.input if n):
-            self._constant_names.add(node.output[0])
+        self._constants.add(node)
+        if not self.is_constant(node.output[0]) and self._computes_shape(node):
+            self._shapes.add(node.output[0])
+
+    def _computes_shape(self, node: NodeProto) -> bool:
+        if op_of(node) not in _SHAPE_ARITHMETIC:
+            return op_of(node) == "Shape"
+        is_integer = attribute(node, "to") in (None, TensorProto.INT32, TensorProto.INT64)
+        known = (self.is_shape(name) or self.is_constant(name) for name in node.input if name)
+        return is_integer and all(known)
 
     def cut(
         self, inputs: list[str] | None, outputs: list[str] | None
@@ -213,10 +168,11 @@ class Model:
             order = list(graphlib.TopologicalSorter(sources).static_order())
         except graphlib.CycleError as error:
             raise ValueError(f"the tensor {error.args[1][0]!r} depends on itself") from None
-        made = [n for n in order if n in self._producers and n not in inputs]
+        given = set(inputs)
+        made = [n for n in order if n in self._producers and n not in given]
         nodes = {id(self._producers[name]): self._producers[name] for name in made}
-        self.nodes, self._producers = [], {}
-        self._constant_names = self._initializers.keys() - inputs
+        self.nodes, self._producers, self._shapes = [], {}, set()
+        self._constants.start_again(without=given)
         for node in nodes.values():
             self.append(node)
         return inputs, wanted
@@ -232,7 +188,7 @@ class Model:
             if name in self._producers and name not in inputs:
                 sources[name] = [one for one in self._producers[name].input if one]
                 pending += sources[name]
-            elif name in inputs or name in self._initializers:
+            elif name in inputs or name in self.initializers:
                 sources[name] = []
             elif name in self.inputs:
                 raise ValueError(

@@ -8,7 +8,8 @@ import onnx
 from onnx import TypeProto, ValueInfoProto, helper
 
 from .._values import Dimension
-from ._model import Model, dtype_named_by, inputs_of
+from ._model import Model
+from ._nodes import dtype_named_by, inputs_of
 
 Types = dict[str, TypeProto.Tensor]
 
@@ -33,14 +34,9 @@ def _declared(graph: onnx.GraphProto) -> Types:
 
 
 def _inferred(model: Model) -> Types:
-    graph = model.proto.graph
-    small = [
-        t for t in graph.initializer if math.prod(t.dims) <= _LARGEST_KEPT and not t.external_data
-    ]
-    inputs = {
-        t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims)
-        for t in graph.initializer
-    }
+    graph, tensors = model.proto.graph, model.initializers.values()
+    small = [t for t in tensors if math.prod(t.dims) <= _LARGEST_KEPT and not t.external_data]
+    inputs = {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors}
     inputs.update((one.name, one) for one in graph.input)
     outline = helper.make_graph(model.nodes, "", list(inputs.values()), graph.output, small)
     outline.value_info.extend(graph.value_info)

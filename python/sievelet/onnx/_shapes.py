@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
-from .._values import Dimension
-from ._model import Model, attribute, inputs_of
+from .._arguments import Array
+from .._values import Dimension, Value
+from ._extents import Extent, as_dimension, as_integers, divide, extents_of, product
+from ._nodes import attribute
 
 Shape = Sequence[Dimension]
 
@@ -31,14 +33,28 @@ def flattened(shape: Shape, axis: int) -> Shape:
     return [_merged(shape[:axis]), _merged(shape[axis:])]
 
 
-def new_shape(model: Model, node: NodeProto, shape: Shape) -> Shape:
+def _reshaped(node: NodeProto, x: Value, target: list[Extent]) -> Shape:
+    source = extents_of(x)
+    copied = {} if attribute(node, "allowzero", 0) else dict(enumerate(source))
+    target = [copied.get(axis, 0) if n == 0 else n for axis, n in enumerate(target)]
+    # A graph's shape leaves only one axis open, so -1 must give way to an extent without a name.
+    if target.count(-1) == 1 and None in map(as_dimension, target):
+        rest = divide(product(source), product(n for n in target if n != -1))
+        target[target.index(-1)] = rest
+    return [as_dimension(n) for n in target]
+
+
+def new_shape(node: NodeProto, x: Value, argument: Array | None) -> Shape:
+    """`argument` is the node's second input: a constant, or a tensor that holds a shape."""
+    shape = x.shape
     if node.op_type == "Flatten":
         return flattened(shape, attribute(node, "axis", 1))
-    second = inputs_of(node, 2)[1]
-    numbers = model.constant(second).reshape(-1).tolist() if second else attribute(node, "axes")
-    if node.op_type == "Reshape":
-        copied = {} if attribute(node, "allowzero", 0) else dict(enumerate(shape))
-        return [copied.get(axis, 0) if n == 0 else n for axis, n in enumerate(numbers)]
+    if argument is None:
+        numbers = attribute(node, "axes")
+    elif node.op_type == "Reshape":
+        return _reshaped(node, x, argument.reshape(-1).tolist())
+    else:
+        numbers = as_integers(node.input[1], argument.astype(object)).reshape(-1).tolist()
     if node.op_type == "Unsqueeze":
         result = list(shape)
         for place in sorted(_places(numbers, len(shape) + len(numbers))):

@@ -10,8 +10,10 @@ import numpy as np
 from onnx import NodeProto
 
 from .._arguments import Array
+from ._constants import evaluate
 from ._lowering import LOOKUP, is_supported
-from ._model import BYTE_TYPES, ELEMENTWISE_OPS, GRID_OPS, Model, Replacement, inputs_of, op_of
+from ._model import Model, Replacement
+from ._nodes import BYTE_TYPES, ELEMENTWISE_OPS, GRID_OPS, inputs_of, op_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Tabulator:
         if any(model.scalar(name) is None for name in constants):
             return None
         arguments.update((name, model.constant(name).reshape(())) for name in constants)
-        return _Function(root, model.evaluate(node, arguments), needs_table)
+        return _Function(root, evaluate(node, arguments, model.opset), needs_table)
 
 
 def _every_byte(model: Model, node: NodeProto) -> Array | None:

@@ -5,7 +5,8 @@ from onnx import NodeProto
 from .._arguments import Array
 from .._quantize import Quantized
 from .._weights import Weight, pack
-from ._model import BYTE_TYPES, Model, attribute, inputs_of
+from ._model import Model
+from ._nodes import BYTE_TYPES, attribute, inputs_of, op_of
 
 
 class Weights:
@@ -15,14 +16,16 @@ class Weights:
         self._model = model
         self._device = device
         self._packed: dict[object, Weight | None] = {}
+        self._origins: dict[str, tuple[str, bool]] = {}
+        for node in model.nodes:
+            if op_of(node) in ("Transpose", "Identity"):
+                name, flipped = self._untransposed(node.input[0])
+                flips = node.op_type == "Transpose" and attribute(node, "perm", [1, 0]) != [0, 1]
+                self._origins[node.output[0]] = name, flipped ^ flips
 
     def _untransposed(self, name: str) -> tuple[str, bool]:
         """The tensor behind any Transpose, and whether that is `[N, K]` in place of `[K, N]`."""
-        flipped = False
-        while node := self._model.made_by(name, "Transpose", "Identity"):
-            flipped ^= node.op_type == "Transpose" and attribute(node, "perm", [1, 0]) != [0, 1]
-            name = node.input[0]
-        return name, flipped
+        return self._origins.get(name, (name, False))
 
     def floats(self, name: str) -> Weight:
         name, flipped = key = self._untransposed(name)

@@ -1,0 +1,63 @@
+"""The attributes that the importer reads. Any other could change a result, so it is refused."""
+
+from onnx import NodeProto, helper
+
+from ._lowering import is_supported
+from ._nodes import blaming, op_of
+
+_GEMM = {"alpha", "beta", "transA", "transB"}
+_READ: dict[str, set[str]] = {
+    "Cast": {"to", "saturate", "round_mode"},  # the last two concern only float8
+    "Clip": {"min", "max"},
+    "Concat": {"axis"},
+    "DequantizeLinear": {"axis", "block_size", "output_dtype"},
+    "Flatten": {"axis"},
+    "Gather": {"axis"},
+    "Gelu": {"approximate"},
+    "Gemm": _GEMM,
+    "LeakyRelu": {"alpha"},
+    "MatMulInteger": set(),
+    "NonMaxSuppression": {"center_point_box"},
+    "QLinearMatMul": set(),
+    "QuantizeLinear": {"axis", "block_size", "output_dtype", "precision", "saturate"},
+    "ReduceProd": {"axes", "keepdims", "noop_with_empty_axes"},
+    "Reshape": {"allowzero"},
+    "Shape": {"start", "end"},
+    "Slice": {"axes", "starts", "ends"},
+    "Softmax": {"axis"},
+    "Squeeze": {"axes"},
+    "Swish": {"alpha"},
+    "Transpose": {"perm"},
+    "Unsqueeze": {"axes"},
+}
+_READ_IN_CONTRIB: dict[str, set[str]] = {
+    "DequantizeLinear": {"axis"},
+    "FusedGemm": _GEMM | {"activation", "activation_alpha", "activation_beta", "activation_gamma"},
+    "FusedMatMul": {"alpha", "transB"},
+    # The accuracy level allows a kernel to be less exact, and asks for nothing.
+    "MatMulNBits": {"K", "N", "bits", "block_size", "accuracy_level"},
+    "QGemm": _GEMM - {"beta"},
+    "QLinearLeakyRelu": {"alpha"},
+    "QLinearSoftmax": {"axis", "opset"},
+    "QuantizeLinear": {"axis"},
+    "QuickGelu": {"alpha"},
+    "TransposeMatMul": {"alpha", "transB"},
+}
+_READ |= {f"com.microsoft.{op}": names for op, names in _READ_IN_CONTRIB.items()}
+#: ONNX Runtime writes these out even where they are 0, and so ask for nothing.
+_SWITCHES = {"transA", "transBatchA", "transBatchB", "weight_prepacked"}
+
+
+def check_attributes(node: NodeProto, is_expanded: bool) -> None:
+    """Other nodes are refused whole, or run by ONNX's evaluator with all their attributes."""
+    if op_of(node) not in _READ and not is_expanded and not is_supported(node):
+        return
+    read = _READ.get(op_of(node), set())
+    with blaming(node):
+        for one in node.attribute:
+            is_off = one.name in _SWITCHES and helper.get_attribute_value(one) == 0
+            if one.name not in read and not is_off:
+                expected = f"only {sorted(read)}" if read else "none"
+                raise ValueError(
+                    f"the attribute {one.name!r} is not supported; expected {expected}"
+                )
