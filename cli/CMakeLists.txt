@@ -5,9 +5,9 @@ add_library(sievelet_workbench STATIC workbench/arrays.cpp workbench/cublas.cpp
 target_include_directories(sievelet_workbench PUBLIC .)
 target_link_libraries(sievelet_workbench PUBLIC sievelet_internals ${CMAKE_DL_LIBS})
 
-add_executable(sievelet_cli bench.cpp box_coco.cpp box_csv.cpp box_files.cpp box_text.cpp
-               explain.cpp inspect.cpp main.cpp nms.cpp pack.cpp prune.cpp run.cpp spmm.cpp
-               tensor_files.cpp)
+add_executable(sievelet_cli bench.cpp box_checks.cpp box_coco.cpp box_columns.cpp box_csv.cpp
+               box_files.cpp box_text.cpp explain.cpp inspect.cpp main.cpp nms.cpp pack.cpp
+               prune.cpp run.cpp spmm.cpp tensor_files.cpp)
 set_target_properties(sievelet_cli PROPERTIES OUTPUT_NAME sievelet)
 target_link_libraries(sievelet_cli PRIVATE sievelet_workbench CLI11::CLI11 nlohmann_json::nlohmann_json)
 

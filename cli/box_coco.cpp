@@ -21,7 +21,11 @@ class CocoReader final : public nlohmann::json_sax<Json> {
     Json::sax_parse(stream_, this, Json::input_format_t::json, /*strict=*/true,
                     /*ignore_comments=*/true);
     if (!has_list_) refuse(0, R"(there is no list of results, alone or as "annotations")");
-    return std::move(list_).finish(BoxFormat::xywh);
+    BoxFile file = std::move(list_).finish(BoxFormat::xywh);
+    file.has_names = true;
+    coco_.text = std::move(stream_).str();
+    file.coco = std::move(coco_);
+    return file;
   }
 
   bool null() override { return take("", std::nullopt); }
@@ -55,6 +59,7 @@ class CocoReader final : public nlohmann::json_sax<Json> {
     if (level() == Level::result) {
       if (result_.coordinates != 4 || !result_.has_score) refuse_result(result_.start);
       list_.add(result_.box);
+      coco_.results.push_back({result_.start, position() + 1});
       ++count_;
     }
     --depth_;
@@ -66,6 +71,7 @@ class CocoReader final : public nlohmann::json_sax<Json> {
       if (has_list_) refuse(position(), R"(there is a second "annotations"; expected one)");
       has_list_ = true;
       list_depth_ = depth_ + 1;
+      coco_.list.begin = position() + 1;
     } else if (level() != Level::result || !is("bbox")) {
       take_nested();
     }
@@ -73,7 +79,10 @@ class CocoReader final : public nlohmann::json_sax<Json> {
   }
 
   bool end_array() override {
-    if (level() == Level::list) list_depth_ = 0;
+    if (level() == Level::list) {
+      list_depth_ = 0;
+      coco_.list.end = position();
+    }
     --depth_;
     return true;
   }
@@ -127,7 +136,7 @@ class CocoReader final : public nlohmann::json_sax<Json> {
     }
     if (level() != Level::result) return true;
     if (is("category_id")) result_.box.class_name = text;
-    if (is("image_id")) result_.box.image_name = text;
+    if (is("image_id")) result_.box.image_names = {text};
     if (is("score") && value) {
       result_.box.score = *value;
       result_.has_score = true;
@@ -158,6 +167,7 @@ class CocoReader final : public nlohmann::json_sax<Json> {
   const std::string& name_;
   std::istringstream stream_;
   BoxList list_;
+  CocoText coco_;
   int depth_ = 0;
   int list_depth_ = 0;  ///< 0 outside the list of results
   bool has_list_ = false;
@@ -167,6 +177,15 @@ class CocoReader final : public nlohmann::json_sax<Json> {
 };
 
 }  // namespace
+
+std::string CocoText::with_only(const std::vector<int64_t>& kept) const {
+  std::string document = text.substr(0, list.begin);
+  for (const int64_t& index : kept) {
+    const auto [begin, end] = results[index];
+    document.append(&index == kept.data() ? "\n" : ",\n").append(text, begin, end - begin);
+  }
+  return document.append("\n").append(text, list.end);
+}
 
 BoxFile parse_coco(const std::string& name, std::string_view bytes) {
   return CocoReader(name, bytes).read();

@@ -1,6 +1,7 @@
 #include "box_files.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "box_text.hpp"
 #include "core/checks.hpp"
@@ -21,7 +22,15 @@ BoxFile from_rows(const std::string& path, const Array& rows) {
   const Array reals = is_real ? rows : workbench::converted(rows, DType::float64, Device::cpu());
   BoxFile file{reals, reals.slice(1, 0, 4)};
   if (rows.shape[1] > 4) file.scores = reals.select(1, 4);
-  if (rows.shape[1] > 5) file.classes = reals.select(1, 5);
+  auto& all = file.images.emplace_back(rows.shape[0]);
+  std::iota(all.begin(), all.end(), 0);
+  if (rows.shape[1] <= 5) return file;
+  file.classes = reals.select(1, 5);
+  const Array column = workbench::converted(*file.classes, DType::float64, Device::cpu());
+  const auto classes = column.as<double>();
+  if (const auto odd = std::ranges::find_if(classes, is_fraction); odd != classes.end()) {
+    file.fractional_class = odd - classes.begin();
+  }
   return file;
 }
 

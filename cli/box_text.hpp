@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <map>
 #include <string>
 #include <string_view>
@@ -21,10 +22,12 @@ class BoxList {
     std::array<float, 4> coordinates{};
     float score = 0;
     std::string class_name;
-    std::string image_name;
+    std::vector<std::string> image_names;  ///< such as a video and a frame
   };
 
   void add(const Box& box);
+  /// Holds no box, but counts in the indices.
+  void add_empty_row();
   /// Every box has a score and a class.
   [[nodiscard]] BoxFile finish(std::optional<BoxFormat> format) &&;
 
@@ -33,7 +36,10 @@ class BoxList {
   std::map<std::string, size_t> classes_;
   std::map<std::string, size_t> images_;
   std::vector<std::vector<std::int64_t>> rows_of_images_;
+  std::optional<std::int64_t> fractional_class_;
 };
+
+inline bool is_fraction(double number) { return std::abs(number - std::trunc(number)) > 0; }
 
 /// Empty if there is no number, or if it is NaN or too large.
 std::optional<float> as_float32(std::optional<double> number);

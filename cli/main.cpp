@@ -42,7 +42,9 @@ void add_nms(CLI::App& app, NmsCommand& nms) {
                    "By default the header's, xywh for COCO, or else xyxy")
       ->check(CLI::IsMember({"xyxy", "xywh", "cxcywh"}));
   flags->add_flag("--agnostic", nms.agnostic, "Ignore the classes");
-  flags->add_option("-o,--output", nms.output, "Write .npy, or text, in place of printing");
+  flags->add_option(
+      "-o,--output", nms.output,
+      "Write .npy, .json or text in place of printing; from COCO, .json gets the kept results");
 }
 
 void add_spmm(CLI::App& app, SpmmCommand& spmm) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <iostream>
-#include <numeric>
+#include <nlohmann/json.hpp>
 
 #include "box_files.hpp"
 #include "commands.hpp"
@@ -48,6 +48,40 @@ std::vector<int64_t> keep_among(const NmsCommand& command, const BoxFile& file,
   return sources;
 }
 
+void warn(const std::string& path, const BoxFile& file) {
+  for (const std::string& text : file.warnings) std::cerr << path << ": warning: " << text << '\n';
+}
+
+bool is_json(const std::string& path) { return formats::extension_of(path) == ".json"; }
+
+/// Indices mean nothing without the file that they refer to.
+void check_spares_inputs(const NmsCommand& command, const BoxFile& file) {
+  if (file.coco && is_json(command.output)) return;
+  for (const std::string& input : {command.boxes, command.scores, command.classes}) {
+    if (std::error_code absent; std::filesystem::is_regular_file(input, absent) &&
+                                std::filesystem::equivalent(input, command.output, absent)) {
+      fail("-o is ", command.output, ", which is an input; expected another file for the indices");
+    }
+  }
+}
+
+void write_kept(const std::string& output, const BoxFile& file, std::vector<int64_t>& kept) {
+  if (formats::is_npy(output)) {
+    return formats::write_npy(output, {kept.data(), DType::int64, {std::ssize(kept)}});
+  }
+  if (is_json(output)) {
+    return formats::write_file(
+        output, file.coco ? file.coco->with_only(kept) : nlohmann::json(kept).dump() + '\n');
+  }
+  std::string lines;
+  for (const int64_t index : kept) lines += std::to_string(index) + '\n';
+  if (output.empty()) {
+    std::cout << lines;
+  } else {
+    formats::write_file(output, lines);
+  }
+}
+
 }  // namespace
 
 void NmsCommand::run() const {
@@ -68,8 +102,9 @@ void NmsCommand::run() const {
   };
   const Array own_scores = read_column(scores, file.scores);
   const Array own_classes = read_column(classes, file.classes);
-  for (const std::string& warning : file.warnings) std::cerr << boxes << ": " << warning << '\n';
+  if (!classes.empty()) file.fractional_class.reset();
   if (!file.scores) {
+    warn(boxes, file);
     fail(boxes,
          ": has no scores; expected a fifth column, which a header must name score, or a second "
          "file");
@@ -84,25 +119,18 @@ void NmsCommand::run() const {
     fail(boxes, ": the header does not say whether the boxes are corners or have sizes; expected ",
          "names such as x1, y1, x2, y2, or --box-format");
   }
-  if (file.images.empty()) {
-    auto& rows = file.images.emplace_back(count);
-    std::iota(rows.begin(), rows.end(), 0);
-  }
+  check_boxes(boxes, file, *file.format, box_format.has_value());
+  warn(boxes, file);
+  check_spares_inputs(*this, file);
 
   std::vector<int64_t> kept;
+  size_t candidates = 0;
   for (const auto& rows : file.images) {
     std::ranges::copy(keep_among(*this, file, rows, chosen), std::back_inserter(kept));
+    candidates += rows.size();
   }
-  std::string lines;
-  for (const int64_t index : kept) lines += std::to_string(index) + '\n';
-  if (output.empty()) {
-    std::cout << lines;
-  } else if (formats::is_npy(output)) {
-    formats::write_npy(output, {kept.data(), DType::int64, {std::ssize(kept)}});
-  } else {
-    formats::write_file(output, lines);
-  }
-  std::cerr << "kept " << kept.size() << " of " << count << " boxes, on " << chosen << '\n';
+  write_kept(output, file, kept);
+  std::cerr << "kept " << kept.size() << " of " << candidates << " boxes, on " << chosen << '\n';
 }
 
 }  // namespace sievelet::cli

@@ -9,10 +9,12 @@
 
 namespace sievelet::formats {
 
-/// Walks the rows that are not blank. Each row shows its own separator, so a title needs none.
+/// Walks the rows that are not blank. One separator holds for the whole file.
 class CsvReader {
  public:
   static constexpr size_t max_cells = 16'384;
+  /// Of the tables that this reads, which tells their rows from titles.
+  static constexpr size_t min_numbers = 4;
 
   CsvReader(std::string name, std::string_view bytes);
 
@@ -23,24 +25,25 @@ class CsvReader {
   [[nodiscard]] const std::vector<std::string>& cells() const { return cells_; }
   /// The number of cells up to the last that is not empty.
   [[nodiscard]] size_t filled() const;
-  /// A space if the row has no other.
-  [[nodiscard]] char separator() const { return separator_; }
-  /// Whether the line starts with `#`. Its cells are what follows, since numpy puts a header there.
+  /// Whether the line starts with "# ". Its cells are what follows, since numpy puts a header
+  /// there.
   [[nodiscard]] bool is_comment() const { return is_comment_; }
-  /// Empty unless the cell can be only one number: "1,234" is one only between semicolons.
-  [[nodiscard]] std::optional<double> number(size_t place) const;
+  /// Empty unless the text can be only one number: "1,234" is one only between semicolons.
+  [[nodiscard]] std::optional<double> number(std::string_view text) const;
+  [[nodiscard]] size_t count_numbers() const;
+
+  /// The line on which this row starts. It is counted anew for each call.
+  [[nodiscard]] int64_t line() const { return line_at(text_, start_); }
 
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
-    fail(name_, ":", line_at(text_, start_), ": ", parts...);
+    fail(name_, ":", line(), ": ", parts...);
   }
 
  private:
-  [[nodiscard]] bool starts_comment(size_t at) const;
-  [[nodiscard]] size_t closing_quote(size_t opening) const;
-  template <class Plain, class Quoted>
-  size_t scan_row(const Plain& plain, const Quoted& quoted) const;
-  void choose_separator();
+  [[nodiscard]] size_t merit_of(char separator);
+  [[nodiscard]] bool starts_remark(size_t at) const;
+  size_t read_quoted(size_t opening);
   void split_row();
 
   std::string name_;
@@ -48,7 +51,7 @@ class CsvReader {
   size_t start_ = 0;  ///< of this row
   size_t next_ = 0;
   bool is_comment_ = false;
-  char separator_ = ',';
+  char separator_ = ',';  ///< a space stands for any run of spaces and tabs
   std::vector<std::string> cells_;
 };
 

@@ -1,10 +1,11 @@
 #include "formats/text.hpp"
 #include "formats/quoting.hpp"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <filesystem>
 
 namespace sievelet::formats {
 namespace {
@@ -20,19 +21,22 @@ std::string_view without_plus(std::string_view word) {
 
 std::string as_utf8(const std::string& name, std::string_view bytes) {
   if (bytes.starts_with("\xEF\xBB\xBF")) return std::string(bytes.substr(3));
-  const bool big_endian = bytes.starts_with("\xFE\xFF");
-  if (!big_endian && !bytes.starts_with("\xFF\xFE")) return std::string(bytes);
-  std::u16string units;
-  for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    const auto high = static_cast<uint8_t>(bytes[at + (big_endian ? 0 : 1)]);
-    const auto low = static_cast<uint8_t>(bytes[at + (big_endian ? 1 : 0)]);
-    units += static_cast<char16_t>(high << 8 | low);
+  if (!bytes.starts_with("\xFE\xFF") && !bytes.starts_with("\xFF\xFE")) return std::string(bytes);
+  iconv_t decoder = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(decoder) == -1) {
+    fail(name, ": is UTF-16, which this system's iconv lacks; expected UTF-8");
   }
-  try {
-    return std::filesystem::path(units).string();  // the standard's one conversion not deprecated
-  } catch (const std::filesystem::filesystem_error&) {
-    fail(name, ": starts as UTF-16, but does not go on so; expected UTF-8 or UTF-16");
-  }
+  std::string source(bytes);
+  std::string text(source.size() / 2 * 3, '\0');
+  char* from = source.data();
+  char* to = text.data();
+  size_t unread = source.size();
+  size_t room = text.size();
+  iconv(decoder, &from, &unread, &to, &room);
+  iconv_close(decoder);
+  if (unread > 0) fail(name, ": starts as UTF-16, but does not go on so; expected UTF-8 or UTF-16");
+  text.resize(text.size() - room);
+  return text;
 }
 
 int64_t line_at(std::string_view text, size_t position) {

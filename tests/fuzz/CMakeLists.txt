@@ -20,6 +20,7 @@ add_fuzzer(smtx fuzzed_readers)
 add_fuzzer(mtx fuzzed_readers)
 add_fuzzer(npy fuzzed_readers)
 set(cli "${PROJECT_SOURCE_DIR}/cli")
-add_fuzzer(boxes fuzzed_readers ${cli}/box_coco.cpp ${cli}/box_csv.cpp ${cli}/box_text.cpp)
+add_fuzzer(boxes fuzzed_readers ${cli}/box_coco.cpp ${cli}/box_columns.cpp ${cli}/box_csv.cpp
+           ${cli}/box_text.cpp)
 target_include_directories(fuzz_boxes PRIVATE ${cli})
 add_fuzzer(store sievelet_internals)

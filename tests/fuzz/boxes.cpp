@@ -9,12 +9,13 @@ void sievelet::fuzz::try_file(std::string_view bytes) {
     cli::BoxFile file;
     if (!accepts(name, [&] { file = parse(name, bytes); })) continue;
     const int64_t count = file.boxes.shape[0];
-    require(count * 7 <= std::ssize(bytes), "a box takes at least seven bytes");
+    require(count * 5 <= std::ssize(bytes), "a row takes at least five bytes");
     require(Array::copy_of(file.boxes).shape == Shape{count, 4}, "a box has four coordinates");
     std::vector<int> images_of_row(count);
     for (const auto& rows : file.images) {
       for (const int64_t row : rows) ++images_of_row.at(row);
     }
-    require(std::ranges::count(images_of_row, 1) == count, "each box is in one image");
+    require(std::ranges::all_of(images_of_row, [](int n) { return n <= 1; }),
+            "no box is in two images");
   }
 }

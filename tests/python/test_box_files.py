@@ -1,5 +1,7 @@
 """Files of boxes as people save them, and as they should not."""
 
+import csv
+import io
 import json
 
 import numpy as np
@@ -43,9 +45,9 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("habit", sorted(HABITS.keys() - {"comments"}))
 def test_text_reads_like_the_clean_file(saved, habit):
-    csv = table("{s}, {x1}, {y1}, {w}, {h}, 🚗", "score, x, y, w, h, label\n")
+    text = table("{s}, {x1}, {y1}, {w}, {h}, 🚗", "score, x, y, w, h, label\n")
     coco = json.dumps([{**each, "file": "🚗"} for each in RESULTS], indent=1, ensure_ascii=False)
-    assert kept_in(saved(HABITS[habit](csv), "a.CSV")) == KEPT
+    assert kept_in(saved(HABITS[habit](text), "a.CSV")) == KEPT
     assert kept_in(saved(HABITS[habit](coco), "a.JSON")) == KEPT
 
 
@@ -66,6 +68,11 @@ TABLES = {
     "commas that mark no thousands": table("-0,125\t{y1}\t1234,500\t{y2}\t{s}"),
     "corners from 0": table("{s}," + PLAIN[:-4], "score,x0,y0,x1,y1\n"),
     "numpy's header": table("{s} {x1} {y1} {w} {h}", "# score x y w h\n"),
+    "numpy's header over commas": table("{s},{x1},{y1},{w},{h}", "# score x y w h\n"),
+    "a header after #, repeated": table("#score,x,y,w,h\n{s},{x1},{y1},{w},{h}"),
+    "tabs under a title": table(
+        PLAIN + ",,a b", "Boxes of the first day\n" + LABELLED[:-1] + ",n\n"
+    ).replace(",", "\t"),
     "row numbers": table("{n}," + PLAIN, "," + HEADER).replace(",", "\t"),
     "row numbers named #": table("{n}," + PLAIN, "#," + HEADER),
     "joined files": table(HEADER + PLAIN),
@@ -83,6 +90,89 @@ def test_tables(saved, form):
 @pytest.mark.parametrize("name", ["a#{n}", "car #{n}", "#{n}", '"a\n{n}"', "900719925474099{n}2"])
 def test_classes_that_differ_stay_apart(saved, name):
     assert kept_in(saved(table(f"{PLAIN},{name}", LABELLED))) == [1, 2, 0]
+
+
+LABELS = ["a|b|c|d", "a; b; c; d", "1;2;3;4;5", "1 2 3 4 5", "a\tb\tc\td", "a, b, c, d",
+          "#7", "#N/A", "Invoice #A17", "bus 12 #1", "12 #A", "a # b", '5" nail', "C#"]  # fmt: skip
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("place", [0, 5])
+def test_what_a_label_holds_changes_no_row(saved, separator, place):
+    for text_of_label in LABELS:
+        rows = [["x1", "y1", "x2", "y2", "score"], [0, 0, 4, 4, 0.9], [0, 0, 4, 4, 0.8]]
+        text = io.StringIO()
+        for row, label in zip(rows, ["label", text_of_label, text_of_label + "2"], strict=True):
+            csv.writer(text, delimiter=separator).writerow([*row[:place], label, *row[place:]])
+        assert kept_in(saved(text.getvalue())) == [0, 1], text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (table(PLAIN, "#1,2,3,4,5\n# 1,2,3,4,5\n"), "line 1 (and 1 more) may be a box, but is"),
+        (table(PLAIN, HEADER + "n/a,n/a,n/a,n/a,n/a\n"), "line 2 may be a box, but is skipped"),
+        (table(PLAIN, "a,b,c,4,0.5,x\n"), "line 1 may be a box, but is skipped"),
+        (table("#a," + PLAIN, "label," + HEADER), "line 2 (and 2 more) starts with #, but is read"),
+    ],
+)
+def test_a_row_in_doubt_is_told_of(saved, text, warning):
+    result = run("sievelet", "nms", saved(text))
+    assert result.stdout.split() == ["1", "2"]
+    assert f"warning: {warning}" in result.stderr
+
+
+def test_a_box_is_read_though_a_comment_repeats_it(saved):
+    assert kept_in(saved("# 1,2,3,4,0.5\n1,2,3,4,0.5\n")) == [0]
+
+
+def test_an_image_without_boxes_counts_as_a_row(saved):
+    text = table("b.jpg," + PLAIN, f"image,{HEADER}a.jpg,,,,,\n") + "c.jpg,,,,,\n"
+    result = run("sievelet", "nms", saved(text))
+    assert result.stdout.split() == ["2", "3"]
+    assert result.stderr.startswith("kept 2 of 3 boxes")
+
+
+@pytest.mark.parametrize("name", ["frame_index", "Frame number", "frame", "image_idx", "page"])
+def test_names_of_an_image(saved, name):
+    assert kept_in(saved(table(PLAIN + ",{n}", f"{HEADER[:-1]},{name}\n"))) == [0, 1, 2]
+
+
+def test_a_video_and_a_frame_name_an_image_together(saved):
+    rows = "".join(f"{image},0,0,4,4,0.5\n" for image in ("a,1", "a,2", "b,1", "a,1.0"))
+    assert kept_in(saved(f"video,frame_index,{HEADER}{rows}")) == [0, 1, 2]
+
+
+YOLO = [
+    [0, 0.31, 0.4, 0.2, 0.3, 0.61],
+    [0, 0.32, 0.4, 0.2, 0.3, 0.93],
+    [0, 0.7, 0.6, 0.1, 0.4, 0.8],
+]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.npy"])
+@pytest.mark.parametrize(
+    ("rows", "flags", "cause"),
+    [
+        (YOLO, [], "as YOLO writes them"),
+        (YOLO, ["--box-format", "cxcywh", "--agnostic"], "as YOLO writes them"),
+        ([row[:5] for row in YOLO], ["--box-format", "cxcywh"], "as YOLO writes them"),
+        ([[2, 10, 10, 40, 40, 0.9]], [], "the class of box 0 is a fraction"),
+        ([[0, 0, 9, 9, 0.9], [50, 50, 9, 9, 0.8]], [], "1 of 2 boxes end before they begin"),
+    ],
+)
+def test_columns_that_seem_misread_are_refused(tmp_path, name, rows, flags, cause):
+    (np.save if name.endswith("npy") else np.savetxt)(tmp_path / name, rows)
+    assert cause in run("sievelet", "nms", tmp_path / name, *flags, status=1).stderr
+
+
+def test_the_remedies_for_misread_columns_work(saved, tmp_path):
+    np.savetxt(tmp_path / "a.txt", YOLO, header="class cx cy w h conf", comments="")
+    assert kept_in(tmp_path / "a.txt") == [1, 2]
+    sizes = saved("50,50,9,9,0.9\n50,50,9,9,0.8\n")
+    assert kept_in(sizes, "--box-format", "xywh") == [0]
+    result = run("sievelet", "nms", sizes, "--box-format", "xyxy")
+    assert "warning: 2 of 2 boxes end before they begin" in result.stderr
 
 
 def test_a_class_may_be_named_total(saved):
@@ -142,6 +232,24 @@ def test_coco(saved, form):
     assert kept_in(saved(DOCUMENTS[form], "a.json")) == KEPT
 
 
+@pytest.mark.parametrize("name", ["kept.json", "a.json"])
+def test_coco_results_are_written_as_they_came(saved, name):
+    results = [{**each, "mask": {"counts": ']}\\"é'}, "id": 10**30} for each in RESULTS]
+    kept = [results[index] for index in KEPT]
+    for wrap in (list, lambda part: {"images": [1], "annotations": part, "categories": []}):
+        path = saved(json.dumps(wrap(results), indent=1, ensure_ascii=False), "a.json")
+        kept_in(path, "-o", path.with_name(name))
+        assert json.loads(path.with_name(name).read_bytes()) == wrap(kept)
+
+
+def test_indices_are_json_too_and_never_replace_their_input(saved):
+    path = saved(table(PLAIN))
+    kept_in(path, "-o", path.with_name("kept.json"))
+    assert json.loads(path.with_name("kept.json").read_text()) == KEPT
+    assert "which is an input" in run("sievelet", "nms", path, "-o", path, status=1).stderr
+    assert path.read_text() == table(PLAIN)
+
+
 def test_each_image_and_category_of_coco_is_on_its_own(saved):
     rows = [(1, 1, 0.5), (1, 1, 0.9), (1, 2, 0.7), (2, 1, 0.1)]
     results = [
@@ -162,6 +270,7 @@ def test_each_image_and_category_of_coco_is_on_its_own(saved):
         ("0,0,1,1,NaN\n", 'a.csv:1: cell 5 is "NaN"'),
         ("file," + HEADER + "a,0,0,1,1,1\n" * 2 + "Total,0,0,2,2,2\n", "a.csv:4: this row adds up"),
         ("0,0,1,1,0.5\nend\n", "a.csv:2: there is 1 cell; expected 5"),
+        ("0,0,1,1,0.5\n0;0;1;1;0.5\n", "a.csv:2: there is 1 cell; expected 5"),
         ("0,0,1e39,1,0.5\n", "that float32 can hold"),
         ('0,0,1,1,0.5,a\n0,0,1,1,0.5,"a\n0,0,1,1,0.5,"b"\n', "a.csv:2: a quote is opened"),
         (",a,b,c,d,e\n0,0,0,1,1,0.5\n", "may be a row number"),
