@@ -1,5 +1,6 @@
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
-     core/*.cpp formats/*.cpp matrix/*.cpp plan/*.cpp cpu/*.cpp ops/*.cpp graph/*.cpp store/*.cpp)
+     core/*.cpp formats/*.cpp matrix/*.cpp weights/*.cpp plan/*.cpp cpu/*.cpp
+     ops/*.cpp graph/*.cpp store/*.cpp)
 add_library(sievelet SHARED ${host_sources} device/array.cpp device/device.cpp device/reported.cpp)
 add_library(sievelet::sievelet ALIAS sievelet)
 
@@ -43,6 +44,7 @@ if(SIEVELET_HAS_CUDA)
                               COMPILE_OPTIONS "${for_sm80};${for_sm80_on_hopper}")
   set_source_files_properties(${common_kernels} PROPERTIES
                               COMPILE_OPTIONS "${for_sm80};${for_hopper}")
+  set_source_files_properties(plan/kernels.cpp PROPERTIES COMPILE_DEFINITIONS SIEVELET_HAS_CUDA)
   set(cuda_host_sources cuda/backend.cpp cuda/common/launch.cpp cuda/common/tile_map.cpp
                         device/gpu_cuda.cpp)
   target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}

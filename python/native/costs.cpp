@@ -2,8 +2,8 @@
 #include <nanobind/stl/string_view.h>
 
 #include "arrays.hpp"
-#include "ops/packing/typical.hpp"
 #include "ops/weight.hpp"
+#include "weights/format.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -12,7 +12,7 @@ double product_microseconds(int index, std::string_view dtype, int32_t features,
                             int32_t tokens, int vector, double density, bool token_major) {
   const DeviceFacts& device = facts_of(device_at(index));
   const Weight::Packed weight{
-      .layout = packing::typical_layout(device.architecture, dtype_named(dtype), features, depth,
+      .layout = weights::typical_layout(device.architecture, dtype_named(dtype), features, depth,
                                         vector, density),
       .device = device_at(index)};
   const ProductSize size{
@@ -23,7 +23,8 @@ double product_microseconds(int index, std::string_view dtype, int32_t features,
 
 double float_microseconds(int index, std::string_view dtype, int32_t features, int32_t depth,
                           int32_t tokens) {
-  const Layout layout{.dtype = dtype_named(dtype), .features = features, .depth = depth};
+  const Layout layout{
+      .type = OperandType::of(dtype_named(dtype)), .features = features, .depth = depth};
   return dense_microseconds(facts_of(device_at(index)), layout, {.tokens = tokens});
 }
 

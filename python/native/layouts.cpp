@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
+#include <bit>
 #include <limits>
 #include <sstream>
 #include <type_traits>
@@ -10,25 +12,47 @@
 #include "arrays.hpp"
 #include "core/checks.hpp"
 #include "core/workspace.hpp"
-#include "ops/packing/stack.hpp"
+#include "ops/stack.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet::python {
 namespace {
+
+template <size_t... Indices>
+FormatLayout format_at(size_t index, std::index_sequence<Indices...> /*all*/) {
+  return std::array{FormatLayout(std::in_place_index<Indices>)...}.at(index);
+}
+
+/// Calls `visit` with the number of a format, and then with each word of its layout.
+template <class Visit>
+void visit_format(FormatLayout& format, Visit visit) {
+  constexpr size_t count = std::variant_size_v<FormatLayout>;
+  size_t index = format.index();
+  visit(index);
+  if (index != format.index()) format = format_at(index, std::make_index_sequence<count>());
+  const auto visit_words = [&]<class Own>(Own& own) {
+    if constexpr (!std::is_empty_v<Own>) {
+      static_assert(std::has_unique_object_representations_v<Own>, "padding has no fixed value");
+      auto words = std::bit_cast<std::array<int64_t, sizeof(Own) / 8>>(own);
+      for (int64_t& word : words) visit(word);
+      own = std::bit_cast<Own>(words);
+    }
+  };
+  std::visit(visit_words, format);
+}
 
 /// Calls `visit` with all that a weight is beside its bytes. The bindings stop compiling when a
 /// struct gains a field, which would otherwise let two different weights pass for one.
 template <class Visit>
 void visit_fields(Weight::Packed& packed, Visit visit) {
   auto& [layout, device, data, owned, dtype, rows, vector, density, has_gate] = packed;
-  auto& [format, stored, features, depth, strip, has_zero_points, steps, longest, first_step,
-         band_group, run, fullest, values, indices, offsets, order, band_steps, band_starts, scales,
-         zero_points, sums, bytes] = layout;
-  [&](auto&... fields) {
-    (visit(fields), ...);
-  }(rows, depth, dtype, vector, density, has_gate, device.kind, device.index, format, stored,
-    features, strip, has_zero_points, steps, longest, first_step, band_group, run, fullest, values,
-    indices, offsets, order, band_steps, band_starts, scales, zero_points, sums, bytes);
+  auto& [type, features, depth, bytes, values, quantization, format] = layout;
+  auto& [element, scaling, has_zero_points, pattern, strip] = type;
+  auto& [scales, zero_points, sums] = quantization;
+  [&](auto&... fields) { (visit(fields), ...); }(
+      rows, depth, dtype, vector, density, has_gate, device.kind, device.index, element, scaling,
+      has_zero_points, pattern, strip, features, bytes, values, scales, zero_points, sums);
+  visit_format(format, visit);
 }
 
 /// How a field is written down.
@@ -86,15 +110,15 @@ auto bytes_of(nb::pointer_and_handle<Weight> weight) {
 }
 
 /// Returns the stack, and the framework's array that holds its buffer, if one does.
-nb::tuple stack(nb::handle framework, const std::vector<Weight>& weights) {
+nb::tuple stack_weights(nb::handle framework, const std::vector<Weight>& weights) {
   const Device device = weights.at(0).device();
   nb::object buffer = nb::none();
-  const packing::Allocate allocate = [&](size_t bytes) {
+  const Allocate allocate = [&](size_t bytes) {
     const auto [array, view] = Call(framework).allocate(device, DType::uint8, {int64_t(bytes)});
     buffer = array;
     return view.data;
   };
-  const Weight stacked = packing::stack(weights, device.is_cuda() ? allocate : nullptr);
+  const Weight stacked = stack(weights, device.is_cuda() ? allocate : nullptr);
   return nb::make_tuple(stacked, buffer);
 }
 
@@ -105,9 +129,9 @@ void bind_layouts(nb::module_& module) {
   module.def("read_layout", read_layout);
   module.def("weight_over", over);
   module.def("bytes_of", bytes_of);
-  module.def("stack_kind", packing::stack_kind);
-  module.def("stack", stack);
-  module.def("window", packing::window);
+  module.def("stack_kind", stack_kind);
+  module.def("stack", stack_weights);
+  module.def("window", window);
 }
 
 }  // namespace sievelet::python

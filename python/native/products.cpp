@@ -2,11 +2,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "arrays.hpp"
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "ops/product_call.hpp"
+#include "plan/kernels.hpp"
 #include "sievelet/quantize.hpp"
 
 namespace sievelet::python {
@@ -65,12 +67,22 @@ nb::object multiply(nb::handle framework, bool feature_major, nb::handle x, cons
   return y.array;
 }
 
-std::string explain_product(nb::handle framework, bool feature_major, nb::handle x, const Weight& w,
-                            nb::handle bias, const nb::tuple& steps, bool transpose_out) {
+/// Plans a product without running it, and returns the answer of one of `ProductCall`'s methods.
+template <auto Method>
+auto ask(nb::handle framework, bool feature_major, nb::handle x, const Weight& w, nb::handle bias,
+         const nb::tuple& steps, bool transpose_out) {
   Call call(framework);
   const Operand activations = call.operand("x", x);
   const ProductOptions options = options_of(call, bias, steps, transpose_out);
-  return ProductCall(activations, w, options, feature_major, call.stream(w.device())).explain();
+  return (ProductCall(activations, w, options, feature_major, call.stream(w.device())).*Method)();
+}
+
+std::vector<std::string_view> kernel_names(int device) {
+  std::vector<std::string_view> names;
+  for (const Kernel& kernel : kernels()) {
+    if (kernel.runs_on(facts_of(device_at(device)))) names.push_back(kernel.name);
+  }
+  return names;
 }
 
 /// A number, or an array's type and rank.
@@ -155,7 +167,13 @@ void bind_products(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("multiply", multiply, any, any, any, any, any, any, any, any, any,
              nb::arg("streams") = nb::none());
-  module.def("explain_product", explain_product, any, any, any, any, any, any, any);
+  module.def("explain_product", ask<&ProductCall::explain>, any, any, any, any, any, any, any);
+  module.def("candidate_plans", ask<&ProductCall::candidates>, any, any, any, any, any, any, any);
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("kernel", [](const Plan& plan) { return plan.kernel->name; })
+      .def_prop_ro("description", [](const Plan& plan) { return describe(plan); })
+      .def_ro("microseconds", &Plan::microseconds);
+  module.def("kernels_of", kernel_names);
   module.def("join_refusal", join_refusal);
   module.def("force_candidate", force_candidate);
   module.def("quantize", quantize_into);

@@ -19,18 +19,33 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _bound(
+    op: str | Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    operator = choice("op", getattr(op, "__name__", op), _OPERATORS)
+    return operator, inspect.signature(operator).bind_partial(*args, **kwargs).arguments
+
+
+def _product_arguments(operator: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, ...]:
+    values, x, steps = native_arguments(given.get("x"), given.get("w"), given.get("epilogue"))
+    weight = given["w"]._packed
+    arguments = (framework_of(values), operator is spmm, x, weight, given.get("bias"), steps)
+    return (*arguments, bool(given.get("transpose_out")))
+
+
 def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Describes what `op(*args, **kwargs)` would launch, without running it.
 
     `op` is `linear`, `spmm`, `nms`, `batched_nms` or `nms_padded`, or the name of one.
     """
-    operator = choice("op", getattr(op, "__name__", op), _OPERATORS)
-    given = inspect.signature(operator).bind_partial(*args, **kwargs).arguments
-    if operator not in (linear, spmm):
-        boxes = given.get("boxes")
-        limits = (optional_integer(name, given.get(name)) for name in ("top_k", "max_out"))
-        return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"), *limits)
-    values, x, steps = native_arguments(given.get("x"), given.get("w"), given.get("epilogue"))
-    weight = given["w"]._packed
-    arguments = (framework_of(values), operator is spmm, x, weight, given.get("bias"), steps)
-    return _native.explain_product(*arguments, bool(given.get("transpose_out")))
+    operator, given = _bound(op, args, kwargs)
+    if operator in (linear, spmm):
+        return _native.explain_product(*_product_arguments(operator, given))
+    boxes = given.get("boxes")
+    limits = (optional_integer(name, given.get(name)) for name in ("top_k", "max_out"))
+    return _native.explain_nms(framework_of(boxes), boxes, given.get("scores"), *limits)
+
+
+def candidates(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> list[_native.Plan]:
+    """Every plan that can run a product, in the order that `_native.force_candidate` counts."""
+    return _native.candidate_plans(*_product_arguments(*_bound(op, args, kwargs)))

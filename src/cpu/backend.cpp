@@ -1,15 +1,8 @@
+#include "core/nms_job.hpp"
 #include "cpu/kernels.hpp"
 
 namespace sievelet::cpu {
 namespace {
-
-void multiply(const Context&, const Product& product, const Program& program) {
-  switch (product.plan.kernel) {
-    case Kernel::cpu_dense: return dense(product, program);
-    case Kernel::cpu_sparse_by_token: return sparse_by_token(product, program);
-    default: return sparse(product, program);
-  }
-}
 
 void list_selections(const Context&, const Selections& selections) {
   int64_t before = 0;
@@ -23,9 +16,8 @@ void list_selections(const Context&, const Selections& selections) {
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend host = {multiply,        elementwise,     transpose,
-                                   quantize_tokens, sum_rows,        find_grids,
-                                   suppress,        list_selections, softmax};
+  static constexpr Backend host = {elementwise, transpose, quantize_tokens, sum_rows,
+                                   find_grids,  suppress,  list_selections, softmax};
   return host;
 }
 

@@ -5,7 +5,7 @@
 // some tokens, which are `pitch` words apart.
 #include <cstring>
 
-#include "plan/layout.hpp"
+#include "weights/layout.hpp"
 
 #if defined(SIEVELET_CPU_BYTE_PRODUCTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SIEVELET_CPU_BYTE_PRODUCTS_INL_H

@@ -84,8 +84,8 @@ class DenseTask {
     const auto of_features = [&](size_t offset) {
       return array_at<const uint32_t>(product_.weights, offset) + first_feature(pass);
     };
-    const uint32_t* totals = of_features(layout_.sums);
-    const uint32_t* zero_points = of_features(layout_.zero_points);
+    const uint32_t* totals = of_features(layout_.quantization.sums);
+    const uint32_t* zero_points = of_features(layout_.quantization.zero_points);
     const uint32_t move = lowest_of(Method::token_type) - lowest_of(product_.x.dtype);
     const uint32_t depth = layout_.depth;
     uint32_t* excesses = feature_excesses_ + pass * width_;
@@ -227,7 +227,7 @@ namespace sievelet::cpu {
 
 HWY_EXPORT(multiply_dense);
 
-void dense(const Product& product, const Program& program) {
+void dense(const Context&, const Product& product, const Program& program) {
   HWY_DYNAMIC_DISPATCH(multiply_dense)(product, program);
 }
 

@@ -25,10 +25,6 @@ bool has_dot_products(int64_t target);
 /// For tests, which reach the kernels without them too.
 void allow_dot_products(bool allows);
 
-void dense(const Product& product, const Program& program);
-void sparse(const Product& product, const Program& program);
-void sparse_by_token(const Product& product, const Program& program);
-
 void elementwise(const Context& context, const Program& program, const Partials& partials);
 void transpose(const Context& context, const Transposition& job);
 void quantize_tokens(const Context& context, const TokenQuantization& job);

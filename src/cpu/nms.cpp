@@ -1,4 +1,5 @@
 // NMS on the CPU: sharing out the images, and the steps for each.
+#include "plan/nms.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/nms_steps.hpp"
 #include "cpu/threads.hpp"

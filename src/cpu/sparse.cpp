@@ -36,8 +36,9 @@ constexpr int vectors_for(int rows) {
 int stretch_for(const Layout& layout, int tokens) {
   constexpr int least_kept = 24;
   const int near = near_token_floats / tokens;
-  const double density = 1.0 * layout.steps * layout.strip / layout.features / layout.depth;
-  const bool stays_near = layout.strip <= 2 && near * density >= least_kept;
+  const double density =
+      1.0 * layout.strips().steps * layout.type.vector / layout.features / layout.depth;
+  const bool stays_near = layout.type.vector <= 2 && near * density >= least_kept;
   const int most = stays_near ? near : most_token_floats / tokens;
   return ceil_div(layout.depth, ceil_div(layout.depth, most));
 }
@@ -70,13 +71,13 @@ class FeatureTask {
         tile_(tile),
         stretch_(stretch),
         pitch_(round_up(tile.tokens.count, lanes)),
-        offsets_(array_at<const int64_t>(product.weights, layout_.offsets) +
-                 tile.features.first / layout_.strip) {}
+        offsets_(array_at<const int64_t>(product.weights, layout_.strips().offsets) +
+                 tile.features.first / layout_.type.vector) {}
 
   void run(const Program& program) {
     const Multiply multiply = layout_.short_indices() ? choose<uint16_t>() : choose<int32_t>();
     // Enough features to fill an epilogue's rows either way round, and few enough for the L1.
-    const int group = std::max(layout_.strip, 32);
+    const int group = std::max(layout_.type.vector, 32);
     for (int64_t depth = 0; depth < layout_.depth; depth += stretch_) {
       read_tokens(depth);
       for (int first = 0; first < tile_.features.count; first += group) {
@@ -98,7 +99,7 @@ class FeatureTask {
   template <class Index, int Rows = most_rows>
   [[nodiscard]] Multiply choose() const {
     if constexpr (Rows > 1) {
-      if (layout_.strip < Rows) return choose<Index, Rows / 2>();
+      if (layout_.type.vector < Rows) return choose<Index, Rows / 2>();
     }
     return with_constant<vectors_for(Rows)>(static_cast<int>(pitch_ / lanes), [](auto vectors) {
       return &FeatureTask::multiply_strips<Index, Rows, vectors()>;
@@ -135,12 +136,12 @@ class FeatureTask {
   template <class Index, int Rows, int Vectors>
   void multiply_strips(Span features, int64_t depth, float* sums, Lookahead lookahead) {
     constexpr int64_t pitch = int64_t{Vectors} * lanes;
-    const int height = Rows < most_rows ? Rows : layout_.strip;
+    const int height = Rows < most_rows ? Rows : layout_.type.vector;
     // A batch's tokens stay in the L1 for all of a tall strip.
     const int batch = std::min(most_exact_products / 2, most_weight_floats / height);
-    const bool integers = is_byte(layout_.dtype);
+    const bool integers = is_byte(layout_.type.element);
     const bool is_whole = stretch_ >= layout_.depth;
-    const auto* columns = array_at<const Index>(product_.weights, layout_.indices);
+    const auto* columns = array_at<const Index>(product_.weights, layout_.strips().indices);
     const int end = features.first + features.count;
     for (int strip = features.first / height; strip * height < end;
          ++strip, sums += height * pitch) {
@@ -181,24 +182,24 @@ static_assert(sizeof(FeatureTask) <= most_task_bytes);
 void multiply_sparse(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
   const Activations& x = product.x;
-  const int width = vectors_for(layout.strip) * lanes;
+  const int width = vectors_for(layout.type.vector) * lanes;
   const Axis tokens{x.columns, width, width};
   const int pitch = round_up(std::min(width, x.columns), lanes);
   const int stretch = stretch_for(layout, pitch);
   // Over a single stretch no sums wait, so there a tile may have any number of features.
   const int held =
       std::min(most_tile_features, most_sums / pitch) / feature_padding * feature_padding;
-  const int threads =
-      threads_for(static_cast<double>(layout.steps * layout.strip + layout.features) *
-                  ceil_div(x.columns, lanes) * x.batch);
+  const int threads = threads_for(
+      static_cast<double>(layout.strips().steps * layout.type.vector + layout.features) *
+      ceil_div(x.columns, lanes) * x.batch);
   // Cores that write neighbouring pieces of the result's rows take lines from each other. So they
   // get whole rows, as long as that leaves each enough products to pay for its own copy of x.
   constexpr int least_uses = 16;
-  const int64_t uses = layout.steps * layout.strip / layout.depth;
+  const int64_t uses = layout.strips().steps * layout.type.vector / layout.depth;
   const bool by_rows =
       !product.features_are_columns && x.batch < threads && 2 * layout.features > layout.depth;
   const int64_t shares = by_rows ? std::clamp<int64_t>(uses / least_uses, 1, threads) : 1;
-  const int step = std::max(layout.strip, 16);
+  const int step = std::max(layout.type.vector, 16);
   const int64_t share = round_up(ceil_div(layout.features, shares), step);
   const Axis features{layout.features, step,
                       stretch < layout.depth ? std::min<int64_t>(held, share) : share};
@@ -215,7 +216,7 @@ namespace sievelet::cpu {
 
 HWY_EXPORT(multiply_sparse);
 
-void sparse(const Product& product, const Program& program) {
+void sparse(const Context&, const Product& product, const Program& program) {
   HWY_DYNAMIC_DISPATCH(multiply_sparse)(product, program);
 }
 

@@ -9,6 +9,7 @@
 #include "cpu/kernels.hpp"
 #include "cpu/lookahead.hpp"
 #include "cpu/tiles.hpp"
+#include "plan/planning.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/sparse_by_token.cpp"
@@ -94,9 +95,9 @@ class TokenTask {
         tile_(tile),
         patches_(tile.tokens.count, most_rows),
         stretch_(stretch),
-        strips_(ceil_div(tile.features.count, layout_.strip)),
-        offsets_(array_at<const int64_t>(product.weights, layout_.offsets) +
-                 tile.features.first / layout_.strip) {}
+        strips_(ceil_div(tile.features.count, layout_.type.vector)),
+        offsets_(array_at<const int64_t>(product.weights, layout_.strips().offsets) +
+                 tile.features.first / layout_.type.vector) {}
 
   void run(const Program& program) {
     for (int strip = 0; strip < strips_; ++strip) segments_[strip] = {.first = offsets_[strip]};
@@ -112,7 +113,7 @@ class TokenTask {
  private:
   template <class Index>
   void multiply_stretch(const Program& program, int64_t depth) {
-    const auto* columns = array_at<const Index>(product_.weights, layout_.indices);
+    const auto* columns = array_at<const Index>(product_.weights, layout_.strips().indices);
     int total = 0;
     for (int strip = 0; strip < strips_; ++strip) {
       Segment& segment = segments_[strip];
@@ -122,8 +123,8 @@ class TokenTask {
       total += segment.count;
     }
     // Converted weights that serve a single patch had better not leave the L1.
-    const bool is_fleeting = patches_.count() == 1 && layout_.dtype != DType::float32;
-    const int room = most_weight_floats / layout_.strip;
+    const bool is_fleeting = patches_.count() == 1 && layout_.type.element != DType::float32;
+    const int room = most_weight_floats / layout_.type.vector;
     const int share = is_fleeting ? room / 16 : ceil_div(total, ceil_div(total + 1, room));
     for (int first = 0, end = 0; first < strips_; first = end) {
       for (int used = 0; end < strips_ && used <= share && used + segments_[end].count <= room;
@@ -144,8 +145,9 @@ class TokenTask {
 #pragma omp simd
     for (int i = 0; i < segment.count; ++i) to[i] = static_cast<uint16_t>(from[i] - depth);
     segment.columns = to;
-    segment.weights = read_vectors(product_, tile_.features.first + strip * layout_.strip,
-                                   segment.first, segment.count, weights_ + used * layout_.strip);
+    segment.weights =
+        read_vectors(product_, tile_.features.first + strip * layout_.type.vector, segment.first,
+                     segment.count, weights_ + used * layout_.type.vector);
   }
 
   void read_tokens(Span tokens, int64_t depth) {
@@ -158,7 +160,7 @@ class TokenTask {
   }
 
   void multiply_group(const Program& program, Span strips, int64_t depth) {
-    const int height = layout_.strip;
+    const int height = layout_.type.vector;
     const int64_t width = int64_t{strips_} * height;
     const int feature = strips.first * height;
     const int features = std::min(strips.count * height, tile_.features.count - feature);
@@ -170,7 +172,7 @@ class TokenTask {
       if (patches_.count() > 1 || strips.first == 0) read_tokens({token, rows}, depth);
       float* sums = sums_ + (stretch_ < layout_.depth ? first * width : 0) + feature;
       kernel_for(rows, height)({segments_ + strips.first, size_t(strips.count)}, height, tokens_,
-                               {sums, width, depth > 0, is_byte(layout_.dtype)},
+                               {sums, width, depth > 0, is_byte(layout_.type.element)},
                                is_last ? Lookahead(program, token, column) : Lookahead());
       if (is_last) finish(program, {token, rows, column, features, sums, width});
     }
@@ -194,16 +196,17 @@ static_assert(sizeof(TokenTask) <= most_task_bytes);
 
 void multiply_by_token(const Product& product, const Program& program) {
   const Layout& layout = product.layout;
-  const int most = std::min(is_byte(layout.dtype) ? most_exact_products : most_stretch,
-                            most_weight_floats / layout.strip);
+  const int most = std::min(is_byte(layout.type.element) ? most_exact_products : most_stretch,
+                            most_weight_floats / layout.type.vector);
   const int stretch =
       std::min(most, round_up(ceil_div(layout.depth, ceil_div(layout.depth, most)), 16));
-  const Axis features{program.columns, layout.strip, most_features};
+  const Axis features{program.columns, layout.type.vector, most_features};
   // Over a single stretch no sums wait, so there a tile may have more tokens.
   const int64_t patches = stretch < layout.depth ? most_sums / features.widest() / most_rows : 32;
   const Axis tokens{program.rows, most_rows, patches * most_rows};
-  const double work = (program.rows + 4.0) *
-                      static_cast<double>(layout.steps * layout.strip + layout.features) / 16;
+  const double work =
+      (program.rows + 4.0) *
+      static_cast<double>(layout.strips().steps * layout.type.vector + layout.features) / 16;
   for_each_tile(1, tokens, features, threads_for(work),
                 [&](const Tile& tile) { TokenTask(product, tile, stretch).run(program); });
 }
@@ -217,7 +220,7 @@ namespace sievelet::cpu {
 
 HWY_EXPORT(multiply_by_token);
 
-void sparse_by_token(const Product& product, const Program& program) {
+void sparse_by_token(const Context&, const Product& product, const Program& program) {
   HWY_DYNAMIC_DISPATCH(multiply_by_token)(product, program);
 }
 

@@ -130,11 +130,12 @@ HWY_INLINE void read_row(const void* from, DType dtype, int64_t count, float* to
 HWY_NOINLINE inline void convert_vectors(const Product& product, int feature, int64_t first,
                                          int count, float* to) {
   const Layout& layout = product.layout;
-  const int strip = layout.strip;
-  convert_row(product.weights + layout.values + first * strip * size_of(layout.dtype), layout.dtype,
-              int64_t{count} * strip, to);
-  if (!layout.has_zero_points) return;
-  const auto* zero_points = array_at<const int32_t>(product.weights, layout.zero_points) + feature;
+  const int strip = layout.type.vector;
+  convert_row(product.weights + layout.values + first * strip * size_of(layout.type.element),
+              layout.type.element, int64_t{count} * strip, to);
+  if (!layout.type.has_zero_points) return;
+  const auto* zero_points =
+      array_at<const int32_t>(product.weights, layout.quantization.zero_points) + feature;
   for (int kept = 0; kept < count; ++kept, to += strip) {
     for (int i = 0; i < strip; ++i) to[i] -= static_cast<float>(zero_points[i]);
   }
@@ -145,8 +146,8 @@ HWY_NOINLINE inline void convert_vectors(const Product& product, int feature, in
 HWY_INLINE const float* read_vectors(const Product& product, int feature, int64_t first, int count,
                                      float* room) {
   const Layout& layout = product.layout;
-  if (layout.dtype == DType::float32) {
-    return array_at<const float>(product.weights, layout.values) + first * layout.strip;
+  if (layout.type.element == DType::float32) {
+    return array_at<const float>(product.weights, layout.values) + first * layout.type.vector;
   }
   convert_vectors(product, feature, first, count, room);
   return room;

@@ -1,20 +1,9 @@
-// The launchers behind the GPU's `Backend`, with one for each product `Kernel`.
+// The launchers behind the GPU's `Backend`.
 #pragma once
 
 #include "plan/backend.hpp"
 
 namespace sievelet::cuda {
-
-void dense_sm80(const Context& context, const Product& product, const Program& program);
-void dense_persistent(const Context& context, const Product& product, const Program& program);
-void dense_cluster(const Context& context, const Product& product, const Program& program);
-void bands_sm80(const Context& context, const Product& product, const Program& program);
-void bands_sm90(const Context& context, const Product& product, const Program& program);
-void bands_direct(const Context& context, const Product& product, const Program& program);
-void bands_small(const Context& context, const Product& product, const Program& program);
-void gather_sm90(const Context& context, const Product& product, const Program& program);
-void csr(const Context& context, const Product& product, const Program& program);
-void csr_balanced(const Context& context, const Product& product, const Program& program);
 
 void elementwise(const Context& context, const Program& program, const Partials& partials);
 void transpose(const Context& context, const Transposition& job);

@@ -1,8 +1,8 @@
 #include "graph/gates.hpp"
 
 #include "core/views.hpp"
-#include "ops/packing/packing.hpp"
 #include "ops/weight.hpp"
+#include "weights/format.hpp"
 
 namespace sievelet::graph {
 namespace {
@@ -14,11 +14,7 @@ Quantized by_row(const Weight::Values& weight) {
 /// One projection of a dense gated weight, over the same buffer.
 Weight half_of(const Weight& both, bool gate) {
   Weight::Packed half = both.packed();
-  Layout& layout = half.layout;
-  const int64_t first = gate ? half.gate_row() : 0;
-  layout.values += packing::dense_offset(layout, first, 0);
-  for (size_t* terms : {&layout.scales, &layout.zero_points, &layout.sums}) *terms += 4 * first;
-  layout.features = half.rows;
+  half.layout = weights::slice(half.layout, gate ? half.gate_row() : 0, half.rows);
   half.has_gate = false;
   return Weight(std::make_shared<const Weight::Packed>(half));
 }
@@ -29,7 +25,7 @@ std::optional<std::string> GatedWeights::refusal(int up, int gate) const {
   if (pairs_.contains({up, gate})) return std::nullopt;
   const Weight& a = definition_.weights()[up];
   const Weight& b = definition_.weights()[gate];
-  if (!is_dense(a.packed().layout.format) || !is_dense(b.packed().layout.format)) {
+  if (!a.packed().layout.is_dense() || !b.packed().layout.is_dense()) {
     return "only dense int8 weights share a kernel";
   }
   if (a.shape() != b.shape() || a.dtype() != b.dtype()) {

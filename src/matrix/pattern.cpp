@@ -49,7 +49,7 @@ Census::Census(const HostArray& matrix, std::span<const int32_t> zero_points)
 
 int64_t Census::entries(int vector) const { return entries_[level_of(vector)]; }
 
-Pattern Census::pattern() const {
+StripPattern Census::pattern() const {
   // Quantizing zeroes some entries of kept vectors by chance. The lowest strips absorb those;
   // after that, a true pattern costs nothing more as its strips grow.
   constexpr double chance_zeros = 1.3;

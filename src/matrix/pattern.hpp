@@ -7,7 +7,7 @@
 
 namespace sievelet {
 
-struct Pattern {
+struct StripPattern {
   int vector;
   double density;
 };
@@ -22,7 +22,7 @@ class Census {
   [[nodiscard]] int64_t entries(int vector) const;
 
   /// The tallest strips that the zeros allow without keeping much more than the nonzeros.
-  [[nodiscard]] Pattern pattern() const;
+  [[nodiscard]] StripPattern pattern() const;
 
  private:
   static constexpr int levels = 8;

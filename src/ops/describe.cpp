@@ -1,4 +1,5 @@
 #include "core/errors.hpp"
+#include "device/facts.hpp"
 #include "plan/backend.hpp"
 
 namespace sievelet {

@@ -5,7 +5,6 @@
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "matrix/pattern.hpp"
-#include "ops/packing/packing.hpp"
 #include "ops/projection.hpp"
 #include "ops/weight.hpp"
 
@@ -91,7 +90,7 @@ class Packer {
     if (options.vector != auto_vector && options.vector != dense_vector)
       check_vector(options.vector);
     packed_.rows = static_cast<int32_t>(shape[0]);
-    layout().dtype = is_byte(dtype) ? DType::int8 : packed_.dtype;
+    layout().type = OperandType::of(packed_.dtype);
     layout().features = packed_.rows;
     layout().depth = static_cast<int32_t>(shape[1]);
     if (!options.gate) return;
@@ -109,8 +108,8 @@ class Packer {
 
   Weight pack(Projection weight) {
     weight_ = std::move(weight);
-    if (is_integer()) {
-      write_row_terms();
+    if (is_quantized()) {
+      write_quantization();
     } else {
       for (const Projection* projection : projections()) {
         check_range(name_of(*projection), *projection, packed_.dtype);
@@ -121,18 +120,18 @@ class Packer {
       packed_.vector = detect_vector(weight_);
       if (gate_) packed_.vector = std::min(packed_.vector, detect_vector(*gate_));
     }
-    if (packed_.vector == dense_vector && is_integer()) {
+    if (packed_.vector == dense_vector && is_quantized()) {
       write_dense();
     } else {
       write_sparse();
     }
-    return packing::upload(packed_, std::move(image_), options_.allocate);
+    return upload(packed_, std::move(image_), options_.allocate);
   }
 
  private:
   Layout& layout() { return packed_.layout; }
-  [[nodiscard]] bool is_integer() const { return is_byte(packed_.dtype); }
-  [[nodiscard]] int shift() const { return stored_shift(packed_.dtype); }
+  [[nodiscard]] bool is_quantized() const { return packed_.layout.type.has_scales(); }
+  [[nodiscard]] int shift() const { return weights::stored_shift(packed_.dtype); }
 
   [[nodiscard]] std::vector<const Projection*> projections() const {
     return gate_ ? std::vector{&weight_, &*gate_} : std::vector{&weight_};
@@ -147,7 +146,7 @@ class Packer {
     const Census census = projection.strips ? Census(*projection.strips)
                                             : Census(projection.values, projection.zero_points);
     const auto [vector, density] = census.pattern();
-    if (is_integer()) return vector >= 8 && density <= 0.76 ? vector : dense_vector;
+    if (is_quantized()) return vector >= 8 && density <= 0.76 ? vector : dense_vector;
     return density <= (vector >= 8 ? 0.9 : 0.6) ? vector : dense_vector;
   }
 
@@ -163,23 +162,22 @@ class Packer {
                   : strips_of(projection.values, packed_.vector, projection.zero_points);
   }
 
-  void write_row_terms() {
+  void write_quantization() {
     const size_t padded = round_up(int64_t{layout().features}, feature_padding);
     std::vector<float> scales(padded);
     std::vector<int32_t> sums(padded);
-    zero_points_.resize(padded);
+    std::vector<int32_t> zero_points(padded);
     for (const Projection* projection : projections()) {
       for (int64_t row = 0; row < packed_.rows; ++row) {
         const int64_t feature = projection->first_row + row;
         scales[feature] = projection->scales[row];
-        zero_points_[feature] = projection->zero_points[row] - shift();
+        zero_points[feature] = projection->zero_points[row] - shift();
         sums[feature] = checked_sum(*projection, row);
-        layout().has_zero_points |= zero_points_[feature] != 0;
+        layout().type.has_zero_points |= zero_points[feature] != 0;
       }
     }
-    layout().scales = image_.append(scales);
-    layout().zero_points = image_.append(zero_points_);
-    layout().sums = image_.append(sums);
+    layout().quantization = {image_.append(scales), image_.append(zero_points),
+                             image_.append(sums)};
   }
 
   [[nodiscard]] int32_t checked_sum(const Projection& projection, int64_t row) const {
@@ -210,16 +208,10 @@ class Packer {
   }
 
   void write_dense() {
-    layout().format = choose_format(architecture_, DType::int8, dense_vector, 1).format;
-    layout().values = image_.extend(packing::dense_bytes(layout()));
-    uint8_t* to = image_.bytes.data() + layout().values;
-    for (const Projection* projection : projections()) {
-      for (int64_t row = 0; row < packed_.rows; ++row) {
-        packing::write_dense_row(layout(), to, projection->first_row + row, shift(),
-                                 projection->values.row(row));
-      }
-    }
-    if (layout().format == Format::panels) packing::add_pair_products(layout(), to);
+    weights::choose_format(layout(), architecture_, dense_vector);
+    std::vector projections = {weight_};
+    if (gate_) projections.push_back(*gate_);
+    weights::format_of(layout()).pack(projections, layout(), image_);
   }
 
   void write_sparse() {
@@ -231,17 +223,9 @@ class Packer {
     const bool may_widen = matrix.vector == 2 || matrix.vector == 4;
     const double widening =
         may_widen ? static_cast<double>(Census(matrix).entries(8)) / std::max(kept, 1.0) : 1;
-    const auto [format, strip] =
-        choose_format(architecture_, layout().dtype, packed_.vector, widening);
-    layout().format = format;
-    layout().strip = strip;
-    layout().band_group = architecture_ == Architecture::sm90 ? bands::per_block : 1;
-    matrix = regrouped(std::move(matrix), strip);
-    switch (format) {
-      case Format::bands: return packing::pack_bands(matrix, layout(), image_);
-      case Format::gather: return packing::pack_gather(matrix, layout(), image_);
-      default: return packing::pack_strips(std::move(matrix), zero_points_, layout(), image_);
-    }
+    weights::choose_format(layout(), architecture_, packed_.vector, widening);
+    Projection whole{.strips = regrouped(std::move(matrix), layout().type.vector)};
+    weights::format_of(layout()).pack({&whole, 1}, layout(), image_);
   }
 
   const PackOptions& options_;
@@ -249,8 +233,7 @@ class Packer {
   Weight::Packed packed_;
   Projection weight_;
   std::optional<Projection> gate_;
-  std::vector<int32_t> zero_points_;
-  packing::Image image_;
+  weights::Image image_;
 };
 
 }  // namespace

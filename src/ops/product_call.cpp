@@ -6,6 +6,8 @@
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "ops/active_backend.hpp"
+#include "plan/epilogue_cost.hpp"
+#include "plan/kernels.hpp"
 
 namespace sievelet {
 namespace {
@@ -125,14 +127,14 @@ void ProductCall::settle_shapes() {
   check_extents("the result", result_shape_);
   enlarged_ = result_shape_.elements() != product.elements();
 
-  const bool is_csr = weight_.device.is_cuda() && layout().format == Format::strips;
-  features_are_columns_ = is_dense(layout().format) || (!is_csr && !feature_major_out_);
+  const bool is_csr = weight_.device.is_cuda() && layout().is<StripsLayout>();
+  features_are_columns_ = layout().is_dense() || (!is_csr && !feature_major_out_);
 }
 
 void ProductCall::settle_needs() {
   const bool stays_token_major = !feature_major_in_ && features_are_columns_;
   const bool token_major =
-      is_dense(layout().format) || (stays_token_major && !weight_.prefers_feature_major());
+      layout().is_dense() || (stays_token_major && !weight_.prefers_feature_major());
   // A feature-major batch is better left in place than joined into one matrix.
   needs_ = {.feature_major = !token_major,
             .flattens = token_major || stays_token_major,
@@ -146,20 +148,23 @@ ProductSize ProductCall::size() const {
           .tokens = static_cast<int32_t>(each),
           .fused_gate = weight_.has_gate && !finishes_apart_ ? weight_.gate_row() : 0,
           .token_major = token_major_,
-          .features_are_columns = features_are_columns_};
+          .features_are_columns = features_are_columns_,
+          .epilogue_ops = epilogue_ops(options_.epilogue),
+          .result_bytes = result_bytes(options_.epilogue, result_shape_)};
 }
 
 void ProductCall::plan() {
   if (result_shape_.elements() == 0 || layout().depth == 0) return;
-  finishes_apart_ = enlarged_ || (weight_.has_gate && !is_dense(layout().format));
+  finishes_apart_ = enlarged_ || (weight_.has_gate && !layout().is_dense());
   StagingNeeds needs = needs_;  // which stay the most that any plan asks, for the workspace query
   needs.feature_major = false;
   token_major_ = !needs_.feature_major || (weight_.device.is_cuda() && !is_integer() &&
                                            Staging::is_needless(tokens_, needs));
-  plan_ = plan_product(device_, layout(), size());
+  planned_ = size();
+  plan_ = plan_product(device_, layout(), planned_);
   finishes_apart_ |= plan_.splits > 1;
   needs.feature_major = needs_.feature_major && !plan_.transposes_x;
-  needs.token_sums &= !centres_weights(plan_.kernel);
+  needs.token_sums &= !plan_.kernel->centres_weights;
   staging_.emplace(tokens_, needs, regions_);
   if (!finishes_apart_) return;
   const View sums = sums_in(nullptr);
@@ -181,10 +186,9 @@ size_t ProductCall::most_workspace_bytes() const {
   const int64_t features = round_up(layout().features, piece);
   const int64_t sums = matrices * round_up(tokens_.shape[-2], piece) * features;
   const DeviceFacts& device = facts_of(weight_.device);
-  const bool may_split =
-      layout().format != Format::strips && device.architecture == Architecture::sm80;
+  const bool may_split = !layout().is<StripsLayout>() && device.architecture == Architecture::sm80;
   int64_t most = may_split ? std::min(max_splits * sums, most_split_sums(device)) : 0;
-  if (enlarged_ || (weight_.has_gate && !is_dense(layout().format))) most += sums;
+  if (enlarged_ || (weight_.has_gate && !layout().is_dense())) most += sums;
   // An operand that fits these tokens enlarges the product of a single one.
   for_each_array(options_.epilogue, [&](const View&) {
     most = std::max(
@@ -244,7 +248,7 @@ void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, 
     return features_are_columns ? head.rows : head.columns;
   };
   Terms& tokens = tokens_in(builder.head(value_pass));
-  if (staging_ && is_integer()) {
+  if (staging_ && has_scales()) {
     tokens.scale = staging_->quantizes() ? builder.source(as_returned(staging_->scales(workspace)))
                                          : of_tokens(x_.scale);
     if (corrects_tokens) tokens.zero_point = of_tokens(x_.zero_point);
@@ -259,13 +263,14 @@ void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, 
     };
     Head& head = builder.head(Pass(pass));
     Terms& features = features_are_columns ? head.columns : head.rows;
-    if (is_integer()) features.scale = packed(layout().scales, DType::float32);
-    if (corrects_tokens) features.sum = packed(layout().sums, DType::int32);
-    if (corrects_features) features.zero_point = packed(layout().zero_points, DType::int32);
+    if (has_scales()) features.scale = packed(layout().quantization.scales, DType::float32);
+    if (corrects_tokens) features.sum = packed(layout().quantization.sums, DType::int32);
+    if (corrects_features)
+      features.zero_point = packed(layout().quantization.zero_points, DType::int32);
     const auto& bias =
         pass == gate_pass ? options_.epilogue.steps()[0].operand.values.array : options_.bias;
     if (bias) features.bias = of_features(*bias);
-    head.scales = is_integer() && !exact;
+    head.scales = has_scales() && !exact;
     head.corrects_rows = features_are_columns ? corrects_tokens : corrects_features;
     head.corrects_columns = features_are_columns ? corrects_features : corrects_tokens;
   }
@@ -286,10 +291,10 @@ void ProductCall::run(const Context& context, const View& y) const {
   if (!staging_) return backend->elementwise(context, builder.build(), {});
 
   const auto multiply = [&](const Program& program) {
-    backend->multiply(context,
-                      {plan_, layout(), weight_.data, staging_->run(context, workspace),
-                       size().fused_gate, features_are_columns_},
-                      program);
+    plan_.kernel->launch(context,
+                         {plan_, layout(), weight_.data, staging_->run(context, workspace),
+                          planned_.fused_gate, features_are_columns_},
+                         program);
   };
   if (fused) return multiply(builder.build());
 
@@ -302,6 +307,11 @@ void ProductCall::run(const Context& context, const View& y) const {
   store.out.row_stride = sums.strides[-2];  // even a single row has later splits below it
   multiply(store);
   backend->elementwise(context, builder.build(), partials);
+}
+
+std::vector<Plan> ProductCall::candidates() const {
+  if (!staging_) return {};
+  return candidate_plans(device_, layout(), planned_);
 }
 
 std::string ProductCall::explain() const {
@@ -319,8 +329,8 @@ std::string ProductCall::explain() const {
 
   text << staging_->describe() << "kernel: " << describe(plan_) << "; predicted "
        << plan_.microseconds << " us\n";
-  if (layout().strip > weight_.vector && weight_.vector != dense_vector) {
-    text << "strips are widened to " << layout().strip << " for the tensor cores\n";
+  if (layout().type.vector > weight_.vector && weight_.vector != dense_vector) {
+    text << "strips are widened to " << layout().type.vector << " for the tensor cores\n";
   }
   text << "epilogue: "
        << (!finishes_apart_   ? "fused"
@@ -328,12 +338,12 @@ std::string ProductCall::explain() const {
            : plan_.splits > 1 ? "in the kernel that adds up the splits"
                               : "one more kernel, since the gate's strips differ from the weight's")
        << "\nworkspace: " << workspace_bytes() << " bytes\n";
-  if (!is_dense(layout().format)) {
+  if (!layout().is_dense()) {
     const double dense = dense_microseconds(device_, layout(), size());
     text << (dense < plan_.microseconds ? "dense would be faster" : "dense would be slower")
          << "; predicted " << dense << " us\n";
   }
-  for (const Plan& plan : candidate_plans(device_, layout(), size())) {
+  for (const Plan& plan : candidates()) {
     text << "  considered: " << describe(plan) << "; " << plan.microseconds << " us\n";
   }
   return text.str();

@@ -27,6 +27,8 @@ class ProductCall {
 
   void run(const Context& context, const View& y) const;
   [[nodiscard]] std::string explain() const;
+  /// Every plan that can run the call; none if there is nothing to multiply.
+  [[nodiscard]] std::vector<Plan> candidates() const;
 
  private:
   void check_arguments() const;
@@ -37,7 +39,8 @@ class ProductCall {
 
   [[nodiscard]] const View& x_values() const { return *x_.values.array; }
   [[nodiscard]] const Layout& layout() const { return weight_.layout; }
-  [[nodiscard]] bool is_integer() const { return is_byte(weight_.dtype); }
+  [[nodiscard]] bool is_integer() const { return layout().type.accumulator() == DType::int32; }
+  [[nodiscard]] bool has_scales() const { return layout().type.has_scales(); }
   [[nodiscard]] ProductSize size() const;
 
   /// A view of x or its parameters as `[..., T, K]`.
@@ -66,6 +69,7 @@ class ProductCall {
 
   StagingNeeds needs_;
   bool token_major_ = false;  ///< x, for the planner
+  ProductSize planned_;
   Plan plan_;
   Regions regions_;
   std::optional<Staging> staging_;  ///< empty where there is nothing to multiply

@@ -7,7 +7,7 @@
 
 #include "core/checks.hpp"
 #include "matrix/rows.hpp"
-#include "plan/layout.hpp"
+#include "weights/layout.hpp"
 
 namespace sievelet {
 namespace {

@@ -11,6 +11,22 @@ void check_buffer(const void* buffer) {
   }
 }
 
+Weight upload(Weight::Packed packed, weights::Image image, const Allocate& allocate) {
+  image.extend(Regions::alignment);  // kernels read a little too far, and an empty weight needs one
+  const size_t bytes = packed.layout.bytes = image.bytes.size();
+  // On the host, the image itself can be the buffer.
+  packed.owned = allocate                  ? Array()
+                 : packed.device.is_cuda() ? Array(DType::uint8, {int64_t(bytes)}, packed.device)
+                                           : image.room;
+  void* buffer = allocate ? allocate(bytes) : packed.owned.data;
+  check_buffer(buffer);
+  if (buffer != image.bytes.data()) {
+    weights::copy_bytes(packed.device, buffer, image.bytes.data(), bytes);
+  }
+  packed.data = static_cast<const uint8_t*>(buffer);
+  return Weight(std::make_shared<const Weight::Packed>(std::move(packed)));
+}
+
 Shape Weight::shape() const { return {packed_->rows, packed_->layout.depth}; }
 DType Weight::dtype() const { return packed_->dtype; }
 Device Weight::device() const { return packed_->device; }

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "plan/product.hpp"
+#include "plan/planning.hpp"
 #include "sievelet/weight.hpp"
+#include "weights/image.hpp"
 
 namespace sievelet {
 
@@ -22,16 +23,21 @@ struct Weight::Packed {
 
   /// Whether its kernels read x feature-major, and are as fast at writing that.
   [[nodiscard]] bool prefers_feature_major() const {
-    return !is_dense(layout.format) && (device.is_cuda() || layout.strip < least_token_major_strip);
+    return !layout.is_dense() && (device.is_cuda() || layout.type.vector < least_token_major_strip);
   }
 
   /// Whether the epilogue has zero points to take off. Sparse formats see to their own.
   [[nodiscard]] bool needs_token_sums() const {
-    return is_dense(layout.format) && layout.has_zero_points;
+    return layout.is_dense() && layout.type.has_zero_points;
   }
 };
 
 /// That a buffer from the caller is aligned.
 void check_buffer(const void* buffer);
+
+using Allocate = decltype(PackOptions::allocate);
+
+/// Finishes a weight, in a buffer on its device that is from `allocate` if there is one.
+Weight upload(Weight::Packed packed, weights::Image image, const Allocate& allocate);
 
 }  // namespace sievelet

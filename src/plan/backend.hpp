@@ -1,21 +1,22 @@
-// What the operators ask of a back end. The CPU's does the work at once; the GPU's only launches
-// it, on the current device.
+// What the operators ask of a back end, beside the products of plan/kernels.hpp. The CPU's does the
+// work at once; the GPU's only launches it, on the current device.
 #pragma once
 
 #include "core/grid.hpp"
 #include "core/program.hpp"
-#include "plan/nms.hpp"
+#include "plan/launchers.hpp"
 #include "plan/passes.hpp"
-#include "plan/product.hpp"
 #include "plan/softmax.hpp"
 #include "sievelet/context.hpp"
 
 namespace sievelet {
 
+struct NmsJob;
+struct NmsPlan;
 struct RowwiseJob;
+struct Selections;
 
 struct Backend {
-  void (*multiply)(const Context&, const Product&, const Program&);
   /// Runs a program over the whole result, starting from the partial sums if there are any.
   void (*elementwise)(const Context&, const Program&, const Partials&);
   void (*transpose)(const Context&, const Transposition&);

@@ -9,21 +9,10 @@ class DensePlanner : Planner {
  public:
   explicit DensePlanner(const Request& request) : Planner(request) {}
 
-  Plan best() {
-    if (device_.architecture == Architecture::sm90) {
-      plan_cluster();
-      plan_persistent();
-    } else {
-      plan_sm80();
-    }
-    return best_;
-  }
-
- private:
   void plan_persistent() {
     for (const auto& [tokens, cluster] : {std::pair{128, 1}, {128, 2}, {256, 2}}) {
       if (size_.tokens <= tokens - 128) continue;
-      Plan plan = tiled(Kernel::dense_persistent, tokens, 128);
+      Plan plan = tiled(tokens, 128);
       plan.cluster = cluster;
       plan.feature_tiles = round_up(plan.feature_tiles, cluster);
       plan.tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
@@ -51,8 +40,7 @@ class DensePlanner : Planner {
       if (size_.fused_gate != 0 && features == 64) continue;
       const int fewest = ceil_div(size_.tokens, 128);
       const int narrow = ceil_div(size_.tokens, 64);
-      const int filling =
-          device_.processors / tiled(Kernel::dense_cluster, 8, features).feature_tiles;
+      const int filling = device_.processors / tiled(8, features).feature_tiles;
       plan_cluster(narrow, features);
       if (fewest < narrow) plan_cluster(fewest, features);
       if (fewest < filling && filling < narrow) plan_cluster(filling, features);
@@ -62,7 +50,7 @@ class DensePlanner : Planner {
   /// The tiles share the tokens evenly, since the fullest sets the pace.
   void plan_cluster(int token_tiles, int features) {
     const int tokens = round_up(ceil_div(size_.tokens, token_tiles), 8);
-    const Plan plan = tiled(Kernel::dense_cluster, tokens, features);
+    const Plan plan = tiled(tokens, features);
     for (const int cluster : {1, 2, 4, 8}) {
       const bool overfills = plan.tiles * cluster > cluster_slots(cluster);
       if (cluster > 1 && (overfills || cluster > layout_.depth_tiles())) break;
@@ -70,7 +58,7 @@ class DensePlanner : Planner {
     }
   }
 
-  /// The rates are fitted to `python -m bench plans`, and to as many other shapes.
+  /// The rates are fitted to `python -m bench.products`, and to as many other shapes.
   void add_cluster(const Plan& whole, int cluster) {
     const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
     const int rows = round_up(whole.tile_tokens, 64);
@@ -122,10 +110,10 @@ class DensePlanner : Planner {
 
   void plan_sm80() {
     for (const int rows : {32, 128}) {
-      const int64_t tiles = tiled(Kernel::dense_sm80, rows, 128).tiles;
+      const int64_t tiles = tiled(rows, 128).tiles;
       const int64_t depth_steps = size_.fused_gate != 0 ? 1 : layout_.depth_tiles();
       for_each_split(tiles, depth_steps, 2 * device_.processors, [&](int splits) {
-        Plan plan = tiled(Kernel::dense_sm80, rows, 128, splits);
+        Plan plan = tiled(rows, 128, splits);
         plan.stages = blocks::sm80_stages(rows);
         plan.shared_bytes = plan.stages * blocks::stage_bytes(rows, 128);
         const double sharing = rounds(plan.blocks);
@@ -141,6 +129,8 @@ class DensePlanner : Planner {
 
 }  // namespace
 
-Plan plan_dense(const Request& request) { return DensePlanner(request).best(); }
+void dense_persistent(const Request& request) { DensePlanner(request).plan_persistent(); }
+void dense_cluster(const Request& request) { DensePlanner(request).plan_cluster(); }
+void dense_sm80(const Request& request) { DensePlanner(request).plan_sm80(); }
 
 }  // namespace sievelet::planning

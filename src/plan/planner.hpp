@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/product.hpp"
+#include "plan/kernels.hpp"
+#include "plan/planning.hpp"
 
 namespace sievelet::planning {
 
@@ -29,27 +30,36 @@ inline double slower_of(double a, double b) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
 }
 
+/// Asks one kernel for its candidates.
 struct Request {
   const DeviceFacts& device;
   const Layout& layout;
   const ProductSize& size;
-  std::vector<Plan>* all = nullptr;  ///< gets every candidate
+  const Kernel& kernel;
+  Plan& best;              ///< so far, of any kernel
+  std::vector<Plan>* all;  ///< gets every candidate, unless it is null
+
+  void offer(Plan plan) const {
+    plan.kernel = &kernel;
+    if (plan.microseconds < best.microseconds) best = plan;
+    if (all != nullptr) all->push_back(plan);
+  }
 };
 
-// The fastest plan on a GPU, for each family of formats. Its time is infinite if there is none.
-Plan plan_dense(const Request& request);
-Plan plan_vectors(const Request& request);
-Plan plan_csr(const Request& request);
+using Candidates = void(const Request& request);
+Candidates cpu_dense, cpu_sparse, cpu_sparse_by_token;
+Candidates dense_sm80, dense_persistent, dense_cluster;
+Candidates bands_sm80, bands_sm90, bands_direct, bands_small, gather_sm90;
+Candidates csr, csr_balanced;
 
-/// Prices candidates, and keeps the best.
+/// Prices a GPU kernel's candidates.
 class Planner {
  public:
-  explicit Planner(const Request& request)
-      : device_(request.device), layout_(request.layout), size_(request.size), all_(request.all) {}
+  explicit Planner(const Request& request) : request_(request) {}
 
  protected:
-  [[nodiscard]] Plan tiled(Kernel kernel, int tokens, int features, int splits = 1) const {
-    Plan plan{.kernel = kernel, .tile_tokens = tokens, .tile_features = features, .splits = splits};
+  [[nodiscard]] Plan tiled(int tokens, int features, int splits = 1) const {
+    Plan plan{.tile_tokens = tokens, .tile_features = features, .splits = splits};
     plan.token_tiles = ceil_div(size_.tokens, tokens);
     plan.feature_tiles = size_.fused_gate != 0
                              ? ceil_div(layout_.features - size_.fused_gate, blocks::features)
@@ -89,21 +99,18 @@ class Planner {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
     if (plan.cluster > device_.max_cluster) return;
     clocks = launch_clocks + besides + slower_of(clocks, memory_clocks_);
-    if (plan.cluster > 1 && !is_dense(layout_.format))
+    if (plan.cluster > 1 && !layout_.is_dense())
       clocks += 600.0 * plan.cluster + 15 * plan.tile_tokens;
     if (plan.splits > 1) {
       clocks +=
           launch_clocks + 2 * plan.splits * sums() * 4 / feed_bytes_per_clock / device_.processors;
     }
-    if (layout_.format == Format::blocks && layout_.has_zero_points &&
-        !centres_weights(plan.kernel)) {
+    if (layout_.is_dense() && layout_.type.has_zero_points && !request_.kernel.centres_weights) {
       clocks += launch_clocks + tokens() * layout_.depth / device_.bytes_per_clock;
     }
-    if (size_.token_major && !is_dense(layout_.format) && !plan.transposes_x)
-      clocks += pass_clocks();
+    if (size_.token_major && !layout_.is_dense() && !plan.transposes_x) clocks += pass_clocks();
     plan.microseconds = clocks / device_.clocks_per_us;
-    if (plan.microseconds < best_.microseconds) best_ = plan;
-    if (all_ != nullptr) all_->push_back(plan);
+    request_.offer(plan);
   }
 
   /// Of a kernel that transposes x for the product.
@@ -113,18 +120,18 @@ class Planner {
 
   /// Whether a plan that takes at least these clocks is of no more interest.
   [[nodiscard]] bool is_beaten(double clocks) const {
-    return all_ == nullptr && launch_clocks + clocks > best_.microseconds * device_.clocks_per_us;
+    return request_.all == nullptr &&
+           launch_clocks + clocks > request_.best.microseconds * device_.clocks_per_us;
   }
 
-  const DeviceFacts& device_;
-  const Layout& layout_;
-  const ProductSize& size_;
-  std::vector<Plan>* all_;
-  const int element_ = size_of(layout_.dtype);
+  const Request& request_;
+  const DeviceFacts& device_ = request_.device;
+  const Layout& layout_ = request_.layout;
+  const ProductSize& size_ = request_.size;
+  const int element_ = layout_.type.element_bytes();
   const double memory_clocks_ =
       (static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums() * 2) /
       (device_.bytes_per_clock * memory_efficiency);
-  Plan best_ = {.microseconds = INFINITY};
 };
 
 }  // namespace sievelet::planning

@@ -1,7 +1,7 @@
 // The shared memory of each pipelined kernel, which the planner sizes and the kernel carves up.
 #pragma once
 
-#include "plan/layout.hpp"
+#include "weights/layout.hpp"
 
 namespace sievelet {
 
@@ -26,11 +26,6 @@ SIEVELET_INLINE constexpr int sm80_stages(int tokens) { return tokens > 32 ? 3 :
 namespace bands {
 /// 128 bytes of tokens in each row of a tile of K, and the rows that empty slots read.
 inline constexpr int box_bytes = (depth_tile + zero_rows) * 128;
-
-/// The bytes that name a step's rows.
-SIEVELET_INLINE constexpr int row_bytes(DType dtype, int strip) {
-  return (is_byte(dtype) ? 32 : 16) * (strip == 8 ? 4 : strip == 16 ? 2 : 1);
-}
 
 /// On Hopper a stage is its boxes of x, some steps' values, their rows, and the offsets of its
 /// bands in two tiles of K. Warps read up to a step's rows past the last.

@@ -16,18 +16,11 @@ class VectorPlanner : Planner {
  public:
   explicit VectorPlanner(const Request& request) : Planner(request) {}
 
-  Plan best() {
-    if (layout_.format == Format::gather) {
-      plan_gather();
-    } else {
-      device_.architecture == Architecture::sm90 ? plan_bands_sm90() : plan_bands_sm80();
-      plan_direct();
-      if (!size_.features_are_columns) plan_small();
-    }
-    return best_;
+  [[nodiscard]] const SparseLayout& sparse() const {
+    return layout_.is<GatherLayout>() ? layout_.gather()
+                                      : static_cast<const SparseLayout&>(layout_.bands());
   }
 
- private:
   [[nodiscard]] bool may_transpose() const { return size_.token_major && element_ == 2; }
 
   /// Calls `body` with each way to split a sparse product's K: on Hopper among the blocks of a
@@ -53,12 +46,13 @@ class VectorPlanner : Planner {
   }
 
   [[nodiscard]] double mean_steps(int height) const {
-    return static_cast<double>(layout_.steps) / ceil_div(layout_.features, height);
+    return static_cast<double>(sparse().steps) / ceil_div(layout_.features, height);
   }
 
   /// The steps of a typical strip or band, or of the longest where nothing evens them out.
   [[nodiscard]] double steps_per_tile(const Plan& plan, int height) const {
-    return std::max(mean_steps(height), static_cast<double>(layout_.longest) / rounds(plan.tiles)) /
+    return std::max(mean_steps(height),
+                    static_cast<double>(sparse().longest) / rounds(plan.tiles)) /
            (plan.splits * plan.cluster);
   }
 
@@ -66,7 +60,7 @@ class VectorPlanner : Planner {
     for (int width = 128 / element_; width <= 128; width *= 2) {
       const int stage_bytes = width * element_ / 128 * bands::box_bytes;
       const int fixed_bytes = bands::per_block * bands::ring_bytes + barrier_bytes;
-      Plan plan = tiled(Kernel::bands_sm80, width, bands::features * bands::per_block);
+      Plan plan = tiled(width, bands::features * bands::per_block);
       plan.stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
       plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
       if (plan.stages >= 2) add_bands(plan, {1500, 60, 1 + width / 32.0});
@@ -75,10 +69,10 @@ class VectorPlanner : Planner {
 
   void plan_bands_sm90() {
     for (int width = 128 / element_; width <= 128; width *= 2) {
-      Plan plan = tiled(Kernel::bands_sm90, width, bands::features * bands::per_block);
+      Plan plan = tiled(width, bands::features * bands::per_block);
       const int boxes = width * element_ / 128;
       const auto stage_bytes = [&] {
-        const int row_bytes = bands::row_bytes(layout_.dtype, layout_.strip);
+        const int row_bytes = bands::row_bytes(layout_.type.element, layout_.type.vector);
         return bands::stage_bytes(boxes * plan.stage_depth, plan.stage_steps, row_bytes);
       };
       const auto stages = [&] { return stages_beside(least_staging_bytes, stage_bytes()); };
@@ -86,7 +80,7 @@ class VectorPlanner : Planner {
           std::ceil(bands::per_block * mean_steps(bands::features) / layout_.depth_tiles()));
       // Few steps do not pay for a stage's barriers, so a stage takes two tiles of K if it can.
       plan.stage_depth = 2;
-      plan.stage_steps = 2 * std::max({layout_.fullest, usual, 1});
+      plan.stage_steps = 2 * std::max({static_cast<int>(layout_.bands().fullest), usual, 1});
       if (stages() < 3) plan.stage_depth = 1, plan.stage_steps /= 2;
       // Steps that do not fit take further stages. Rare ones may, rather than cost us a stage.
       while (stages() < 3 && plan.stage_steps > usual * 5 / 4) --plan.stage_steps;
@@ -132,7 +126,7 @@ class VectorPlanner : Planner {
       // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
       const double steps = steps_per_tile(plan, bands::features);
       const double step =
-          costs.step_overhead + plan.tile_tokens * std::max(3.4, 80.0 / layout_.strip);
+          costs.step_overhead + plan.tile_tokens * std::max(3.4, 80.0 / layout_.type.vector);
       const double x_bytes = 1.0 * ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) *
                              depth_tile * plan.tile_tokens * element_;
       const double loaded = steps * bands::per_block * bands::step_bytes + x_bytes;
@@ -149,12 +143,12 @@ class VectorPlanner : Planner {
 
   /// Its rates, and those of `plan_small`, are fitted to 170 products of 2 to 20 µs.
   void plan_direct() {
-    Plan plan = tiled(Kernel::bands_direct, 16, bands::features);
+    Plan plan = tiled(16, bands::features);
     // Idle warps would only keep the next kernel's blocks from moving in.
-    const int64_t usual_steps = ceil_div(layout_.steps, plan.feature_tiles);
+    const int64_t usual_steps = ceil_div(sparse().steps, plan.feature_tiles);
     plan.warps = static_cast<int>(std::clamp<int64_t>(round_up(usual_steps, 2), 2, 8));
     const double steps = steps_per_tile(plan, bands::features);
-    const double gathers = static_cast<double>(bands::features) / layout_.strip / element_;
+    const double gathers = static_cast<double>(bands::features) / layout_.type.vector / element_;
     const double blocks = rounds(plan.tiles);
     const double issuing = blocks * steps * (45 + 30 * gathers) + (blocks - 1) * 330;
     const double waiting =
@@ -168,8 +162,9 @@ class VectorPlanner : Planner {
   }
 
   void plan_small() {
-    const int parts = bands::small_parts(layout_.strip);
-    Plan plan = tiled(Kernel::bands_small, 64, bands::features);
+    if (size_.features_are_columns) return;
+    const int parts = bands::small_parts(layout_.type.vector);
+    Plan plan = tiled(64, bands::features);
     const double steps = steps_per_tile(plan, bands::features);
     const double blocks = rounds(plan.tiles);
     for (plan.warps = blocks > 2 ? 4 : 8; plan.warps <= bands::most_small_warps; plan.warps *= 2) {
@@ -186,31 +181,34 @@ class VectorPlanner : Planner {
   }
 
   void plan_gather() {
-    const int strip = layout_.strip;
+    const int strip = layout_.type.vector;
     for (const int width : {64, 128, 256}) {
-      for_each_sparse_split(
-          tiled(Kernel::gather, width, strip), layout_.longest / 4, [&](Plan plan) {
-            const int stage_bytes = gather::stage_bytes(width, strip);
-            size_memory(plan, stage_bytes);
-            deal_tiles(plan);
-            const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
-                                          stage_bytes / feed_bytes_per_clock, 330.0});
-            const double products = steps_per_tile(plan, strip) * step;
-            const double finishing = (1.5 + width / 128.0) * finish_clocks;
-            const double turn = strip == gather::features
-                                    ? std::max(products, (products + finishing) / 2)
-                                    : products + finishing;
-            const double clocks = (rounds(plan.tiles) - 1) * turn + products + finishing;
-            // Low strips are bound by the L2, where a long run gains more than the wait costs.
-            plan.starts_early = strip > gather::features || clocks < 50'000;
-            add(plan, clocks);
-          });
+      for_each_sparse_split(tiled(width, strip), sparse().longest / 4, [&](Plan plan) {
+        const int stage_bytes = gather::stage_bytes(width, strip);
+        size_memory(plan, stage_bytes);
+        deal_tiles(plan);
+        const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
+                                      stage_bytes / feed_bytes_per_clock, 330.0});
+        const double products = steps_per_tile(plan, strip) * step;
+        const double finishing = (1.5 + width / 128.0) * finish_clocks;
+        const double turn = strip == gather::features
+                                ? std::max(products, (products + finishing) / 2)
+                                : products + finishing;
+        const double clocks = (rounds(plan.tiles) - 1) * turn + products + finishing;
+        // Low strips are bound by the L2, where a long run gains more than the wait costs.
+        plan.starts_early = strip > gather::features || clocks < 50'000;
+        add(plan, clocks);
+      });
     }
   }
 };
 
 }  // namespace
 
-Plan plan_vectors(const Request& request) { return VectorPlanner(request).best(); }
+void bands_sm80(const Request& request) { VectorPlanner(request).plan_bands_sm80(); }
+void bands_sm90(const Request& request) { VectorPlanner(request).plan_bands_sm90(); }
+void bands_direct(const Request& request) { VectorPlanner(request).plan_direct(); }
+void bands_small(const Request& request) { VectorPlanner(request).plan_small(); }
+void gather_sm90(const Request& request) { VectorPlanner(request).plan_gather(); }
 
 }  // namespace sievelet::planning

@@ -1,34 +1,42 @@
 // The GPU's formats, which are written and read on the host.
-#include "ops/packing/packing.hpp"
-
 #include <gtest/gtest.h>
 
 #include <set>
 
 #include "matrix/pattern.hpp"
 #include "support.hpp"
+#include "weights/format.hpp"
 
 namespace sievelet::test {
 namespace {
 
+/// A weight as an H100 has it, in a buffer on the host.
 struct Packed {
   Layout layout;
-  packing::Image image;
+  weights::Image image;
 
-  Packed(const Array& floats, Format format, DType dtype, int strip, bool has_zero_points = false)
-      : layout{format, dtype,          int32_t(floats.shape[0]), int32_t(floats.shape[1]),
-               strip,  has_zero_points} {
-    (format == Format::bands ? packing::pack_bands : packing::pack_gather)(
-        strips_of(HostArray(floats), strip), layout, image);
+  Packed() = default;
+  Packed(const View& floats, DType dtype, int strip, bool has_zero_points = false)
+      : layout{{dtype, Scaling::none, has_zero_points},
+               int32_t(floats.shape[0]),
+               int32_t(floats.shape[1])} {
+    weights::choose_format(layout, Architecture::sm90, strip);
+    weights::Projection whole{.strips = strips_of(HostArray(floats), layout.type.vector)};
+    weights::format_of(layout).pack({&whole, 1}, layout, image);
+  }
+
+  [[nodiscard]] Matrix strips(int64_t first, int64_t rows) const {
+    weights::Projection part{.first_row = first};
+    weights::format_of(layout).unpack(layout, image.bytes.data(), rows, part);
+    return part.strips.value();
   }
 
   [[nodiscard]] std::vector<double> unpacked() const {
-    const auto read = layout.format == Format::bands ? packing::read_bands : packing::read_gather;
-    return values_of(read(layout, image.bytes.data(), 0, layout.features).to_dense());
+    return values_of(strips(0, layout.features).to_dense());
   }
-};
 
-Format format_for(int strip) { return strip > bands::features ? Format::gather : Format::bands; }
+  [[nodiscard]] weights::Part part() const { return {layout, Device::cpu(), image.bytes.data()}; }
+};
 
 Array pruned_ones(const Shape& shape, double sparsity, int vector) {
   return prune(random_array(DType::float32, shape), sparsity, {.vector = vector}).mask;
@@ -38,8 +46,7 @@ TEST(Packing, UnevenStripsComeBack) {
   for (const int strip : {8, 16, 32, 64, 128}) {
     const Array weight = random_array(DType::float32, {301, 517});
     thin_out(weight, strip);
-    EXPECT_EQ(Packed(weight, format_for(strip), DType::bfloat16, strip).unpacked(),
-              values_of(weight));
+    EXPECT_EQ(Packed(weight, DType::bfloat16, strip).unpacked(), values_of(weight));
   }
 }
 
@@ -47,19 +54,16 @@ TEST(Packing, AGatesRowsComeBackAlone) {
   for (const int strip : {8, 32, 64}) {
     const Array weight = random_array(DType::float32, {301, 517});
     thin_out(weight, strip);
-    const Packed packed(weight, format_for(strip), DType::float16, strip);
-    const auto read = strip > bands::features ? packing::read_gather : packing::read_bands;
-    EXPECT_EQ(values_of(read(packed.layout, packed.image.bytes.data(), 128, 100).to_dense()),
-              values_of(weight.slice(0, 128, 228)));
+    const Packed packed(weight, DType::float16, strip);
+    EXPECT_EQ(values_of(packed.strips(128, 100).to_dense()), values_of(weight.slice(0, 128, 228)));
   }
 }
 
 TEST(Packing, WidenedStripsNarrowToTheirOwnColumns) {
   const Array weight = random_array(DType::float32, {37, 300});
   thin_out(weight, 2);
-  const Packed packed(weight, Format::bands, DType::float16, 8);
-  Matrix narrow =
-      regrouped(packing::read_bands(packed.layout, packed.image.bytes.data(), 0, 37), 2);
+  const Packed packed(weight, DType::float16, 8);
+  Matrix narrow = regrouped(packed.strips(0, 37), 2);
   drop_zero_vectors(narrow);
   const Matrix expected = strips_of(HostArray(weight), 2);
   EXPECT_EQ(narrow.offsets, expected.offsets);
@@ -85,16 +89,16 @@ TEST(Packing, AMatrixTooWideToLoadIsRefused) {
 TEST(Packing, IntegersBeyondAByteTakeFurtherSlots) {
   const Array weight(DType::float32, {1, 511});
   for (int i = 0; i < 511; ++i) weight.as<float>()[i] = static_cast<float>(i - 255);
-  EXPECT_EQ(Packed(weight, Format::bands, DType::int8, 8, true).unpacked(), values_of(weight));
+  EXPECT_EQ(Packed(weight, DType::int8, 8, true).unpacked(), values_of(weight));
 }
 
 TEST(Packing, ThePrunersPatternHasNoPaddingAndNoBankConflicts) {
-  const Packed packed(pruned_ones({256, 1024}, 0.75, 16), Format::bands, DType::float16, 16);
-  ASSERT_EQ(packed.layout.steps, 256 / 32 * 256 / 16);
-  for (int64_t run = 0; run < packed.layout.steps * 4; ++run) {
+  const Packed packed(pruned_ones({256, 1024}, 0.75, 16), DType::float16, 16);
+  ASSERT_EQ(packed.layout.bands().steps, 256 / 32 * 256 / 16);
+  for (int64_t run = 0; run < packed.layout.bands().steps * 4; ++run) {
     std::set<int> banks;
     for (int slot = 0; slot < 8; ++slot) {
-      const int row = packed.image.bytes[packed.layout.indices + 8 * run + slot];
+      const int row = packed.image.bytes[packed.layout.bands().indices + 8 * run + slot];
       EXPECT_LT(row, depth_tile);
       banks.insert(row % 8);
     }
@@ -104,20 +108,40 @@ TEST(Packing, ThePrunersPatternHasNoPaddingAndNoBankConflicts) {
 
 TEST(Packing, ThePrunersPatternTakesLittleMoreThanItsValues) {
   for (const int strip : {16, 32, 64, 128}) {
-    const Packed packed(pruned_ones({512, 2048}, 0.875, strip), format_for(strip), DType::float16,
-                        strip);
+    const Packed packed(pruned_ones({512, 2048}, 0.875, strip), DType::float16, strip);
     EXPECT_LE(packed.image.bytes.size(), 1.15 * 0.125 * 512 * 2048 * 2);
   }
 }
 
-TEST(Packing, DenseBlocksGiveEachValueItsOwnByte) {
-  const Layout layout{.format = Format::blocks, .dtype = DType::int8, .features = 70, .depth = 130};
-  std::set<int64_t> offsets;
-  for (int i = 0; i < 70 * 130; ++i) {
-    offsets.insert(packing::dense_offset(layout, i / 130, i % 130));
+TEST(Packing, DenseBlocksComeBack) {
+  const Array weight = random_array(DType::uint8, {70, 130});
+  Layout layout{OperandType::of(weight.dtype), 70, 130};
+  weights::choose_format(layout, Architecture::sm90, dense_vector);
+  weights::Image image;
+  weights::Projection from{.values = HostArray(weight)};
+  weights::format_of(layout).pack({&from, 1}, layout, image);
+  const Array unpacked(weight.dtype, weight.shape);
+  weights::Projection to{.values = HostArray(unpacked)};
+  weights::format_of(layout).unpack(layout, image.bytes.data(), 70, to);
+  EXPECT_EQ(values_of(unpacked), values_of(weight));
+}
+
+TEST(Packing, SlicesOfJoinedWeightsAreTheirRows) {
+  for (const int strip : {16, 32, 64, 128}) {
+    const Array weight = pruned_ones({768, 256}, 0.75, strip);
+    const Packed top(weight.slice(0, 0, 256), DType::float16, strip);
+    const Packed rest(weight.slice(0, 256, 768), DType::float16, strip);
+    Packed joined;
+    joined.layout = weights::concat(top.layout, std::array{top.part(), rest.part()}, joined.image);
+    EXPECT_EQ(joined.unpacked(), values_of(weight));
+
+    Packed last = joined;
+    last.layout = weights::slice(joined.layout, 512, 256);
+    EXPECT_EQ(last.unpacked(), values_of(weight.slice(0, 512, 768)));
+    Packed again;
+    again.layout = weights::concat(last.layout, std::array{last.part()}, again.image);
+    EXPECT_EQ(again.unpacked(), last.unpacked());
   }
-  EXPECT_EQ(offsets.size(), 70U * 130);
-  EXPECT_LT(*offsets.rbegin(), int64_t(packing::dense_bytes(layout)));
 }
 
 }  // namespace

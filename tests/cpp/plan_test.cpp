@@ -5,9 +5,12 @@
 #include <cmath>
 
 #include "device/reported.hpp"
+#include "plan/epilogue_cost.hpp"
+#include "plan/kernels.hpp"
 #include "plan/nms.hpp"
-#include "plan/product.hpp"
+#include "plan/planning.hpp"
 #include "plan/tiles.hpp"
+#include "weights/format.hpp"
 
 namespace sievelet {
 namespace {
@@ -44,18 +47,8 @@ std::vector<DeviceFacts> other_gpus() {
 
 Layout layout_for(const DeviceFacts& device, DType dtype, int vector, int features, int depth,
                   double density = 0.25) {
-  const auto [format, strip] = choose_format(device.architecture, dtype, vector, 1);
-  Layout layout{format, dtype, features, depth, strip};
-  const int slots = format == Format::strips  ? 1
-                    : format == Format::bands ? 32 / size_of(dtype)
-                                              : 32;
-  layout.longest = ceil_div(static_cast<int>(depth * density), slots);
-  layout.fullest = bands::per_block * ceil_div(static_cast<int>(depth_tile * density), slots);
-  layout.steps =
-      layout.longest * ceil_div(features, format == Format::bands ? 32 : std::max(strip, 1));
-  layout.bytes =
-      static_cast<size_t>((vector == 0 ? 1 : density) * features * depth * size_of(dtype));
-  return layout;
+  return weights::typical_layout(device.architecture, dtype, features, depth, vector,
+                                 vector == 0 ? 1 : density);
 }
 
 void expect_to_fit(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
@@ -77,7 +70,7 @@ void expect_to_fit(const DeviceFacts& device, const Layout& layout, const Produc
     EXPECT_TRUE(std::isfinite(plan.microseconds));
     EXPECT_TRUE(!plan.finishes_at_once || plan.staging_bytes == most_staging_bytes);
     if (plan.transposes_x) {
-      EXPECT_TRUE(size.token_major && is_half(layout.dtype));
+      EXPECT_TRUE(size.token_major && is_half(layout.type.element));
       EXPECT_LE(plan.stages, bands::most_transposing_stages);
     }
     if (plan.staging_bytes > 0 && plan.cluster > 1) {  // the stages take seven warps' sums
@@ -115,8 +108,8 @@ TEST(Planner, FewTilesSplitK) {
     return plan_product(device, layout_for(device, DType::int8, 0, features, depth),
                         {.tokens = tokens});
   };
-  EXPECT_EQ(plan(h100, 4096, 4096, 4096).kernel, Kernel::dense_persistent);
-  EXPECT_EQ(plan(h100, 300, 1024, 12'544).kernel, Kernel::dense_cluster);
+  EXPECT_EQ(plan(h100, 4096, 4096, 4096).kernel->name, "dense_persistent");
+  EXPECT_EQ(plan(h100, 300, 1024, 12'544).kernel->name, "dense_cluster");
   EXPECT_GT(plan(h100, 300, 1024, 12'544).cluster, 1);
   EXPECT_GT(plan(a100, 300, 1024, 12'544).splits, 1);
 }
@@ -124,14 +117,14 @@ TEST(Planner, FewTilesSplitK) {
 TEST(Planner, OnlyFewTokensGatherDirectly) {
   for (const DType dtype : {DType::int8, DType::float16}) {
     const Layout layout = layout_for(h100, dtype, 32, 3072, 768);
-    EXPECT_EQ(plan_product(h100, layout, {.tokens = 16}).kernel, Kernel::bands_direct);
-    EXPECT_EQ(plan_product(h100, layout, {.tokens = 512}).kernel, Kernel::bands_sm90);
+    EXPECT_EQ(plan_product(h100, layout, {.tokens = 16}).kernel->name, "bands_direct");
+    EXPECT_EQ(plan_product(h100, layout, {.tokens = 512}).kernel->name, "bands_sm90");
   }
 }
 
 TEST(Planner, OneTokenStreamsALargeWeightDirectly) {
   const Layout layout = layout_for(h100, DType::float16, 32, 11'008, 4096);
-  EXPECT_EQ(plan_product(h100, layout, {.tokens = 1}).kernel, Kernel::bands_direct);
+  EXPECT_EQ(plan_product(h100, layout, {.tokens = 1}).kernel->name, "bands_direct");
 }
 
 TEST(Planner, AKernelTransposesXWhereFewBlocksShareIt) {
@@ -159,20 +152,20 @@ TEST(Planner, OnlySmallFeatureMajorResultsDoWithoutAPipeline) {
   const auto kernel = [&](int tokens, bool features_are_columns) {
     return plan_product(h100, layout,
                         {.tokens = tokens, .features_are_columns = features_are_columns})
-        .kernel;
+        .kernel->name;
   };
-  EXPECT_EQ(kernel(320, false), Kernel::bands_small);
-  EXPECT_NE(kernel(320, true), Kernel::bands_small);
-  EXPECT_EQ(kernel(8192, false), Kernel::bands_sm90);
+  EXPECT_EQ(kernel(320, false), "bands_small");
+  EXPECT_NE(kernel(320, true), "bands_small");
+  EXPECT_EQ(kernel(8192, false), "bands_sm90");
 }
 
 TEST(Planner, FewLongCsrRowsAreSharedOut) {
   const auto kernel = [](int features, int depth, double density) {
     const Layout layout = layout_for(h100, DType::float32, 1, features, depth, density);
-    return plan_product(h100, layout, {.tokens = 256}).kernel;
+    return plan_product(h100, layout, {.tokens = 256}).kernel->name;
   };
-  EXPECT_EQ(kernel(100, 3000, 0.2), Kernel::csr_balanced);
-  EXPECT_EQ(kernel(30'000, 1000, 0.005), Kernel::csr);
+  EXPECT_EQ(kernel(100, 3000, 0.2), "csr_balanced");
+  EXPECT_EQ(kernel(30'000, 1000, 0.005), "csr");
 }
 
 TEST(Planner, KnowsWhenDenseIsFaster) {
@@ -184,6 +177,16 @@ TEST(Planner, KnowsWhenDenseIsFaster) {
   EXPECT_GT(gain(32, 0.25), 1.5);
   EXPECT_LT(gain(8, 0.75), 1);
   EXPECT_LT(gain(1, 0.25), 1);
+}
+
+TEST(Planner, CountsAnEpiloguesWork) {
+  const View residual(nullptr, DType::float16, {5, 8});
+  const View row(nullptr, DType::float32, {8});
+  const Epilogue chain = Epilogue().relu().add(residual).add(row);
+  EXPECT_EQ(result_bytes(chain, residual.shape), 4);
+  EXPECT_EQ(result_bytes(chain.quantize(0.5), residual.shape), 3);
+  EXPECT_EQ(epilogue_ops({}), 0);
+  EXPECT_GT(epilogue_ops(Epilogue().gelu()), epilogue_ops(chain));
 }
 
 TEST(Planner, NmsScratchCoversSmallerJobsAndIsLinear) {

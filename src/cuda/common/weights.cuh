@@ -14,10 +14,11 @@ SIEVELET_DEVICE const T* weight_array(const Product& product, size_t offset) {
 
 /// The steps of the strip or band at `place` in the weight's order, by a table of where each
 /// starts. Where all are equally long, as the pruner's are, a kernel need not wait for the table.
-SIEVELET_DEVICE uint2 steps_of(const Product& product, size_t table, int place) {
-  const auto longest = static_cast<uint32_t>(product.layout.longest);
-  if (product.layout.steps == int64_t{longest} * product.plan.feature_tiles) {
-    const uint32_t first = product.layout.first_step + place * longest;
+SIEVELET_DEVICE uint2 steps_of(const Product& product, const SparseLayout& sparse, size_t table,
+                               int place) {
+  const auto longest = static_cast<uint32_t>(sparse.longest);
+  if (sparse.steps == int64_t{longest} * product.plan.feature_tiles) {
+    const uint32_t first = sparse.first_step + place * longest;
     return {first, first + longest};
   }
   const uint32_t* starts = weight_array<uint32_t>(product, table) + place;

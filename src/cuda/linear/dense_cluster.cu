@@ -199,18 +199,19 @@ template <int Features>
 SIEVELET_DEVICE void multiply(const Block& block, int warp) {
   with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
     constexpr DType x = decltype(x_type)::value;
-    block.product.layout.has_zero_points ? multiply_and_exchange<x, Features, true>(block, warp)
-                                         : multiply_and_exchange<x, Features, false>(block, warp);
+    block.product.layout.type.has_zero_points
+        ? multiply_and_exchange<x, Features, true>(block, warp)
+        : multiply_and_exchange<x, Features, false>(block, warp);
   });
 }
 
 /// The zero point of the feature that this thread stages.
 SIEVELET_DEVICE int zero_point_for(const Block& block) {
   const Product& product = block.product;
-  if (!product.layout.has_zero_points || threadIdx.x >= block.plan.tile_features) return 0;
+  if (!product.layout.type.has_zero_points || threadIdx.x >= block.plan.tile_features) return 0;
   const int first = block.tile.first_feature(product, threadIdx.x / blocks::features);
-  return weight_array<int32_t>(product,
-                               product.layout.zero_points)[first + threadIdx.x % blocks::features];
+  return weight_array<int32_t>(
+      product, product.layout.quantization.zero_points)[first + threadIdx.x % blocks::features];
 }
 
 /// `Blocks` is 0 to interpret the program, 1 for its shortcut, and 2 for that with a gate.
@@ -280,7 +281,7 @@ __global__ void __launch_bounds__(2 * 128 + loading_threads, 2)
     Mailboxes(block.barriers).initialize();
     publish_barriers();
   }
-  if (product.layout.has_zero_points && threadIdx.x < blocks::ones_bytes / 4) {
+  if (product.layout.type.has_zero_points && threadIdx.x < blocks::ones_bytes / 4) {
     write_word(block.ones() + 4 * threadIdx.x, 0x01010101);
     fence_async_proxy();
   }

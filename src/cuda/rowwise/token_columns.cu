@@ -8,6 +8,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/rowwise/pass.cuh"
 #include "cuda/rowwise/quantizer.cuh"
+#include "device/facts.hpp"
 
 namespace sievelet::cuda {
 namespace {

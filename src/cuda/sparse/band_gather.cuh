@@ -12,7 +12,7 @@ struct Step {
 
 /// `place` counts the steps band by band.
 SIEVELET_DEVICE Step listed_step(const Product& product, uint32_t place) {
-  const auto listed = weight_array<bands::Step>(product, product.layout.band_steps)[place];
+  const auto listed = weight_array<bands::Step>(product, product.layout.bands().band_steps)[place];
   return {place + listed.distance, listed.tile};
 }
 
@@ -36,8 +36,9 @@ class LaneSlots {
   LaneSlots() = default;
   SIEVELET_DEVICE LaneSlots(const Product& product, Step step, int strip, int strips)
       : tile_(step.tile) {
-    const auto* pairs = weight_array<uint16_t>(
-        product, product.layout.indices + (size_t{step.number} * strips + strip) * slots_of<X>);
+    const auto* pairs =
+        weight_array<uint16_t>(product, product.layout.bands().indices +
+                                            (size_t{step.number} * strips + strip) * slots_of<X>);
 #pragma unroll
     for (int i = 0; i < lane_rows<X> / 2; ++i) pairs_[i] = pairs[4 * i + lane_index() % 4];
   }

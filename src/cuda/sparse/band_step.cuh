@@ -22,7 +22,7 @@ template <class Body>
 SIEVELET_DEVICE void with_band_shape(const Product& product, Body body) {
   with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8>(
       product.x.dtype, [&](auto x_type) {
-        with_constant<3>(6 - __ffs(product.layout.strip), [&](auto halvings) {
+        with_constant<3>(6 - __ffs(product.layout.type.vector), [&](auto halvings) {
           body(x_type, std::integral_constant<int, 1 << decltype(halvings)::value>());
         });
       });

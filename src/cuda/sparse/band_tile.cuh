@@ -104,7 +104,7 @@ SIEVELET_DEVICE void with_step_rows(const Product& product, Body body) {
 
 /// `place` counts bands in the weight's order.
 SIEVELET_DEVICE int band_feature(const Product& product, int place) {
-  return weight_array<int32_t>(product, product.layout.order)[place];
+  return weight_array<int32_t>(product, product.layout.bands().order)[place];
 }
 
 }  // namespace sievelet::cuda

@@ -106,8 +106,8 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
   const Layout& layout = product.layout;
   const SparseTile tile(product, blockIdx.x);
   const int warp = warp_index();
-  const int feature = weight_array<int32_t>(product, layout.order)[tile.across];
-  const uint2 band = steps_of(product, layout.band_starts, tile.across);
+  const int feature = weight_array<int32_t>(product, layout.bands().order)[tile.across];
+  const uint2 band = steps_of(product, layout.bands(), layout.bands().band_starts, tile.across);
   const Share share(band.y - band.x, warp, warps);
   let_next_kernel_start();
 
@@ -118,8 +118,8 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
     const int count = min(share.end - first, 32);
     const Step mine = listed_step(product, band.x + first + min(lane_index(), count - 1));
     if (leads(tile) && lane_index() < count) {
-      const int row_bytes = bands::row_bytes(product.x.dtype, layout.strip);
-      prefetch_sector(product.weights + layout.indices + size_t{mine.number} * row_bytes);
+      const int row_bytes = bands::row_bytes(product.x.dtype, layout.type.vector);
+      prefetch_sector(product.weights + layout.bands().indices + size_t{mine.number} * row_bytes);
       if (lane_index() < steps_ahead) prefetch_range(values_of(product, mine), bands::step_bytes);
     }
     if (first == 0 && program.reads_arrays) prefetch_operands(program, patch_of());

@@ -90,7 +90,7 @@ struct Work {
     const int place = tile.across * bands::per_block + band;
     const Share share = tile.share_of(product, product.layout.depth_tiles());
     feature = band_feature(product, place);
-    offsets = weight_array<uint32_t>(product, product.layout.offsets) +
+    offsets = weight_array<uint32_t>(product, product.layout.bands().offsets) +
               int64_t{place} * product.layout.depth_tiles() + share.begin;
     depth_tiles = share.size();
     begin = offsets[0];

@@ -18,7 +18,7 @@ struct Block {
   const Plan& plan = product.plan;
   uint32_t memory = shared_base();
   int boxes = boxes_across(product) * plan.stage_depth;
-  int row_bytes = bands::row_bytes(product.x.dtype, product.layout.strip);
+  int row_bytes = bands::row_bytes(product.x.dtype, product.layout.type.vector);
   int stage_bytes = bands::stage_bytes(boxes, plan.stage_steps, row_bytes);
   Pipeline pipeline{memory, stage_bytes, plan.stages, memory + plan.shared_bytes - barrier_bytes};
 
@@ -55,7 +55,8 @@ struct Stretch {
 
   [[nodiscard]] SIEVELET_DEVICE const uint32_t* offsets(const Product& product, int at) const {
     const int64_t tiles = int64_t{tile.across} * product.layout.depth_tiles() + at;
-    return weight_array<uint32_t>(product, product.layout.offsets) + tiles * bands::per_block;
+    return weight_array<uint32_t>(product, product.layout.bands().offsets) +
+           tiles * bands::per_block;
   }
 };
 
@@ -74,7 +75,7 @@ SIEVELET_DEVICE void fill_stage(Block& block, const CUtensorMap& x, const Stretc
                product.weights + product.layout.values + size_t{step} * bands::step_bytes,
                steps * bands::step_bytes, full);
     load_bytes(stage + block.rows,
-               product.weights + product.layout.indices + size_t{step} * block.row_bytes,
+               product.weights + product.layout.bands().indices + size_t{step} * block.row_bytes,
                steps * block.row_bytes, full);
   }
   const int across = boxes_across(product);
@@ -140,7 +141,7 @@ struct Runs {
 /// Counts this stage's to those, or starts over if it is the last for its tiles.
 SIEVELET_DEVICE Runs read_runs(const Block& block, int band, int tiles, int& passed) {
   const int room = block.plan.stage_steps;
-  if (const int run = block.product.layout.run;
+  if (const int run = block.product.layout.bands().run;
       run > 0 && tiles == 1 && run * bands::per_block <= room) {
     return {band * run, (band + 1) * run, (band + 1) * run, (band + 1) * run};
   }
@@ -163,7 +164,7 @@ struct BandReader {
   int my_values = kept_in_register(block.values + lane_index() * 16);
 
   SIEVELET_DEVICE void multiply_tile(int band, int depth_tiles) {
-    const int steps = block.product.layout.run * block.plan.stage_depth;
+    const int steps = block.product.layout.bands().run * block.plan.stage_depth;
     if (steps % 2 == 0 && steps * bands::per_block == block.plan.stage_steps) {
       multiply_pairs(band, depth_tiles);
       depth_tiles &= block.plan.stage_depth - 1;
@@ -196,7 +197,7 @@ struct BandReader {
   /// For a `Layout::run` that gives each stage an even number of a band's steps. Nothing is looked
   /// up, and the loads of each second step overlap the products of the first.
   SIEVELET_DEVICE void multiply_pairs(int band, int depth_tiles) {
-    const int run = block.product.layout.run;
+    const int run = block.product.layout.bands().run;
     const bool apart = block.plan.stage_depth == 2;
 #pragma unroll 1
     for (; depth_tiles >= block.plan.stage_depth; depth_tiles -= block.plan.stage_depth) {

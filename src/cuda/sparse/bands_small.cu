@@ -34,7 +34,7 @@ struct LaneStep {
   } values;
 
   SIEVELET_DEVICE void read(const Product& product, Step step, int eighth) {
-    const int doublings = 6 - __ffs(product.layout.strip);
+    const int doublings = 6 - __ffs(product.layout.type.vector);
     slots = {product, step, eighth << doublings >> 2, 1 << doublings};
     const uint4* half = values_of(product, step) + eighth / 2 * 32 + lane_index();
     values = *reinterpret_cast<const Values*>(&half->x + eighth % 2 * 2);
@@ -128,8 +128,8 @@ __global__ void __launch_bounds__(32 * bands::most_small_warps, 1)
                        const __grid_constant__ Program program) {
   const Layout& layout = product.layout;
   const SparseTile tile(product, blockIdx.x);
-  const int feature = weight_array<int32_t>(product, layout.order)[tile.across];
-  const uint2 band = steps_of(product, layout.band_starts, tile.across);
+  const int feature = weight_array<int32_t>(product, layout.bands().order)[tile.across];
+  const uint2 band = steps_of(product, layout.bands(), layout.bands().band_starts, tile.across);
   let_next_kernel_start();
   const auto patch_of = [&] { return tile.patch(product, feature, bands::features, 0, 8 * piece); };
   if (program.reads_arrays && warp_index() == 0) prefetch_operands(program, patch_of());
@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(32 * bands::most_small_warps, 1)
   with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8>(
       product.x.dtype, [&](auto x_type) {
         constexpr DType x = decltype(x_type)::value;
-        bands::small_parts(layout.strip) == 4 ? multiply_share<x, 1>(product, tile, band)
-                                              : multiply_share<x, 2>(product, tile, band);
+        bands::small_parts(layout.type.vector) == 4 ? multiply_share<x, 1>(product, tile, band)
+                                                    : multiply_share<x, 2>(product, tile, band);
       });
   wait_for_previous_kernel();  // for a warp without steps
   const Patch patch = patch_of();

@@ -13,7 +13,7 @@ template <DType X, class Index>
 SIEVELET_DEVICE void multiply_row(Piece& sums, const Product& product, const uint8_t* x,
                                   int64_t begin, int count, int step) {
   constexpr int size = size_of(X);
-  const Index* columns = weight_array<Index>(product, product.layout.indices) + begin;
+  const Index* columns = weight_array<Index>(product, product.layout.strips().indices) + begin;
   const uint8_t* values = weight_array<uint8_t>(product, product.layout.values) + begin * size;
 #pragma unroll 4
   for (int entry = 0; entry < count; entry += step) {
@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(256, 3)
   const SparseTile tile(product, blockIdx.x);
   const int slot = tile.across * product.plan.tile_features + warp_index();
   let_next_kernel_start();
-  const int feature = weight_array<int32_t>(product, layout.order)[min(slot, layout.features - 1)];
-  const int64_t* offsets = weight_array<int64_t>(product, layout.offsets) + feature;
+  const int feature =
+      weight_array<int32_t>(product, layout.strips().order)[min(slot, layout.features - 1)];
+  const int64_t* offsets = weight_array<int64_t>(product, layout.strips().offsets) + feature;
   const int lanes = product.plan.tile_tokens / piece;
   const int group = lane_index() / lanes;
   const int token = tile.token + lane_index() % lanes * piece;

@@ -40,8 +40,8 @@ SIEVELET_DEVICE void list_rows(Rows& rows, const Product& product, const SparseT
   int feature = layout.features;
   uint2 entries = {};
   if (row < count && place < layout.features) {
-    feature = weight_array<int32_t>(product, layout.order)[place];
-    const int64_t* offsets = weight_array<int64_t>(product, layout.offsets) + feature;
+    feature = weight_array<int32_t>(product, layout.strips().order)[place];
+    const int64_t* offsets = weight_array<int64_t>(product, layout.strips().offsets) + feature;
     entries = {uint32_t(offsets[0]), uint32_t(offsets[1])};
   }
   int first_run;
@@ -130,7 +130,7 @@ class Team {
   }
 
   [[nodiscard]] SIEVELET_DEVICE const Index* columns() const {
-    return weight_array<Index>(product_, product_.layout.indices);
+    return weight_array<Index>(product_, product_.layout.strips().indices);
   }
   [[nodiscard]] SIEVELET_DEVICE const Value* values() const {
     return weight_array<Value>(product_, product_.layout.values);

@@ -59,8 +59,8 @@ class StepCursor {
       step += begin - end_;
       end_ = begin + tiles_.steps();
     }
-    column =
-        weight_array<int32_t>(product_, product_.layout.indices)[size_t{step} * 32 + lane_index()];
+    column = weight_array<int32_t>(
+        product_, product_.layout.gather().indices)[size_t{step} * 32 + lane_index()];
   }
 
   [[nodiscard]] SIEVELET_DEVICE SparseTile tile() const { return tiles_.tile(); }

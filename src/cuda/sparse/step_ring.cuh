@@ -11,10 +11,10 @@ class StepRing {
 
   SIEVELET_DEVICE void start(const Product& product, uint32_t begin, uint32_t end) {
     const Layout& layout = product.layout;
-    const int row_bytes = bands::row_bytes(product.x.dtype, layout.strip);
+    const int row_bytes = bands::row_bytes(product.x.dtype, layout.type.vector);
     const int mine = lane_index() * 16;
     values_ = product.weights + layout.values + size_t{begin} * bands::step_bytes + mine;
-    rows_ = product.weights + layout.indices + size_t{begin} * row_bytes + mine;
+    rows_ = product.weights + layout.bands().indices + size_t{begin} * row_bytes + mine;
     left_ = end - begin;
     rows_left_ = mine < row_bytes ? left_ : 0;
 #pragma unroll

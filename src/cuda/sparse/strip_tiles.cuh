@@ -17,11 +17,12 @@ class StripTiles {
     if (index >= tiles) return false;
     if (turn_ % 32 != 0) return true;
     const SparseTile tile(product_, min(index + lane_index() * gridDim.x, tiles - 1));
-    const uint2 strip = steps_of(product_, product_.layout.offsets, tile.across);
+    const uint2 strip =
+        steps_of(product_, product_.layout.gather(), product_.layout.gather().offsets, tile.across);
     const Share share = tile.share_of(product_, strip.y - strip.x);
     token_ = tile.token;
     matrix_ = tile.matrix;
-    feature_ = weight_array<int32_t>(product_, product_.layout.order)[tile.across];
+    feature_ = weight_array<int32_t>(product_, product_.layout.gather().order)[tile.across];
     first_step_ = strip.x + share.begin;
     steps_ = share.size();
     return true;

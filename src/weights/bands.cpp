@@ -1,11 +1,12 @@
 // Any pattern becomes whole steps: short strips are padded with slots that read a row of zeros, and
 // columns are dealt out so that each run of 8 slots hits as many banks as it can.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
-#include "ops/packing/packing.hpp"
+#include "weights/sparse.hpp"
 
-namespace sievelet::packing {
+namespace sievelet::weights {
 namespace {
 
 struct Geometry {
@@ -15,10 +16,10 @@ struct Geometry {
   int strips;
 
   explicit Geometry(const Layout& layout)
-      : element(size_of(layout.dtype)),
+      : element(layout.type.element_bytes()),
         slots(32 / element),
-        strip(layout.strip),
-        strips(bands::features / layout.strip) {}
+        strip(layout.type.vector),
+        strips(bands::features / layout.type.vector) {}
 
   /// The element of a step that `mma` takes for this feature of the band and this slot.
   [[nodiscard]] int64_t value_index(int64_t step, int feature, int slot) const {
@@ -86,7 +87,7 @@ class BandPacker {
           const int row =
               dealt < entries.size() ? entries[dealt].row : depth_tile + __builtin_ctz(~banks);
           banks |= 1U << row % 8;
-          bytes[layout_.indices + geometry_.row_index(step, within, slot)] = uint8_t(row);
+          bytes[layout_.bands().indices + geometry_.row_index(step, within, slot)] = uint8_t(row);
           if (dealt < entries.size()) write_values(entries[dealt], step, within, slot, bytes);
         }
       }
@@ -99,15 +100,16 @@ class BandPacker {
   }
 
   [[nodiscard]] bool has_part(int64_t kept, int part) const {
-    return layout_.has_zero_points &&
+    return layout_.type.has_zero_points &&
            std::ranges::any_of(values_of(kept), [part](float v) { return part_of(v, part) != 0; });
   }
 
   void write_values(const Entry& entry, int64_t step, int within, int slot, uint8_t* bytes) const {
     int feature = within * geometry_.strip;
     for (const float value : values_of(entry.kept)) {
-      store_as(bytes + layout_.values, layout_.dtype, geometry_.value_index(step, feature++, slot),
-               layout_.has_zero_points ? part_of(value, entry.part) : value);
+      store_as(bytes + layout_.values, layout_.type.element,
+               geometry_.value_index(step, feature++, slot),
+               layout_.type.has_zero_points ? part_of(value, entry.part) : value);
     }
   }
 
@@ -127,13 +129,13 @@ struct Slot {
 /// The slots that one strip of the band at `place` fills, by column.
 std::vector<Slot> slots_of(const Layout& layout, const uint8_t* bytes, int32_t place, int within) {
   const Geometry geometry(layout);
-  const auto* starts = array_at<const uint32_t>(bytes, layout.band_starts);
+  const auto* starts = array_at<const uint32_t>(bytes, layout.bands().band_starts);
   std::vector<Slot> slots;
   for (uint32_t at = starts[place]; at < starts[place + 1]; ++at) {
-    const auto [distance, tile] = array_at<const bands::Step>(bytes, layout.band_steps)[at];
+    const auto [distance, tile] = array_at<const bands::Step>(bytes, layout.bands().band_steps)[at];
     const uint32_t step = at + distance;
     for (int number = 0; number < geometry.slots; ++number) {
-      const int row = bytes[layout.indices + geometry.row_index(step, within, number)];
+      const int row = bytes[layout.bands().indices + geometry.row_index(step, within, number)];
       if (row < depth_tile) slots.push_back({int32_t(tile * depth_tile + row), step, number});
     }
   }
@@ -141,31 +143,31 @@ std::vector<Slot> slots_of(const Layout& layout, const uint8_t* bytes, int32_t p
   return slots;
 }
 
-}  // namespace
-
-void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
+void pack(std::span<Projection> projections, Layout& layout, Image& image) {
+  const Matrix& matrix = projections[0].strips.value();
+  auto& own = std::get<BandsLayout>(layout.format);
   BandPacker packer(matrix, layout);
   // Empty bands fill up the last block; they sort behind every real one.
   std::vector<int64_t> lengths(round_up(ceil_div(matrix.rows, bands::features), bands::per_block));
   for (int64_t band = 0; band < std::ssize(lengths); ++band) {
     for (int tile = 0; tile < layout.depth_tiles(); ++tile)
       lengths[band] += packer.find(band, tile);
-    count_steps(layout, lengths[band]);
   }
-  layout.values = image.extend(layout.steps * bands::step_bytes);
-  layout.indices = image.extend(Geometry(layout).row_index(layout.steps, 0, 0));
+  std::vector<int32_t> order = order_units(own, lengths);
+  check_steps(own);
+  layout.values = image.extend(own.steps * bands::step_bytes);
+  own.indices = image.extend(Geometry(layout).row_index(own.steps, 0, 0));
 
-  std::vector<int32_t> order = longest_first(lengths);
   std::vector<uint32_t> offsets = {0};
   std::vector<uint32_t> starts = {0};
   for (const int32_t band : order) starts.push_back(starts.back() + uint32_t(lengths[band]));
   std::vector<uint32_t> next = starts;
-  std::vector<bands::Step> band_steps(layout.steps);
-  for (size_t group = 0; group < order.size(); group += layout.band_group) {
+  std::vector<bands::Step> band_steps(own.steps);
+  for (size_t group = 0; group < order.size(); group += own.group) {
     for (int tile = 0; tile < layout.depth_tiles(); ++tile) {
       const uint32_t first = offsets.back();
       uint32_t step = first;
-      for (size_t place = group; place < group + layout.band_group; ++place) {
+      for (size_t place = group; place < group + own.group; ++place) {
         const int steps = packer.find(order[place], tile);
         packer.write(step, steps, image.bytes.data());
         for (int i = 0; i < steps; ++i, ++step, ++next[place]) {
@@ -173,42 +175,80 @@ void pack_bands(const Matrix& matrix, Layout& layout, Image& image) {
         }
         offsets.push_back(step);
       }
-      layout.fullest = std::max(layout.fullest, static_cast<int>(step - first));
+      own.fullest = std::max<int64_t>(own.fullest, step - first);
     }
   }
   const auto differs = [&](uint32_t begin, uint32_t end) { return end - begin != offsets[1]; };
-  if (layout.steps > 0 && std::ranges::adjacent_find(offsets, differs) == offsets.end()) {
-    layout.run = static_cast<int>(offsets[1]);
+  if (own.steps > 0 && std::ranges::adjacent_find(offsets, differs) == offsets.end()) {
+    own.run = static_cast<int>(offsets[1]);
   }
   for (int32_t& band : order) band *= bands::features;
-  layout.offsets = image.append(offsets);
-  layout.band_steps = image.append(band_steps);
-  layout.band_starts = image.append(starts);
-  layout.order = image.append(order);
+  own.offsets = image.append(offsets);
+  own.band_steps = image.append(band_steps);
+  own.band_starts = image.append(starts);
+  own.order = image.append(order);
 }
 
-Matrix read_bands(const Layout& layout, const uint8_t* bytes, int64_t first_row, int64_t rows) {
+void unpack(const Layout& layout, const uint8_t* bytes, int64_t rows, Projection& to) {
+  const BandsLayout& own = layout.bands();
   const Geometry geometry(layout);
-  const std::vector<int32_t> places = places_of(layout, bytes, bands::features);
-  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.strip};
-  matrix.values.reserve(layout.steps * bands::features * geometry.slots);
-  for (int64_t top = first_row; top < first_row + rows; top += layout.strip) {
+  const std::vector<int32_t> places = places_of(own, layout.features, bytes);
+  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.type.vector};
+  matrix.values.reserve(own.steps * bands::features * geometry.slots);
+  for (int64_t top = to.first_row; top < to.first_row + rows; top += layout.type.vector) {
     const auto feature = static_cast<int>(top % bands::features);
     int32_t previous = -1;
     for (const auto [column, step, slot] :
-         slots_of(layout, bytes, places[top / bands::features], feature / layout.strip)) {
+         slots_of(layout, bytes, places[top / bands::features], feature / layout.type.vector)) {
       if (std::exchange(previous, column) != column) {
         matrix.indices.push_back(column);
-        matrix.values.insert(matrix.values.end(), layout.strip, -0.0F);  // which adds nothing
+        matrix.values.insert(matrix.values.end(), layout.type.vector, -0.0F);  // which adds nothing
       }
-      for (int row = feature; float& value : std::span(matrix.values).last(layout.strip)) {
-        value +=
-            load_as(bytes + layout.values, layout.dtype, geometry.value_index(step, row++, slot));
+      for (int row = feature; float& value : std::span(matrix.values).last(layout.type.vector)) {
+        value += load_as(bytes + layout.values, layout.type.element,
+                         geometry.value_index(step, row++, slot));
       }
     }
     matrix.offsets.push_back(std::ssize(matrix.indices));
   }
-  return matrix;
+  to.strips = std::move(matrix);
 }
 
-}  // namespace sievelet::packing
+void estimate(Layout& layout, double kept) {
+  auto& own = std::get<BandsLayout>(layout.format);
+  // A tile of K that keeps anything takes a whole step.
+  const int64_t tiles = std::max(layout.depth_tiles(), 1);
+  const auto steps = std::max(int64_t(std::ceil(kept / Geometry(layout).slots)), tiles);
+  set_even_steps(own, layout.features, steps);
+  own.fullest = own.group * ceil_div(steps, tiles);
+}
+
+int granule(const Layout& layout) {
+  return has_even_steps(layout.bands(), layout.features) ? bands::features * bands::per_block : 0;
+}
+
+void slice_bands(Layout& layout, int64_t first) {
+  auto& own = std::get<BandsLayout>(layout.format);
+  slice_units(own, layout.depth_tiles(), first, layout.features);
+  own.band_starts += first / bands::features * sizeof(uint32_t);
+}
+
+void concat_bands(std::span<const Part> parts, Layout& layout, Image& image) {
+  auto& own = std::get<BandsLayout>(layout.format);
+  UnitJoiner joiner(parts, image);
+  joiner.join(layout, own, layout.depth_tiles(), bands::step_bytes,
+              bands::row_bytes(layout.type.element, layout.type.vector));
+  own.band_steps = joiner.join_by_step([](const Layout& part) { return part.bands().band_steps; },
+                                       sizeof(bands::Step));
+  std::vector<uint32_t> starts(layout.features / bands::features + 1);
+  for (size_t band = 0; band < starts.size(); ++band) starts[band] = uint32_t(band * own.longest);
+  own.band_starts = image.append(starts);
+  own.fullest = 0;
+  for (const Part& part : parts) own.fullest = std::max(own.fullest, part.layout.bands().fullest);
+}
+
+}  // namespace
+
+const Format bands_format = {pack, unpack, estimate, granule, slice_bands, concat_bands};
+
+}  // namespace sievelet::weights

@@ -4,19 +4,19 @@
 
 #include <vector>
 
-#include "ops/packing/packing.hpp"
+#include "ops/weight.hpp"
 
-namespace sievelet::packing {
+namespace sievelet {
 
 /// What weights must have in common to be stacked, or nothing for one that cannot be.
 std::optional<Weight> stack_kind(const Weight& weight);
 
 /// The rows of weights of one kind, one after the other. Synchronous.
-Weight stack(const std::vector<Weight>& weights, const Allocate& allocate);
+Weight stack(const std::vector<Weight>& members, const Allocate& allocate);
 
 /// `rows` of a stack, from `first` rows after the start of `weight`; the caller knows that they are
 /// there. With `gated`, the second half is the gate of the first. Nothing if the format cannot be
 /// cut so.
 std::optional<Weight> window(const Weight& weight, int64_t first, int64_t rows, bool gated);
 
-}  // namespace sievelet::packing
+}  // namespace sievelet

@@ -1,10 +1,10 @@
-#include "plan/product.hpp"
+#include "plan/planning.hpp"
 
-#include <array>
 #include <cmath>
 
 #include "core/errors.hpp"
 #include "plan/planner.hpp"
+#include "weights/format.hpp"
 
 namespace sievelet {
 namespace {
@@ -13,29 +13,13 @@ using namespace planning;
 
 thread_local int forced_candidate = -1;
 
-Plan plan_cpu(const Request& request) {
-  constexpr double products_per_us = 60'000;  // of one core
-  const Layout& layout = request.layout;
-  const ProductSize& size = request.size;
-  const bool dense = layout.format == Format::panels;
-  const double entries = dense ? static_cast<double>(layout.features) * layout.depth
-                               : static_cast<double>(layout.steps) * std::max(layout.strip, 3);
-  const double rows = dense || size.token_major ? 1.0 * size.batch * size.tokens + 2
-                                                : 1.0 * size.batch * round_up(size.tokens, 16);
-  const Plan plan{.kernel = dense              ? Kernel::cpu_dense
-                            : size.token_major ? Kernel::cpu_sparse_by_token
-                                               : Kernel::cpu_sparse,
-                  .microseconds = entries * rows / products_per_us};
-  if (request.all != nullptr) request.all->push_back(plan);
-  return plan;
-}
-
-Plan best_plan(const Request& request) {
-  if (request.device.architecture == Architecture::cpu) return plan_cpu(request);
-  const Format format = request.layout.format;
-  const Plan plan = format == Format::blocks   ? plan_dense(request)
-                    : format == Format::strips ? plan_csr(request)
-                                               : plan_vectors(request);
+Plan best_plan(const DeviceFacts& device, const Layout& layout, const ProductSize& size,
+               std::vector<Plan>* all = nullptr) {
+  Plan plan{.microseconds = INFINITY};
+  for (const Kernel& kernel : kernels()) {
+    if (!kernel.runs_on(device) || !kernel.takes(layout)) continue;
+    kernel.candidates({device, layout, size, kernel, plan, all});
+  }
   if (std::isinf(plan.microseconds))
     fail("the result has more than 2^31 tiles, which is the limit");
   return plan;
@@ -46,12 +30,12 @@ Plan best_plan(const Request& request) {
 std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layout,
                                   const ProductSize& size) {
   std::vector<Plan> plans;
-  best_plan({device, layout, size, &plans});
+  best_plan(device, layout, size, &plans);
   return plans;
 }
 
 Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
-  if (forced_candidate < 0) return best_plan({device, layout, size});
+  if (forced_candidate < 0) return best_plan(device, layout, size);
   const std::vector<Plan> plans = candidate_plans(device, layout, size);
   return plans[forced_candidate % plans.size()];
 }
@@ -67,14 +51,10 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
                           const ProductSize& size) {
   const double entries = static_cast<double>(layout.features) * layout.depth;
   const double tokens = static_cast<double>(size.batch) * size.tokens;
-  const int element = size_of(layout.dtype);
-  if (device.architecture == Architecture::cpu || is_byte(layout.dtype)) {
-    const bool on_cpu = device.architecture == Architecture::cpu;
-    const Layout dense{.format = on_cpu ? Format::panels : Format::blocks,
-                       .dtype = DType::int8,
-                       .features = layout.features,
-                       .depth = layout.depth,
-                       .bytes = static_cast<size_t>(entries)};
+  const int element = layout.type.element_bytes();
+  if (device.architecture == Architecture::cpu || layout.type.accumulator() == DType::int32) {
+    const Layout dense = weights::typical_layout(device.architecture, DType::int8, layout.features,
+                                                 layout.depth, 0, 1);
     return plan_product(device, dense, {.tokens = static_cast<int32_t>(tokens)}).microseconds;
   }
   // What the vendor's library reaches.
@@ -86,11 +66,7 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
 }
 
 std::string describe(const Plan& plan) {
-  constexpr std::array names = {
-      "cpu_dense",     "cpu_sparse", "cpu_sparse_by_token", "dense_sm80",   "dense_persistent",
-      "dense_cluster", "bands_sm80", "bands_sm90",          "bands_direct", "bands_small",
-      "gather",        "csr",        "csr_balanced"};
-  std::string text = names.at(static_cast<size_t>(plan.kernel));
+  std::string text(plan.kernel->name);
   if (plan.tile_tokens == 0) return text;
   text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");
   if (plan.transposes_x) text += ", transposing x";
