@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import sievelet as sv
-from sievelet import _native
+from sievelet import _explain, _native
 
 
 def on(device, array, dtype=None):
@@ -104,10 +104,12 @@ def forced(index):
 
 def every_plan(op, *args, **kwargs):
     """Yields the description of each kernel and tiling that can run a call, while it is forced."""
-    plans = [line for line in sv.explain(op, *args, **kwargs).splitlines() if "considered" in line]
-    for index, plan in enumerate(plans or ["no product"]):
+    plans = _explain.candidates(op, *args, **kwargs)
+    if not plans:
+        yield "no product"
+    for index, plan in enumerate(plans):
         with forced(index):
-            yield plan
+            yield plan.description
 
 
 def crowded_boxes(rng, count, objects=None):
