@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from . import sparse
 from .report import Table
-from .timing import device_us
 
 #: N and K of layers of ResNet-50 and the Transformer.
 SHAPES = [(64, 576), (256, 2304), (1024, 256), (512, 2048), (2048, 512)]
@@ -19,9 +18,9 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
     )
     sizes = [(*shape, tokens) for shape in SHAPES for tokens in (64, 256)]
     for vector, density in itertools.product((2, 4, 8, 16, 32), (0.5, 0.2, 0.1, 0.02)):
-        cases = [sparse.Case(size, vector, density, random=True) for size in sizes]
-        ours = [device_us(sparse.product, sets) for _, sets in sparse.prepared(cases)]
-        dense = [sparse.dense_us(size, "spmm") for size in sizes]
+        cases = [sparse.case_of(size, vector, density, random=True) for size in sizes]
+        ours = list(sparse.our_times(cases))
+        dense = [sparse.dense_us(case) for case in cases]
         ratios = [theirs / mine for mine, theirs in zip(ours, dense, strict=True)]
         table.add(
             f"V = {vector}, {1 - density:.0%} sparse",

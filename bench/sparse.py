@@ -5,102 +5,61 @@ import copy
 import functools
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Literal
 
 import torch
-from torch import Tensor
 
 import sievelet as sv
 
-from .int8 import Size, name_of
+from .cases import Case, Layer, Workload, pack_layers, record_cublas
 from .report import Table
-from .timing import check, device_us, rotate
+from .timing import check, device_us, rested_us, rotate
 
 #: N, K and T.
 SIZES = [(4096, 4096, 4096), (3072, 768, 4096), (1024, 12544, 1024)]
 
 
-@dataclass(frozen=True)
-class Case:
-    size: Size
-    vector: int
-    density: float
-    op: str = "spmm"
-    dtype: str = "float16"
-    random: bool = False
-
-    def __str__(self) -> str:
-        kind = f"{'int8 ' * (self.dtype == 'int8')}`{self.op}`{', random columns' * self.random}"
-        return f"{kind}, V = {self.vector}, density {self.density}, {name_of(self.size)}"
+def case_of(
+    size: tuple[int, int, int],
+    vector: int,
+    density: float,
+    op: Literal["linear", "spmm"] = "spmm",
+    dtype: Literal["int8", "float16"] = "float16",
+    random: bool = False,
+) -> Case:
+    features, depth, tokens = size
+    return Case(Layer(features, depth, dtype, vector, density, random), tokens, op)
 
 
 CASES = [
-    *(Case(size, vector, 0.25) for vector in (8, 16, 32, 64, 128) for size in SIZES),
-    Case(SIZES[0], 32, 0.125),
-    *(Case(size, 64, 0.125) for size in SIZES),
-    *(Case(size, 32, 0.25, "linear") for size in SIZES),
-    *(Case(size, 64, 0.25, dtype="int8") for size in SIZES),
-    *(Case((14336, 4096, tokens), 32, 0.25, "linear") for tokens in (1, 16)),
-    Case(SIZES[0], 16, 0.2, random=True),
-    Case((1024, 256, 256), 16, 0.2, random=True),
+    *(case_of(size, vector, 0.25) for vector in (8, 16, 32, 64, 128) for size in SIZES),
+    case_of(SIZES[0], 32, 0.125),
+    *(case_of(size, 64, 0.125) for size in SIZES),
+    *(case_of(size, 32, 0.25, "linear") for size in SIZES),
+    *(case_of(size, 64, 0.25, dtype="int8") for size in SIZES),
+    *(case_of((14336, 4096, tokens), 32, 0.25, "linear") for tokens in (1, 16)),
+    case_of(SIZES[0], 16, 0.2, random=True),
+    case_of((1024, 256, 256), 16, 0.2, random=True),
 ]
 
 
-def x_for(size: Size, op: str) -> Tensor:
-    _, depth, tokens = size
-    return torch.randn(*((depth, tokens) if op == "spmm" else (tokens, depth)), dtype=torch.half)
+def our_times(cases: list[Case]) -> Iterator[float]:
+    layers = pack_layers(case.layer for case in cases)
+    for case in cases:
+        recording = Workload(case, layers[case.layer]).record()
+        if not recording.is_right:
+            raise AssertionError(f"the result of {case} is wrong")
+        yield rested_us(recording.replay)
 
 
 @functools.cache
-def dense_us(size: Size, op: str) -> float:
-    features, depth, tokens = size
-    sets = rotate(
-        lambda: (torch.randn(features, depth, dtype=torch.half), x_for(size, op)),
-        2 * depth * (features + tokens),
-    )
-    return device_us(torch.mm if op == "spmm" else lambda w, x: x @ w.T, sets)
+def _dense_us(case: Case) -> float:
+    return rested_us(record_cublas(case))
 
 
-def packed(case: Case) -> tuple[sv.Weight, Tensor]:
-    features, depth, _ = case.size
-    weight = torch.randn(features, depth, dtype=torch.half, device="cuda")
-    if case.random:
-        kept = torch.rand(-(-features // case.vector), depth, device="cuda") < case.density
-        weight *= kept.repeat_interleave(case.vector, 0)[:features]
-    else:
-        weight *= sv.prune(weight, 1 - case.density, vector=case.vector)
-    if case.dtype != "int8":
-        return sv.pack(weight, vector=case.vector), weight
-    quantized = sv.quantize(weight, axis=0)
-    return sv.pack(quantized, vector=case.vector), sv.dequantize(quantized)
-
-
-def product(op: str, w: sv.Weight, x: Any) -> Any:
-    return getattr(sv, op)(w=w, x=x, out_dtype="float16")
-
-
-def product_sets(case: Case, w: sv.Weight, weight: Tensor) -> list[tuple[Any, ...]]:
-    """Arguments of `product`, checked."""
-
-    def new_set() -> tuple[str, sv.Weight, Any]:
-        x = x_for(case.size, case.op)
-        return case.op, copy.deepcopy(w), sv.quantize(x, axis=1) if case.dtype == "int8" else x
-
-    sets = rotate(
-        new_set, w.nbytes + case.size[1] * case.size[2] * (1 if case.dtype == "int8" else 2)
-    )
-    x = sv.dequantize(sets[0][2]) if case.dtype == "int8" else sets[0][2].float()
-    check(product(*sets[0]), weight.float() @ x if case.op == "spmm" else x @ weight.float().T)
-    return list(sets)
-
-
-def prepared(cases: list[Case]) -> Iterator[tuple[Case, list[tuple[Any, ...]]]]:
-    with ThreadPoolExecutor() as pool:
-        weights = list(pool.map(packed, cases))
-    for case, (w, weight) in zip(cases, weights, strict=True):
-        yield case, product_sets(case, w, weight)
+def dense_us(case: Case) -> float:
+    return _dense_us(replace(case, layer=Layer(case.layer.features, case.layer.depth)))
 
 
 def csr_table(options: argparse.Namespace) -> Table:
@@ -134,10 +93,8 @@ def csr_table(options: argparse.Namespace) -> Table:
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
     table = Table("Column vectors, N × K × T")
-    for case, sets in prepared(CASES):
-        table.add(
-            str(case), device_us(product, sets), {"cuBLAS fp16": dense_us(case.size, case.op)}
-        )
+    for case, ours in zip(CASES, our_times(CASES), strict=True):
+        table.add(str(case), ours, {"cuBLAS fp16": dense_us(case)})
     yield table
     if (options.shared / "sparse/dlmc").exists():
         yield csr_table(options)
