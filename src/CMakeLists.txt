@@ -28,9 +28,9 @@ endif()
 target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbolic-functions")
 
 if(SIEVELET_HAS_CUDA)
-  set(hopper_kernels cuda/linear/dense_persistent.cu cuda/linear/dense_cluster.cu
-                     cuda/sparse/bands_sm90.cu cuda/sparse/gather_sm90.cu)
-  set(sm80_kernels cuda/linear/dense_sm80.cu cuda/sparse/bands_sm80.cu)
+  set(hopper_kernels cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
+                     cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu)
+  set(sm80_kernels cuda/gemm/kernels/dense_sm80.cu cuda/sparse/bands_sm80.cu)
   set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
                      cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
                      cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu

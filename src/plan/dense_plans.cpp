@@ -1,4 +1,5 @@
 // Candidates for a dense int8 product on a GPU.
+#include "plan/persistent.hpp"
 #include "plan/planner.hpp"
 #include "plan/tiles.hpp"
 
@@ -10,29 +11,25 @@ class DensePlanner : Planner {
   explicit DensePlanner(const Request& request) : Planner(request) {}
 
   void plan_persistent() {
-    for (const auto& [tokens, cluster] : {std::pair{128, 1}, {128, 2}, {256, 2}}) {
-      if (size_.tokens <= tokens - 128) continue;
-      Plan plan = tiled(tokens, 128);
-      plan.cluster = cluster;
-      plan.feature_tiles = round_up(plan.feature_tiles, cluster);
-      plan.tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
-      plan.blocks =
-          std::min<int64_t>(plan.tiles, device_.processors - device_.processors % cluster);
-      plan.stages = blocks::persistent_bytes / blocks::stage_bytes(tokens, 128);
-      plan.shared_bytes = blocks::persistent_bytes +
-                          blocks::persistent_term_stages * blocks::terms_bytes + barrier_bytes;
-      // With every processor loading at once, the L2 gives each less than it could take.
-      const double feed = std::min(60.0, 4400.0 / static_cast<double>(plan.blocks));
-      const double loaded = 128 + tokens / (cluster == 1 ? 1.0 : 2.0);
-      const double products = layout_.depth_tiles() * depth_tile *
-                              std::max(tokens * 128 / wgmma_int8_rate, loaded / feed);
-      const double finishing = (tokens == 128 ? 9 : 11) * finish_clocks;
-      const double turn =
-          tokens == 128 ? std::max(products, (products + finishing) / 2) : products + finishing;
-      const double clocks =
-          (rounds(plan.tiles) - 1) * turn + products + finishing + (cluster - 1) * 200;
-      if (!is_beaten(clocks + 1500)) add(plan, clocks, 1500);
+    for (const int features : {64, 128, 192, 256}) {
+      if (size_.fused_gate != 0 && features % 128 != 0) continue;
+      for (const int cluster : {1, 2}) {
+        if (cluster == 2 && size_.tokens <= persistent::tile_tokens) continue;
+        for (const bool stages_result : {true, false}) {
+          if (stages_result || features == 256) add_persistent(features, cluster, stages_result);
+        }
+      }
     }
+  }
+
+  void add_persistent(int features, int cluster, bool stages_result) {
+    const persistent::Raster raster(layout_, size_.tokens, size_.fused_gate, features, cluster,
+                                    device_.processors);
+    Plan plan = raster.plan(device_.shared_bytes);
+    plan.staging_bytes = stages_result ? 1 : 0;
+    const double products = layout_.depth_tiles() * depth_tile * 128.0 * features / wgmma_int8_rate;
+    const double clocks = rounds(plan.tiles) * (products + 6 * features) * (cluster == 1 ? 1.03 : 1);
+    add(plan, clocks * (features == 64 ? 1.6 : features == 128 ? 1.1 : 1) + !stages_result, 1500);
   }
 
   void plan_cluster() {
@@ -89,7 +86,7 @@ class DensePlanner : Planner {
     const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
     // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
     // for that beside two of this one.
-    const int fixed_bytes = blocks::ones_bytes + blocks::terms_bytes + barrier_bytes;
+    const int fixed_bytes = blocks::ones_bytes + blocks::terms_bytes(128) + barrier_bytes;
     const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
     // A block takes it all where the next kernel has processors of its own, and where it is bound
     // by its own feed, so that no other can land beside it.

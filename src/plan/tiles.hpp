@@ -15,11 +15,11 @@ SIEVELET_INLINE constexpr int stage_bytes(int tokens, int tile_features) {
   return (tokens + tile_features) * depth_tile;
 }
 /// A tile's scales, zero points, sums and biases.
-inline constexpr int terms_bytes = 7 * 128 * 4;
+SIEVELET_INLINE constexpr int terms_bytes(int tile_features) {
+  return (3 * 128 + 4 * tile_features) * 4;
+}
 /// 8 features of ones, whose product with a token is its sum.
 inline constexpr int ones_bytes = 8 * 32;
-inline constexpr int persistent_bytes = 192 << 10;  ///< of stages
-inline constexpr int persistent_term_stages = 4;
 SIEVELET_INLINE constexpr int sm80_stages(int tokens) { return tokens > 32 ? 3 : 4; }
 }  // namespace blocks
 

@@ -73,9 +73,12 @@ class Guarded:
         self.bytes = torch.full((size + 2 * self.GUARD,), 0xFF, dtype=torch.uint8, device=device)
         self.out = self.bytes[self.GUARD : self.GUARD + size].view(dtype).view(shape)
 
-    def result(self):
+    def check_guards(self):
         guards = torch.cat([self.bytes[: self.GUARD], self.bytes[-self.GUARD :]])
         assert (guards == 0xFF).all(), "bytes outside the output were written"
+
+    def result(self):
+        self.check_guards()
         return host(self.out)
 
 

@@ -5,8 +5,7 @@
 // edges go through the same code a row at a time, which keeps their addressing out of the way.
 #pragma once
 
-#include "core/arithmetic.hpp"
-#include "cuda/common/pieces.cuh"
+#include "cuda/gemm/epilogue/head.cuh"
 
 namespace sievelet::cuda {
 
@@ -100,7 +99,7 @@ class Finisher {
     }
     if (Gates && program_.gated) {
       take(gate_pass, values_);
-      apply_head(program_.heads[gate_pass]);
+      run_head(program_.heads[gate_pass]);
       activate(program_.gate_activation, values_);
 #pragma unroll
       for (int i = 0; i < count; ++i) operands_[i] = values_[i];
@@ -108,7 +107,7 @@ class Finisher {
       fetch_rows(program_.sources[0], operands_);
     }
     take(value_pass, values_);
-    apply_head(program_.heads[value_pass]);
+    run_head(program_.heads[value_pass]);
     Instruction next = program_.instructions[0];
 #pragma unroll 1
     for (int at = 1; at <= program_.instruction_count; ++at) {
@@ -153,49 +152,56 @@ class Finisher {
     });
   }
 
-  /// Integer sums wrap, and come right as long as the true sum fits.
-  SIEVELET_DEVICE void subtract_outer_product(const Source& down, const Source& across) {
-    int factors[rows];
-    load_down<DType::int32, DType::int8, DType::uint8>(down, factors);
-    Piece others;
-    if (across.dtype == DType::int32) {
-      pieces_.template fetch_piece<4>(across, 0, others);
-    } else {
-      load_across(across, others);
-#pragma unroll
-      for (float& other : others) other = __int_as_float(int(other));
-    }
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      values_[i] = __uint_as_float(word(values_[i]) - factors[i / piece] * word(others[i % piece]));
-    }
-  }
+  /// For `apply_head`: terms straight from global memory.
+  struct Reader {
+    const Finisher& finisher;
+    const Head& head;
 
-  SIEVELET_DEVICE void apply_head(const Head& head) {
-    if (head.corrects_rows) subtract_outer_product(head.rows.zero_point, head.columns.sum);
-    if (head.corrects_columns) subtract_outer_product(head.rows.sum, head.columns.zero_point);
-    if (head.scales) {
-      // The loads go first, so that they are in flight together.
-      float row_scales[rows];
-      load_down<DType::float32>(head.rows.scale, row_scales);
-      Piece scales;
-      fill(scales, head.columns.scale.constant);
-      if (head.columns.scale.data != nullptr) {
-        pieces_.template fetch_piece<4>(head.columns.scale, 0, scales);
-      }
-      Piece biases;
-      load_across(head.columns.bias, biases);
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        values_[i] =
-            scaled(values_[i], row_scales[i / piece], scales[i % piece], biases[i % piece]);
-      }
-    } else if (head.columns.bias.data != nullptr) {
-      Piece biases;
-      load_across(head.columns.bias, biases);
-#pragma unroll
-      for (int i = 0; i < count; ++i) values_[i] += biases[i % piece];
+    template <Term Which>
+    static SIEVELET_DEVICE const Source& source(const Terms& terms) {
+      return Which == Term::scale        ? terms.scale
+             : Which == Term::zero_point ? terms.zero_point
+             : Which == Term::sum        ? terms.sum
+                                         : terms.bias;
     }
+
+    template <Term Which>
+    SIEVELET_DEVICE void of_rows(TermType<Which> (&values)[rows]) const {
+      if constexpr (Which == Term::scale) {
+        finisher.load_down<DType::float32>(head.rows.scale, values);
+      } else {
+        finisher.load_down<DType::int32, DType::int8, DType::uint8>(source<Which>(head.rows),
+                                                                    values);
+      }
+    }
+
+    template <Term Which>
+    SIEVELET_DEVICE void of_columns(TermType<Which> (&values)[piece]) const {
+      const Source& across = source<Which>(head.columns);
+      if constexpr (Which == Term::bias) {
+        finisher.load_across(across, values);
+      } else if constexpr (Which == Term::scale) {
+        fill(values, across.constant);
+        if (across.data != nullptr) finisher.pieces_.template fetch_piece<4>(across, 0, values);
+      } else {
+        Piece loaded;
+        if (across.dtype == DType::int32) {
+          finisher.pieces_.template fetch_piece<4>(across, 0, loaded);
+        } else {
+          finisher.load_across(across, loaded);
+#pragma unroll
+          for (float& each : loaded) each = __int_as_float(int(each));
+        }
+#pragma unroll
+        for (int i = 0; i < piece; ++i) values[i] = __float_as_int(loaded[i]);
+      }
+    }
+  };
+
+  SIEVELET_DEVICE void run_head(const Head& head) {
+    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales,
+                      head.columns.bias.data != nullptr};
+    apply_head<PieceLayout<rows>>(ops, Reader{*this, head}, values_);
     if (head.rows.bias.data != nullptr) {
       float biases[rows];
       load_down<DType::float32, DType::float16, DType::bfloat16>(head.rows.bias, biases);

@@ -106,28 +106,6 @@ class Pipeline {
   uint32_t lap_ = 0;
 };
 
-/// Lets two warpgroups read one pipeline, a tile each in turn. A barrier's parity cannot tell laps
-/// apart, so neither may wait for a stage before the other has had all of its own.
-struct Turns {
-  static constexpr int bytes = 16;
-  uint32_t address;
-
-  SIEVELET_DEVICE void initialize(int warps) const {
-    barrier(0).initialize(warps);
-    barrier(1).initialize(warps);
-  }
-
-  /// Turn 0 needs no waiting for.
-  SIEVELET_DEVICE void wait_for(int turn) const { barrier(turn).wait((turn - 1) / 2 % 2); }
-
-  SIEVELET_DEVICE void pass_on(int turn) const {
-    __syncwarp();
-    if (lane_index() == 0) barrier(turn + 1).arrive();
-  }
-
-  [[nodiscard]] SIEVELET_DEVICE Barrier barrier(int turn) const { return {address + turn % 2 * 8}; }
-};
-
 /// Part `part` of `parts` nearly equal ones of `0 .. count`.
 struct Share {
   int begin;

@@ -59,6 +59,10 @@ SIEVELET_DEVICE void write_word(uint32_t address, uint32_t bits) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }
 
+SIEVELET_DEVICE void write_pair(uint32_t address, uint32_t low, uint32_t high) {
+  asm volatile("st.shared.v2.u32 [%0], {%1,%2};" ::"r"(address), "r"(low), "r"(high) : "memory");
+}
+
 SIEVELET_DEVICE void write_words(uint32_t address, const uint32_t* four) {
   asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(four[0]), "r"(four[1]),
                "r"(four[2]), "r"(four[3])
@@ -88,6 +92,14 @@ SIEVELET_DEVICE float distinct_copy(uint32_t bits) {
   float copy;
   asm volatile("mov.b32 %0, %1; // %2" : "=f"(copy) : "r"(bits), "n"(Tag));
   return copy;
+}
+
+/// As `distinct_copy`, from an int32 to its value.
+template <int Tag>
+SIEVELET_DEVICE float distinct_float(uint32_t bits) {
+  float value;
+  asm volatile("cvt.rn.f32.s32 %0, %1; // %2" : "=f"(value) : "r"(bits), "n"(Tag));
+  return value;
 }
 
 /// Makes the compiler have `value` here, and forget how it came about.
@@ -141,6 +153,10 @@ SIEVELET_DEVICE void copy_async(uint32_t to, const void* from, bool wanted = tru
           to),
       "l"(from), "r"(int{wanted})
       : "memory");
+}
+
+SIEVELET_DEVICE void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 /// Starts copying 16 bytes, or writing zeros.

@@ -21,7 +21,7 @@ struct BandEpilogue : WarpPatches<bands::features> {
     if (feature >= product.layout.features) return;
     if constexpr (Short) {
       take_shortcut(
-          sums, outlet, [&](int part, auto& values) { apply_head(part, values, terms); },
+          sums, outlet, [&](int part, auto& values) { run_head(part, values, terms); },
           [&](auto body) { with_order(body); });
     } else {
       interpret(sums);
@@ -82,59 +82,60 @@ struct BandEpilogue : WarpPatches<bands::features> {
     return i / 4 % 4 * 8 + lane_index() % 4 * 2 + i % 2;
   }
 
-  /// Calls `body` with each value of some patches of paired tokens, its token's term, and the
-  /// number of its feature among this thread's 8.
-  template <int Count, class OfToken, class Body>
-  static SIEVELET_DEVICE void with_token_terms(float (&values)[Count], OfToken of_token,
-                                               Body body) {
-#pragma unroll
-    for (int row = 0; row < Count / 8; ++row) {
-      const auto term =
-          of_token(row / 8, row / 4 % 2, row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2);
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        body(values[row / 2 * 16 + j / 2 * 4 + row % 2 * 2 + j % 2], term, j);
+  /// Rows are tokens, in pairs, and columns are the thread's 8 features.
+  template <int Count>
+  struct AccLayout {
+    static constexpr int rows = Count / 8;
+    static constexpr int columns = 8;
+    static SIEVELET_DEVICE constexpr int at(int row, int column) {
+      return row / 2 * 16 + column / 2 * 4 + row % 2 * 2 + column % 2;
     }
-  }
+  };
+
+  /// For `apply_head`, from patch `part` on. Only paired tokens have terms. With `SharesScale` the
+  /// compiler makes 8 products of scales, in place of one for each value.
+  template <bool SharesScale>
+  struct Reader {
+    const WarpTerms& terms;
+    int part;
+
+    template <Term Which, int Rows>
+    SIEVELET_DEVICE void of_rows(TermType<Which> (&values)[Rows]) const {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        const int token = row / 2 % 2 * 16 + lane_index() / 4 * 2 + row % 2;
+        if constexpr (Which != Term::scale) {
+          values[row] = terms.zero_point(part + row / 8, row / 4 % 2, token);
+        } else if constexpr (SharesScale) {
+          values[row] = row == 0 ? terms.token_scale(0, 0, 0) : values[0];
+        } else {
+          values[row] = terms.token_scale(part + row / 8, row / 4 % 2, token);
+        }
+      }
+    }
+
+    template <Term Which>
+    SIEVELET_DEVICE void of_columns(TermType<Which> (&values)[8]) const {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int feature = feature_of(j / 2 * 4 + j % 2);
+        if constexpr (Which == Term::bias) values[j] = terms.bias(feature);
+        if constexpr (Which == Term::scale) values[j] = terms.feature_scale(feature);
+        if constexpr (Which == Term::sum) values[j] = terms.feature_sum(feature);
+        if constexpr (Which == Term::zero_point) values[j] = 0;
+      }
+    }
+  };
 
   template <int Count>
-  SIEVELET_DEVICE void apply_head(int part, float (&values)[Count], const WarpTerms& terms) const {
-    const auto feature_at = [](int j) { return feature_of(j / 2 * 4 + j % 2); };
-    if (paired() && terms.corrects(program)) {
-      uint32_t sums[8];
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] = terms.feature_sum(feature_at(j));
-      with_token_terms(
-          values,
-          [&](int patch, int run, int token) { return terms.zero_point(part + patch, run, token); },
-          [&](float& sum, int zero_point, int j) {
-            sum = __uint_as_float(word(sum) - zero_point * sums[j]);
-          });
-    }
-    float biases[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) biases[j] = terms.bias(feature_at(j));
-    if (!paired()) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) values[i] += biases[i / 4 % 4 * 2 + i % 2];
-      return;
-    }
-    float scales[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) scales[j] = terms.feature_scale(feature_at(j));
-    if (terms.shares_scale(product, program)) {  // 8 products of scales in place of one a value
-      const float scale = terms.token_scale(0, 0, 0);
-#pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        const int j = i / 4 % 4 * 2 + i % 2;
-        values[i] = scaled(values[i], scale, scales[j], biases[j]);
-      }
-      return;
-    }
-    with_token_terms(
-        values,
-        [&](int patch, int run, int token) { return terms.token_scale(part + patch, run, token); },
-        [&](float& sum, float scale, int j) { sum = scaled(sum, scale, scales[j], biases[j]); });
+  SIEVELET_DEVICE void run_head(int part, float (&values)[Count], const WarpTerms& terms) const {
+    using Acc = AccLayout<Count>;
+    const Reader<false> reader{terms, part};
+    if (!paired()) return apply_head<Acc>({.adds_bias = true}, reader, values);
+    apply_head<Acc>({.corrects_rows = terms.corrects(program)}, reader, values);
+    terms.shares_scale(product, program)
+        ? apply_head<Acc>({.scales = true}, Reader<true>{terms, part}, values)
+        : apply_head<Acc>({.scales = true}, reader, values);
   }
 
   /// A run is 8 of `mma`'s rows, in all 32 features.

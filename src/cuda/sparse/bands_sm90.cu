@@ -5,7 +5,7 @@
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_tile.cuh"
 #include "cuda/sparse/box_transposer.cuh"
-#include "cuda/sparse/cluster_sums.cuh"
+#include "cuda/gemm/split_k.cuh"
 #include "cuda/sparse/engine_stores.cuh"
 
 namespace sievelet::cuda {
@@ -289,7 +289,7 @@ __global__ void __launch_bounds__(threads, 1)
     if (Short && !program.shortcut.quantizes) prefetch_map(result);
     block.pipeline.initialize(1 + transposes * 32 * BoxTransposer::warps, band_threads);
     if (transposes) BoxTransposer::initialize(block.pipeline, product.plan.stages);
-    Mailboxes(block.memory + product.plan.shared_bytes - barrier_bytes).initialize();
+    SplitK<false>::initialize(product.plan, block.memory);
     publish_barriers();
   }
   clear_zero_rows(product.plan.stages, block.stage_bytes, block.boxes);

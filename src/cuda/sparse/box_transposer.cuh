@@ -2,7 +2,7 @@
 // by 64 columns, and three spare warps transpose those in place before the stage counts as full.
 #pragma once
 
-#include "cuda/common/hopper.cuh"
+#include "cuda/arch/tma.cuh"
 #include "plan/tiles.hpp"
 
 namespace sievelet::cuda {

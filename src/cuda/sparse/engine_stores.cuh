@@ -1,7 +1,7 @@
 // On Hopper the copy engine stores a warp's patches, while the warp goes on to its next tile.
 #pragma once
 
-#include "cuda/common/hopper.cuh"
+#include "cuda/arch/tma.cuh"
 #include "cuda/common/tile_map.hpp"
 #include "cuda/sparse/patch_writer.cuh"
 

@@ -4,7 +4,7 @@
 // both blocks of weights, so that a gate and its value meet in one thread.
 #include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
-#include "cuda/linear/dense_shortcut.cuh"
+#include "cuda/gemm/epilogue/dense_subtile.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -82,7 +82,8 @@ SIEVELET_DEVICE void multiply_stage(uint32_t (&sums)[Slabs][2][4][4], uint32_t x
 template <int Slabs>
 SIEVELET_DEVICE uint32_t sum_at(const uint32_t (&sums)[Slabs][2][4][4], int block, int first,
                                 int i) {
-  return sums[first / 2 + i / 16][block][sum_index(i) / 4][sum_index(i) % 4];
+  const int at = DenseAccLayout::accumulator(i % 16);
+  return sums[first / 2 + i / 16][block][at / 4][at % 4];
 }
 
 template <int Slabs>
@@ -106,6 +107,39 @@ SIEVELET_DEVICE void interpret(const Program& program, const DenseTile& tile, in
   }
 }
 
+template <int Slabs>
+SIEVELET_DEVICE void run_fused(const Product& product, const Program& program,
+                               const DenseTile& tile, int row, int half, int split,
+                               const uint32_t (&sums)[Slabs][2][4][4]) {
+  using Store = DirectStore<2 * Slabs, 1>;
+  const int column = half * chunk_features + DenseAccLayout::first_column();
+  const Store stores[2] = {{program, tile, row, column, split},
+                           {program, tile, row, column + blocks::features, split}};
+  typename Store::Subtile::Residual residuals[2] = {};
+  stores[0].fetch(residuals[0]);
+  stores[1].fetch(residuals[1]);
+  auto& terms = *reinterpret_cast<TileTerms<tile_features>*>(shared_memory());  // on the stages
+  __syncthreads();
+  terms.template load<threads>(product, program, tile, threadIdx.x);
+  wait_for_copies<0>();
+  __syncthreads();
+
+  typename Store::Subtile subtiles[2];
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+#pragma unroll
+    for (int i = 0; i < 2 * Slabs * piece; ++i) {
+      subtiles[block].values[i] = __uint_as_float(sum_at(sums, block, 0, i));
+    }
+    subtiles[block].dequantize(program.heads[value_pass], terms, row,
+                               column + block * blocks::features);
+  }
+  subtiles[1].activate(program);
+  program.gated ? subtiles[0].multiply(subtiles[1]) : subtiles[0].activate(program);
+  stores[0].finish(subtiles[0], residuals[0]);
+  if (!program.gated) stores[1].finish(subtiles[1], residuals[1]);
+}
+
 template <int Tokens, bool Short>
 __global__ void __launch_bounds__(threads, 2)
     dense_sm80_kernel(const __grid_constant__ Product product,
@@ -117,7 +151,7 @@ __global__ void __launch_bounds__(threads, 2)
   const int first_token = warp_index() / 2 * Tokens / 2;
   const int half = warp_index() % 2;
   const int split = blockIdx.x % product.plan.splits;
-  const DenseTile tile(product, blockIdx.x / product.plan.splits);
+  const DenseTile tile = DenseTile::at(blockIdx.x / product.plan.splits, product);
   const Share share(product.layout.depth_tiles(), split, product.plan.splits);
 
   wait_for_previous_kernel();
@@ -141,20 +175,7 @@ __global__ void __launch_bounds__(threads, 2)
 
   const int row = first_token + lane_index() / 4;
   if constexpr (Short) {
-    DenseShortcut<2 * slabs, 2> shortcut(program, tile, row,
-                                         half * chunk_features + lane_index() % 4 * piece);
-    typename decltype(shortcut)::Residual residual;
-    shortcut.fetch(residual);
-    auto& terms = *reinterpret_cast<TileTerms*>(shared_memory());  // in place of the stages
-    __syncthreads();
-    terms.stage(program, tile, threadIdx.x);
-    __syncthreads();
-    float values[2][16 * slabs];
-#pragma unroll
-    for (int i = 0; i < 32 * slabs; ++i) {
-      values[i % 2][i / 2] = __uint_as_float(sum_at(sums, i % 2, 0, i / 2));
-    }
-    shortcut.finish(values, terms, residual, split);
+    run_fused(product, program, tile, row, half, split, sums);
   } else {
     interpret(program, tile, row, half, split, sums);
   }

@@ -1,4 +1,4 @@
-// Hopper's asynchronous matrix products, issued by a warpgroup of four warps.
+// Hopper's asynchronous matrix products (`wgmma`), issued by a warpgroup of four warps.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
@@ -17,22 +17,22 @@ SIEVELET_DEVICE uint64_t swizzled_rows(uint32_t address) {
   return matrix_descriptor(address, 16, 1024, true);
 }
 
-SIEVELET_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SIEVELET_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-SIEVELET_DEVICE void commit_products() {
+SIEVELET_DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int Pending>
-SIEVELET_DEVICE void wait_for_products() {
+SIEVELET_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Keeps the compiler from reading the sums before `wait_for_products`.
+/// Keeps the compiler from reading the accumulators before `wgmma_wait`.
 template <int Count>
-SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
+SIEVELET_DEVICE void fence_operand(uint32_t (&acc)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(acc[i])::"memory");
 }
 
 // The instruction names each of its registers. The three other operands come first, as if they
@@ -45,18 +45,21 @@ SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
   SIEVELET_NAMES_32                                                  \
   ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50" \
   ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
+#define SIEVELET_NAMES_96                                            \
+  SIEVELET_NAMES_64                                                  \
+  ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82" \
+  ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"
 #define SIEVELET_NAMES_128                                                          \
-  SIEVELET_NAMES_64                                                                 \
-  ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82"                \
-  ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"                \
+  SIEVELET_NAMES_96                                                                 \
   ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114" \
   ",%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130"
-#define SIEVELET_SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define SIEVELET_SUMS_16(i) \
-  SIEVELET_SUMS_4(i), SIEVELET_SUMS_4(i + 4), SIEVELET_SUMS_4(i + 8), SIEVELET_SUMS_4(i + 12)
-#define SIEVELET_SUMS_32(i) SIEVELET_SUMS_16(i), SIEVELET_SUMS_16(i + 16)
-#define SIEVELET_SUMS_64(i) SIEVELET_SUMS_32(i), SIEVELET_SUMS_32(i + 32)
-#define SIEVELET_SUMS_128(i) SIEVELET_SUMS_64(i), SIEVELET_SUMS_64(i + 64)
+#define SIEVELET_ACC_4(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
+#define SIEVELET_ACC_16(i) \
+  SIEVELET_ACC_4(i), SIEVELET_ACC_4(i + 4), SIEVELET_ACC_4(i + 8), SIEVELET_ACC_4(i + 12)
+#define SIEVELET_ACC_32(i) SIEVELET_ACC_16(i), SIEVELET_ACC_16(i + 16)
+#define SIEVELET_ACC_64(i) SIEVELET_ACC_32(i), SIEVELET_ACC_32(i + 32)
+#define SIEVELET_ACC_96(i) SIEVELET_ACC_64(i), SIEVELET_ACC_32(i + 64)
+#define SIEVELET_ACC_128(i) SIEVELET_ACC_64(i), SIEVELET_ACC_64(i + 64)
 
 #define SIEVELET_WGMMA(width, count, types, flags)                                  \
   if constexpr (Width == width)                                                     \
@@ -64,21 +67,25 @@ SIEVELET_DEVICE void settle(uint32_t (&sums)[Count]) {
       "{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                 \
       " wgmma.mma_async.sync.aligned.m64n" #width types " {" SIEVELET_NAMES_##count \
       "}, %0, %1, adds" flags "; }"                                                 \
-      : "+l"(a), "+l"(b), "+r"(accumulate), SIEVELET_SUMS_##count(0))
+      : "+l"(a), "+l"(b), "+r"(accumulate), SIEVELET_ACC_##count(First))
 #define SIEVELET_WGMMA_OF(dtype, types, flags) \
   if constexpr (X == DType::dtype) {           \
     SIEVELET_WGMMA(8, 4, types, flags);        \
     SIEVELET_WGMMA(64, 32, types, flags);      \
     SIEVELET_WGMMA(128, 64, types, flags);     \
+    SIEVELET_WGMMA(192, 96, types, flags);     \
     SIEVELET_WGMMA(256, 128, types, flags);    \
   }
 
-/// A 64 x `Width` product over 32 bytes of K, into the first `Width / 2` sums. For integers `a` is
-/// the activations, of type `X`, and `b` int8 weights. For floats `a` is the weights and `b`
-/// activations whose tokens are contiguous.
-template <DType X, int Width, int Count>
-SIEVELET_DEVICE void wgmma(uint32_t (&sums)[Count], uint64_t a, uint64_t b, int accumulate) {
-  static_assert(Count >= Width / 2);
+/// A 64 x `Width` product over 32 bytes of K, into `Width / 2` accumulators from `First` on. For
+/// integers `a` is the activations, of type `X`, and `b` int8 weights. For floats `a` is the
+/// weights and `b` activations whose tokens are contiguous.
+template <DType X, int Width, int First = 0, int Count>
+SIEVELET_DEVICE void wgmma(uint32_t (&acc)[Count], uint64_t a, uint64_t b, int accumulate) {
+  static_assert(X == DType::int8 || X == DType::uint8 || X == DType::float16 ||
+                X == DType::bfloat16);
+  static_assert(Width == 8 || (Width % 64 == 0 && Width > 0 && Width <= 256));
+  static_assert(First + Width / 2 <= Count);
   SIEVELET_WGMMA_OF(int8, "k32.s32.s8.s8", "")
   SIEVELET_WGMMA_OF(uint8, "k32.s32.u8.s8", "")
   SIEVELET_WGMMA_OF(float16, "k16.f32.f16.f16", ", 1, 1, 0, 1")

@@ -3,20 +3,22 @@
 // A block makes one tile, with a warpgroup for each 64 tokens and two last warps that load. The
 // blocks of a cluster split K, and send each other their sums. Blocks are small enough for the next
 // kernel's to move in beside them and start on their weights. That keeps memory busy, so nothing
-// after the last product may wait for it.
+// after the last product may wait for it. That is also why it has no use for the skeleton, whose
+// blocks take all of an SM's registers.
 #include "cuda/common/launch.hpp"
-#include "cuda/common/mailbox.cuh"
 #include "cuda/common/program_argument.cuh"
 #include "cuda/common/tile_map.hpp"
-#include "cuda/common/wgmma.cuh"
+#include "cuda/gemm/consumer.cuh"
+#include "cuda/gemm/split_k.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/linear/dense_shortcut.cuh"
+#include "cuda/gemm/epilogue/dense_subtile.cuh"
 
 namespace sievelet::cuda {
 namespace {
 
 constexpr int loading_threads = 64;
-constexpr int chunk_sums = 2 * piece;  ///< of one thread
+constexpr int chunk_sums = DenseAccLayout::chunk_values;
+using Terms = TileTerms<2 * blocks::features>;
 
 struct Block {
   const Product& product;
@@ -25,7 +27,7 @@ struct Block {
   uint32_t memory = shared_base();
   int consumers = int(blockDim.x) - loading_threads;
   int rank = int(blockIdx.x & (plan.cluster - 1));
-  DenseTile tile{product, blockIdx.x / plan.cluster};
+  DenseTile tile = DenseTile::at(blockIdx.x / plan.cluster, product);
   Share share{product.layout.depth_tiles(), rank, plan.cluster};
   uint32_t barriers = memory + plan.shared_bytes - barrier_bytes;
   /// A stage is the tokens, then the weights. With fewer than 64 tokens `wgmma` reads on into the
@@ -36,12 +38,12 @@ struct Block {
   /// Opens when the kernel before this one has finished.
   [[nodiscard]] SIEVELET_DEVICE Barrier started() const { return {barriers + barrier_bytes - 8}; }
 
-  [[nodiscard]] SIEVELET_DEVICE TileTerms& terms() const {
-    return reinterpret_cast<TileTerms*>(shared_memory() + plan.shared_bytes - barrier_bytes)[-1];
+  [[nodiscard]] SIEVELET_DEVICE Terms& terms() const {
+    return reinterpret_cast<Terms*>(shared_memory() + plan.shared_bytes - barrier_bytes)[-1];
   }
 
   [[nodiscard]] SIEVELET_DEVICE uint32_t ones() const {
-    return barriers - blocks::terms_bytes - blocks::ones_bytes;
+    return barriers - sizeof(Terms) - blocks::ones_bytes;
   }
 };
 
@@ -92,94 +94,65 @@ SIEVELET_DEVICE void multiply_share(const Block& block, int warpgroup,
   const int token_bytes = block.plan.tile_tokens * depth_tile;
   const bool releases = lane_index() == 0;
   const uint64_t ones = matrix_descriptor(block.ones(), 128, 128, false);
-  settle(sums);
-  if constexpr (SumsTokens) settle(token_sums);
-  Barrier previous = pipeline.empty();
-#pragma unroll 1
-  for (int k = 0; k < block.share.size(); ++k, pipeline.advance()) {
-    const uint64_t x = swizzled_rows(pipeline.stage() + warpgroup * 64 * depth_tile);
-    const uint64_t w = swizzled_rows(pipeline.stage() + token_bytes);
-    pipeline.wait_until_full();
-    begin_products();
+  fence_operand(sums);
+  if constexpr (SumsTokens) fence_operand(token_sums);
+  const auto mma = [&](uint32_t stage, int) {
+    const uint64_t x = swizzled_rows(stage + warpgroup * 64 * depth_tile);
+    const uint64_t w = swizzled_rows(stage + token_bytes);
+    wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < depth_tile; depth += 32) {
-      wgmma<X, Features>(sums, x + (depth >> 4), w + (depth >> 4), 1);
-      if constexpr (SumsTokens) wgmma<X, 8>(token_sums, x + (depth >> 4), ones, 1);
+    for (int k = 0; k < depth_tile; k += 32) {
+      wgmma<X, Features>(sums, x + (k >> 4), w + (k >> 4), 1);
+      if constexpr (SumsTokens) wgmma<X, 8>(token_sums, x + (k >> 4), ones, 1);
     }
-    commit_products();
-    wait_for_products<1>();
-    if (k > 0 && releases) previous.arrive();
-    previous = pipeline.empty();
-  }
-  wait_for_products<0>();
-  settle(sums);
-  if constexpr (SumsTokens) settle(token_sums);
+  };
+  const auto release = [&](Barrier empty) {
+    if (releases) empty.arrive();
+  };
+  consume_stages(pipeline, block.share.size(), mma, release, [] {});
+  fence_operand(sums);
+  if constexpr (SumsTokens) fence_operand(token_sums);
 }
 
 template <int Count>
-SIEVELET_DEVICE void take_off_zero_points(const TileTerms& terms, const uint32_t (&token_sums)[4],
+SIEVELET_DEVICE void take_off_zero_points(const Terms& terms, const uint32_t (&token_sums)[4],
                                           uint32_t (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const int column = i / chunk_sums * chunk_features + lane_index() % 4 * piece + i % piece;
-    sums[i / chunk_sums * chunk_sums + sum_index(i % chunk_sums)] -=
+    sums[i / chunk_sums * chunk_sums + DenseAccLayout::accumulator(i % chunk_sums)] -=
         token_sums[i / piece % 2 * 2] * terms.columns.zero_point[column];
   }
 }
 
-/// Brings a warp's sums together. The chunks of all warps are dealt out to the blocks in turn, and
-/// each block gets the others' sums for its own in its stages, which are done with.
+/// A warp's parts for split-K are its chunks of the result. A gate's sums follow the values'.
 struct Exchange {
   const Block& block;
   int warp;
-  int cluster = block.plan.cluster;
   int chunks = block.tile.chunks();
-  int passes = block.product.fused_gate != 0 ? 2 : 1;
+  SplitK<true> split{block.plan, block.memory, warp, chunk_sums << (block.product.fused_gate != 0)};
 
-  [[nodiscard]] SIEVELET_DEVICE int first_chunk() const {
-    return (block.rank - warp * chunks) & (cluster - 1);
-  }
-
-  /// Where the block that finishes a chunk keeps block `from`'s sums. A gate's follow the values'.
-  [[nodiscard]] SIEVELET_DEVICE uint32_t address(int chunk, bool of_gate, int from) const {
-    const int part = ((warp * chunks + chunk) & -cluster) + from;
-    return block.memory + (part * passes + of_gate) * chunk_sums * 128 + lane_index() * 16;
-  }
+  [[nodiscard]] SIEVELET_DEVICE int first_chunk() const { return split.distance(warp * chunks); }
 
   template <int Count>
   SIEVELET_DEVICE void deal_out(const uint32_t (&sums)[Count]) const {
-    const Mailboxes mailboxes(block.barriers);
     int kept = 0;
 #pragma unroll
     for (int i = 0; i < Count / chunk_sums; ++i) {
-      const int chunk = i & (chunks - 1);
-      const int owner = (warp * chunks + chunk) & (cluster - 1);
-      const uint32_t to = address(chunk, i >= chunks, block.rank);
-      if (owner != block.rank) {
-        mailboxes.send<chunk_sums>(owner, warp, to, sums + i * chunk_sums);
-        continue;
-      }
-      kept += chunk_sums;
-#pragma unroll
-      for (int at = 0; at < chunk_sums; at += 4)
-        write_words(to + at * 128, sums + i * chunk_sums + at);
+      const int part = warp * chunks + (i & (chunks - 1));
+      split.send<chunk_sums>(part, i >= chunks ? chunk_sums : 0, sums + i * chunk_sums);
+      if (split.distance(part) == 0) kept += chunk_sums;
     }
-    if (cluster > 1) mailboxes.receive(warp, kept * (cluster - 1));
+    if (block.plan.cluster > 1) split.receive(kept);
   }
 
   SIEVELET_DEVICE void add_up(int chunk, int pass, float (&values)[chunk_sums]) const {
     uint32_t totals[chunk_sums] = {};
-#pragma unroll 1
-    for (int from = 0; from < cluster; ++from) {
+    split.add<chunk_sums>(warp * chunks + chunk, pass == gate_pass ? chunk_sums : 0, true, totals);
 #pragma unroll
-      for (int i = 0; i < chunk_sums; i += 4) {
-        const uint4 part = read_words(address(chunk, pass == gate_pass, from) + i * 128);
-        totals[i] += part.x, totals[i + 1] += part.y, totals[i + 2] += part.z,
-            totals[i + 3] += part.w;
-      }
+    for (int i = 0; i < chunk_sums; ++i) {
+      values[i] = __uint_as_float(totals[DenseAccLayout::accumulator(i)]);
     }
-#pragma unroll
-    for (int i = 0; i < chunk_sums; ++i) values[i] = __uint_as_float(totals[sum_index(i)]);
   }
 };
 
@@ -188,8 +161,9 @@ SIEVELET_DEVICE void multiply_and_exchange(const Block& block, int warp) {
   uint32_t sums[Features / 2] = {};
   uint32_t token_sums[4] = {};
   multiply_share<X, Features, SumsTokens>(block, warp / 4, sums, token_sums);
+  wait_for_copies<0>();  // the terms
   synchronize_consumers(block.consumers);
-  if (block.plan.cluster > 1) meet_cluster();
+  if (block.plan.cluster > 1) cluster_sync();
   if (16 * warp >= block.tile.rows(block.program)) return;
   if constexpr (SumsTokens) take_off_zero_points(block.terms(), token_sums, sums);
   Exchange{block, warp}.deal_out(sums);
@@ -217,35 +191,38 @@ SIEVELET_DEVICE int zero_point_for(const Block& block) {
 /// `Blocks` is 0 to interpret the program, 1 for its shortcut, and 2 for that with a gate.
 template <int Blocks>
 SIEVELET_DEVICE void consume(const Block& block, int warp) {
-  using ChunkShortcut = DenseShortcut<2, (Blocks > 1 ? 2 : 1), 1>;
+  using Store = DirectStore<2, 1>;
   const Program& program = block.program;
   const DenseTile& tile = block.tile;
-  const Exchange exchange{block, warp};
   const int cluster = block.plan.cluster;
   const auto row = [&] { return warp * 16 + lane_index() / 4; };
-  const auto shortcut_for = [&](int chunk) {
-    return ChunkShortcut(program, tile, row(), chunk * chunk_features + lane_index() % 4 * piece);
+  const auto column = [](int chunk) {
+    return chunk * chunk_features + DenseAccLayout::first_column();
   };
+  const auto store_for = [&](int chunk) { return Store(program, tile, row(), column(chunk)); };
   if (warp == 1 && block.rank == 0) prefetch_operands(program, tile.patch());
   const int zero_point = zero_point_for(block);
   wait_for_previous_kernel();
-  typename ChunkShortcut::Residual residuals[2];
-  if constexpr (Blocks > 0) {
-    shortcut_for(exchange.first_chunk()).fetch(residuals[0]);
-    if (block.plan.tile_features == blocks::features)
-      shortcut_for(exchange.first_chunk() + cluster).fetch(residuals[1]);
-  }
+  // Residuals are fetched two chunks ahead, but for a gate, which has no registers for them.
+  Store::Subtile::Residual residuals[2] = {};
+  const auto fetch_ahead = [&](int ahead) {
+    const int chunk = Exchange{block, warp}.first_chunk() + ahead * cluster;
+    if constexpr (Blocks == 1) store_for(chunk).fetch(residuals[ahead]);
+  };
+  fetch_ahead(0);
+  if (block.plan.tile_features == blocks::features) fetch_ahead(1);
   if (threadIdx.x < 128) {
-    if (Blocks > 0) block.terms().stage(program, tile, threadIdx.x);
+    if (Blocks > 0) block.terms().load<128>(block.product, program, tile, threadIdx.x);
     block.terms().columns.zero_point[threadIdx.x] = zero_point;
   }
-  if (block.plan.tile_features == blocks::features) {
+  if (Blocks < 2 && block.plan.tile_features == blocks::features) {
     multiply<blocks::features>(block, warp);
   } else {  // which has no registers to spare for the second residual
     multiply<2 * blocks::features>(block, warp);
-    residuals[1] = {};
-    if constexpr (Blocks > 0) shortcut_for(exchange.first_chunk() + cluster).fetch(residuals[1]);
+    residuals[1][0] = residuals[1][1] = {};
+    fetch_ahead(1);
   }
+  const Exchange exchange{block, warp};
   if (row() >= tile.rows(program)) return;
 
 #pragma unroll 1
@@ -257,14 +234,21 @@ SIEVELET_DEVICE void consume(const Block& block, int warp) {
         exchange.add_up(chunk, pass, values);
       });
     } else {
-      typename ChunkShortcut::Residual later;
-      shortcut_for(chunk + 2 * cluster).fetch(later);
-      float values[Blocks][chunk_sums];
-      exchange.add_up(chunk, value_pass, values[0]);
-      if constexpr (Blocks > 1) exchange.add_up(chunk, gate_pass, values[1]);
-      shortcut_for(chunk).finish(values, block.terms(), residuals[0]);
-      residuals[0] = residuals[1];
-      residuals[1] = later;
+      Store::Subtile::Residual later = {};
+      store_for(Blocks == 1 ? chunk + 2 * cluster : chunk).fetch(later);
+      const auto take = [&](int pass) {
+        Store::Subtile subtile;
+        exchange.add_up(chunk, pass, subtile.values);
+        subtile.dequantize(program.heads[value_pass], block.terms(), row(),
+                           column(DenseTile::chunk_for(pass, chunk)));
+        return subtile;
+      };
+      Store::Subtile subtile = take(Blocks > 1 ? gate_pass : value_pass);
+      subtile.activate(program);
+      if constexpr (Blocks > 1) subtile.multiply(take(value_pass));
+      store_for(chunk).finish(subtile, Blocks == 1 ? residuals[0] : later);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) residuals[0][r] = residuals[1][r], residuals[1][r] = later[r];
     }
   }
 }
@@ -278,7 +262,7 @@ __global__ void __launch_bounds__(2 * 128 + loading_threads, 2)
   if (threadIdx.x == 0) {
     block.pipeline.initialize(2, block.consumers / 32);
     block.started().initialize(1);
-    Mailboxes(block.barriers).initialize();
+    SplitK<true>::initialize(product.plan, block.memory);
     publish_barriers();
   }
   if (product.layout.type.has_zero_points && threadIdx.x < blocks::ones_bytes / 4) {

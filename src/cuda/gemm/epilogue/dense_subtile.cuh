@@ -1,0 +1,140 @@
+// The fused epilogue of the dense kernels: each op on many of a thread's values, with no jumps
+// between. With one or two warps to a scheduler, nothing would hide an interpreter's branches.
+#pragma once
+
+#include "cuda/common/requantize.cuh"
+#include "cuda/gemm/epilogue/tile_terms.cuh"
+
+namespace sievelet::cuda {
+
+inline bool has_dense_shortcut(const Program& program) {
+  return program.shortcut.applies && !program.shortcut.rows_jump;
+}
+
+/// A thread's pieces in `Rows` rows, 8 apart, of `Chunks` chunks. They go by chunk, then by row.
+template <int Rows, int Chunks>
+struct DenseSubtile {
+  static constexpr int pieces = Rows * Chunks;
+  using Residual = uint4[pieces];
+
+  float values[pieces * piece];
+
+  /// Whether the accumulators become floats as they are.
+  static SIEVELET_DEVICE bool only_converts(const Head& head) {
+    return head.scales && !head.corrects_rows && !head.corrects_columns;
+  }
+
+  /// From the accumulators' bits, or from their values if they are `converted`. `row` and `column`
+  /// are those of the first value within `terms`.
+  template <class Terms>
+  SIEVELET_DEVICE void dequantize(const Head& head, const Terms& terms, int row, int column,
+                                  bool converted = false) {
+    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales || converted, false,
+                      converted};
+    apply_head<PieceLayout<Rows, Chunks>>(ops, typename Terms::Reader{terms, row, column}, values);
+  }
+
+  SIEVELET_DEVICE void activate(const Program& program) {
+    if (program.shortcut.activation == Op::none) return;
+    activate_common(program.shortcut.activation, values);
+  }
+
+  SIEVELET_DEVICE void multiply(const DenseSubtile& other) {
+#pragma unroll
+    for (int i = 0; i < pieces * piece; ++i) values[i] *= other.values[i];
+  }
+
+  SIEVELET_DEVICE void add(const Program& program, const Residual& residual) {
+    with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto dtype) {
+#pragma unroll
+      for (int i = 0; i < pieces; ++i) {
+        Piece decoded = {__uint_as_float(residual[i].x), __uint_as_float(residual[i].y),
+                         __uint_as_float(residual[i].z), __uint_as_float(residual[i].w)};
+        decode<decltype(dtype)::value>(decoded);
+#pragma unroll
+        for (int j = 0; j < piece; ++j) values[i * piece + j] += decoded[j];
+      }
+    });
+  }
+
+  /// Leaves each piece's bytes in its first words, and calls `store` with an element's size.
+  template <class Store>
+  SIEVELET_DEVICE void encode_and(const Program& program, Store store) {
+    if (program.shortcut.quantizes) {
+      requantize(program, values);
+      return store(std::integral_constant<int, 1>());
+    }
+    // Sums that stay int32 leave as float32 does: bit for bit.
+    if (!is_half(program.out.dtype)) return store(std::integral_constant<int, 4>());
+    with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto dtype) {
+#pragma unroll
+      for (int i = 0; i < pieces; ++i) encode<decltype(dtype)::value>(values + i * piece);
+    });
+    store(std::integral_constant<int, 2>());
+  }
+};
+
+/// Moves a subtile straight between registers and global memory.
+template <int Rows, int Chunks>
+class DirectStore {
+ public:
+  using Subtile = DenseSubtile<Rows, Chunks>;
+
+  /// `row` and `column` are those of the thread's first piece within the tile. Partial sums of
+  /// later splits of K are stored below the first's.
+  SIEVELET_DEVICE DirectStore(const Program& program, const DenseTile& tile, int row, int column,
+                              int split = 0)
+      : program_(program),
+        rows_left_(tile.rows(program) - row),
+        columns_left_(min(tile.columns, program.columns - tile.column) - column),
+        row_(split * program.rows + tile.token + row),
+        column_(tile.column + column) {}
+
+  /// Pieces outside the result are left as they were.
+  SIEVELET_DEVICE void fetch(typename Subtile::Residual& residual) const {
+    if (!program_.shortcut.adds_residual) return;
+    for_each_piece<2>(program_.sources[0], [&](int i, const char* address) {
+      residual[i] = __ldcs(reinterpret_cast<const uint4*>(address));
+    });
+  }
+
+  template <int Size>
+  SIEVELET_DEVICE void store(const Subtile& subtile) const {
+    for_each_piece<Size>(program_.out, [&](int i, char* address) {
+      put_aligned<Size>(address, 0, subtile.values + i * piece);
+    });
+  }
+
+  /// All that follows the activation.
+  SIEVELET_DEVICE void finish(Subtile& subtile, const typename Subtile::Residual& residual) const {
+    if (program_.shortcut.adds_residual) subtile.add(program_, residual);
+    subtile.encode_and(program_, [&](auto size) { store<decltype(size)::value>(subtile); });
+  }
+
+ private:
+  /// Those that lie within the result, with their addresses in a matrix of `Size`-byte elements.
+  template <int Size, class Body>
+  SIEVELET_DEVICE void for_each_piece(const Source& matrix, Body body) const {
+    const int pitch = int(matrix.row_stride) * Size;
+    char* start = in_global(static_cast<char*>(matrix.data)) + int64_t{column_} * Size +
+                  int64_t{row_} * pitch;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r, start += int64_t{pitch} * 8) {
+#pragma unroll
+      for (int chunk = 0; chunk < Chunks; ++chunk) {
+        const int column = chunk * chunk_features;
+        if (8 * r < rows_left_ && column < columns_left_) {
+          body(chunk * Rows + r, start + column * Size);
+        }
+      }
+    }
+  }
+
+  const Program& program_;
+  int rows_left_;
+  int columns_left_;
+  int row_;
+  int column_;
+};
+
+}  // namespace sievelet::cuda
