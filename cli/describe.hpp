@@ -14,7 +14,9 @@ inline std::string format_of(const Weight& weight) {
                                   ? "dense"
                                   : join(std::fixed, std::setprecision(1), 100 * weight.density(),
                                          "% kept in vectors of ", weight.vector());
-  return join(weight.dtype(), ", ", pattern, weight.has_gate() ? ", gated" : "");
+  return join(weight.dtype(), ", ", pattern,
+              weight.rotation() == 0 ? "" : join(", rotation ", weight.rotation()),
+              weight.has_gate() ? ", gated" : "");
 }
 
 }  // namespace sievelet::cli

@@ -20,6 +20,10 @@ struct Quantized {
   View values;
   Parameter scale = 1;       ///< float32; `[M, 1]` gives each row of `[M, K]` its own
   Parameter zero_point = 0;  ///< int8, uint8 or int32
+  /// Zero, or the block size of a rotation: each block of this many elements along the last axis
+  /// was multiplied by a normalized Hadamard matrix before it was quantized. That spreads outliers
+  /// over their block. A power of two from 2 to 512 that divides the axis.
+  int rotation = 0;
 };
 
 /// A number, an array or a `Quantized`.
@@ -27,12 +31,16 @@ struct Operand {
   Parameter values = 0;
   Parameter scale = 1;
   Parameter zero_point = 0;
+  int rotation = 0;
 
   Operand() = default;
   Operand(double number) : values(number) {}
   Operand(const View& array) : values(array) {}
   Operand(const Quantized& quantized)
-      : values(quantized.values), scale(quantized.scale), zero_point(quantized.zero_point) {}
+      : values(quantized.values),
+        scale(quantized.scale),
+        zero_point(quantized.zero_point),
+        rotation(quantized.rotation) {}
 };
 
 }  // namespace sievelet

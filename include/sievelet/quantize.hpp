@@ -7,7 +7,8 @@
 
 namespace sievelet {
 
-/// Writes `saturate(round_half_even(x / q.scale) + q.zero_point)` to `q.values`.
+/// Writes `saturate(round_half_even(x / q.scale) + q.zero_point)` to `q.values`. With
+/// `q.rotation`, x is rotated first, in float32.
 void quantize(const Context& context, const View& x, const Quantized& q);
 
 /// As `quantize`, but first computes `q.scale` from `x`: one for each element of that array, over
@@ -15,8 +16,10 @@ void quantize(const Context& context, const View& x, const Quantized& q);
 /// ONNX's DynamicQuantizeLinear; where it is a number, the range is symmetric about zero.
 void quantize_dynamic(const Context& context, const View& x, const Quantized& q);
 std::size_t quantize_dynamic_workspace(const View& x);
+/// For a `q` with this rotation.
+std::size_t quantize_dynamic_workspace(const View& x, int rotation);
 
-/// Writes `(q.values - q.zero_point) * q.scale` to `y`.
+/// Writes `(q.values - q.zero_point) * q.scale` to `y`, with any rotation undone.
 void dequantize(const Context& context, const Quantized& q, const View& y);
 
 /// Copies `x` to `y`, rounding between float32, float16 and bfloat16.

@@ -46,8 +46,10 @@ class Weight {
   /// The share of the matrix that its strips keep.
   [[nodiscard]] double density() const;
   [[nodiscard]] bool has_gate() const;
+  /// That of the `Quantized` that was packed. A product rotates a float x to match.
+  [[nodiscard]] int rotation() const;
 
-  /// The values that were packed, or those of the gate. Synchronous.
+  /// The values that were packed, or those of the gate, still rotated. Synchronous.
   [[nodiscard]] Values to_dense(bool gate = false) const;
 
   [[nodiscard]] std::span<const std::byte> buffer() const;

@@ -207,7 +207,8 @@ Operand Call::operand(const char* name, nb::handle value) {
   const auto parts = nb::borrow<nb::tuple>(value);
   const View values = view(name, parts[0]);
   return Quantized{values, along_axes("scale", parts[1], values.shape, parts[3]),
-                   along_axes("zero_point", parts[2], values.shape, parts[3])};
+                   along_axes("zero_point", parts[2], values.shape, parts[3]),
+                   parts.size() > 4 ? nb::cast<int>(parts[4]) : 0};
 }
 
 nb::tuple tuple_of(const Shape& shape) {

@@ -95,6 +95,7 @@ void bind_weights(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_products(nb::module_& module);
+void bind_rowwise(nb::module_& module);
 void bind_nms(nb::module_& module);
 void bind_costs(nb::module_& module);
 void bind_graph(nb::module_& module);

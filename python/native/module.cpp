@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
   bind_layouts(module);
   bind_files(module);
   bind_products(module);
+  bind_rowwise(module);
   bind_nms(module);
   bind_costs(module);
   bind_graph(module);

@@ -8,6 +8,7 @@
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "ops/product_call.hpp"
+#include "ops/rowwise.hpp"
 #include "plan/kernels.hpp"
 #include "sievelet/quantize.hpp"
 
@@ -116,11 +117,11 @@ void quantize_into(nb::handle framework, nb::handle x, nb::handle q, bool dynami
   Call call(framework);
   const View values = call.view("x", x);
   const Operand result = call.operand("q", q);
-  const Context context =
-      call.context(values.device, dynamic ? quantize_dynamic_workspace(values) : 0);
+  const Context context = call.context(
+      values.device, dynamic ? quantize_dynamic_workspace(values, result.rotation) : 0);
   const WithoutGil without_gil;
-  (dynamic ? quantize_dynamic : quantize)(context, values,
-                                          {array_of("q", result), result.scale, result.zero_point});
+  (dynamic ? quantize_dynamic : quantize)(
+      context, values, {array_of("q", result), result.scale, result.zero_point, result.rotation});
 }
 
 nb::object dequantized(nb::handle framework, nb::handle q, std::string_view dtype) {
@@ -130,7 +131,9 @@ nb::object dequantized(nb::handle framework, nb::handle q, std::string_view dtyp
   check_dtype("dtype", dtype_named(dtype), float_types);
   const Call::Result y = call.allocate(values.device, dtype_named(dtype), values.shape);
   const Context context = call.context(values.device, 0);
-  without_gil([&] { dequantize(context, {values, operand.scale, operand.zero_point}, y.view); });
+  without_gil([&] {
+    dequantize(context, {values, operand.scale, operand.zero_point, operand.rotation}, y.view);
+  });
   return y.array;
 }
 
@@ -138,6 +141,7 @@ void check_quantized(nb::handle framework, nb::handle q) {
   Call call(framework);
   const Operand operand = call.operand("values", q);
   check_operand("values", operand, byte_types, array_of("values", operand).device);
+  check_rotated("values", operand);
 }
 
 }  // namespace

@@ -93,6 +93,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("vector", &Weight::vector)
       .def_prop_ro("density", &Weight::density)
       .def_prop_ro("has_gate", &Weight::has_gate)
+      .def_prop_ro("rotation", &Weight::rotation)
       .def_prop_ro("prefers_feature_major",
                    [](const Weight& w) { return w.packed().prefers_feature_major(); })
       .def_prop_ro("nbytes", [](const Weight& w) { return w.buffer().size(); })

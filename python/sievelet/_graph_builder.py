@@ -116,6 +116,8 @@ class Builder:
     def constant(self, array: Any) -> Value:
         """Copies an array or a `Quantized` to the graph's device."""
         if isinstance(array, Quantized):
+            if array.rotation:
+                raise ValueError(f"array has rotation {array.rotation}; expected one without")
             return self.quantized(array.values, array.scale, array.zero_point, array.axis)
         return Value(self, self._graph.add_constant(framework_of(array), array))
 

@@ -10,8 +10,22 @@ from ._arguments import Array, DTypeLike, dtype_name, integer, number_or_array
 from ._frameworks import Framework, framework_of, is_traced
 
 Axis = int | Sequence[int] | None
-#: A `Quantized` as native code takes it: values, scale, zero point and axes.
-Parts = tuple[Array, Any, Any, tuple[int, ...]]
+#: A `Quantized` as native code takes it: values, scale, zero point, axes, and any rotation.
+Parts = tuple[Any, ...]
+
+
+def block_of(rotation: int | None) -> int:
+    """A rotation as native code takes it, which checks the rest."""
+    if rotation is None:
+        return 0
+    block = integer("rotation", rotation, bits=32)
+    if block == 0:
+        raise ValueError("rotation is 0; expected None, or a power of two from 2 to 512")
+    return block
+
+
+def with_rotation(parts: Parts, block: int) -> Parts:
+    return (*parts[:4], block) if block else parts
 
 
 def axes_of(axis: Axis, shape: Sequence[object]) -> tuple[int, ...]:
@@ -61,36 +75,44 @@ class Quantized:
     """int8 or uint8 `values` that stand for `(values - zero_point) * scale`.
 
     `scale` and `zero_point` are numbers, or arrays with an entry for each position along `axis`.
-    That may be a tuple: `(0, 1)` is per token in `[B, S, K]`.
+    That may be a tuple: `(0, 1)` is per token in `[B, S, K]`. `rotation` says that the values are
+    already rotated, as `quantize` describes.
     """
 
     __slots__ = ("_axis", "_parts")
 
     def __init__(
-        self, values: Array, scale: Any = 1.0, zero_point: Any = 0, axis: Axis = None
+        self,
+        values: Array,
+        scale: Any = 1.0,
+        zero_point: Any = 0,
+        axis: Axis = None,
+        rotation: int | None = None,
     ) -> None:
         self._axis = axis
+        block = block_of(rotation)
         if is_traced(values):
             check_byte_type("values", dtype_name(values.dtype))
             grid = _plugins.torch_tracing.grid_on(values.device, scale, zero_point)
-            self._parts: Parts = (values, *grid, axes_of(axis, values.shape))
+            self._parts: Parts = with_rotation((values, *grid, axes_of(axis, values.shape)), block)
             return
         framework = framework_of(values)
         device, shape, dtype = _native.inspect(framework, "values", values)
         check_byte_type("values", dtype)
-        self._parts = (
+        parts = (
             values,
             scale_on(device, framework, scale),
             zero_point_on(device, framework, zero_point, dtype),
             axes_of(axis, shape),
         )
+        self._parts = with_rotation(parts, block)
         _native.check_quantized(framework, self._parts)
 
     @classmethod
-    def _trusting(cls, parts: Parts, axis: Axis) -> "Quantized":
+    def _trusting(cls, parts: Parts, axis: Axis, block: int = 0) -> "Quantized":
         quantized = cls.__new__(cls)
         quantized._axis = axis
-        quantized._parts = parts
+        quantized._parts = with_rotation(parts, block)
         return quantized
 
     @property
@@ -110,11 +132,17 @@ class Quantized:
         return self._axis
 
     @property
+    def rotation(self) -> int | None:
+        return self._parts[4] if len(self._parts) > 4 else None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.values.shape)
 
     def __repr__(self) -> str:
-        return f"Quantized(shape={self.shape}, dtype={self.values.dtype}, axis={self.axis})"
+        rotated = f", rotation={self.rotation}" if self.rotation else ""
+        facts = f"shape={self.shape}, dtype={self.values.dtype}, axis={self.axis}{rotated}"
+        return f"Quantized({facts})"
 
 
 def unwrap(name: str, operand: Any) -> tuple[Array, Any]:
@@ -127,7 +155,7 @@ def unwrap(name: str, operand: Any) -> tuple[Array, Any]:
 
 
 def quantized_parts(
-    x: Array, scale: Any, zero_point: Any, axis: Axis, dtype: str, symmetric: bool
+    x: Array, scale: Any, zero_point: Any, axis: Axis, dtype: str, symmetric: bool, block: int = 0
 ) -> Parts:
     framework = framework_of(x)
     device, shape, _ = _native.inspect(framework, "x", x)
@@ -143,7 +171,7 @@ def quantized_parts(
         zero_point = zero_point_on(device, framework, zero_point, dtype)
 
     values = framework.empty(device, shape, dtype)
-    _native.quantize(framework, x, (values, scale, zero_point, axes), dynamic)
+    _native.quantize(framework, x, (values, scale, zero_point, axes, block), dynamic)
     if dynamic:
         scale = framework.finish(scale)
         zero_point = zero_point if symmetric else framework.finish(zero_point)
@@ -158,28 +186,33 @@ def quantize(
     axis: Axis = None,
     dtype: DTypeLike = "int8",
     symmetric: bool = True,
+    rotation: int | None = None,
 ) -> Quantized:
     """`saturate(round_half_even(x / scale) + zero_point)`.
 
     Without `scale`, it is computed from `x` on its device, for the whole or along `axis`.
     `dtype="uint8", symmetric=False` is then ONNX's DynamicQuantizeLinear.
+
+    `rotation=64` first multiplies each block of 64 along the last axis by a normalized Hadamard
+    matrix, which spreads outliers over their block. `dequantize` undoes it, and a `Weight` packed
+    from the result makes `linear` rotate x to match.
     """
+    block = block_of(rotation)
     dtype = dtype_name(dtype)
     check_byte_type("dtype", dtype)
     if scale is None and zero_point is not None:
         raise ValueError("zero_point is given without a scale; expected both, or neither")
     zero_point = 0 if zero_point is None else zero_point
     if is_traced(x):
-        parts = _plugins.torch_tracing.quantize(
-            x, scale, zero_point, axes_of(axis, x.shape), dtype, bool(symmetric)
-        )
+        arguments = (x, scale, zero_point, axes_of(axis, x.shape), dtype, bool(symmetric))
+        parts = _plugins.torch_tracing.quantize(*arguments, *([block] if block else []))
     else:
-        parts = quantized_parts(x, scale, zero_point, axis, dtype, symmetric)
-    return Quantized._trusting(parts, axis)
+        parts = quantized_parts(x, scale, zero_point, axis, dtype, symmetric, block)
+    return Quantized._trusting(parts, axis, block)
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = "float32") -> Array:
-    """`(q.values - q.zero_point) * q.scale`."""
+    """`(q.values - q.zero_point) * q.scale`, with any rotation undone."""
     if not isinstance(q, Quantized):
         raise TypeError(f"q is a {type(q).__name__}; expected a Quantized")
     if is_traced(q.values):

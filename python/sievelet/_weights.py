@@ -97,13 +97,18 @@ class Weight:
         return self._packed.density
 
     @property
+    def rotation(self) -> int | None:
+        """That of the `Quantized` that was packed. A product rotates a float x to match."""
+        return self._packed.rotation or None
+
+    @property
     def nbytes(self) -> int:
         return self._nbytes
 
     def to_dense(self, *, gate: bool = False) -> Any:
         """The values that were packed, or the gate's: an array, or a `Quantized` along axis 0."""
         values, *grid = map(self._framework.finish, self._packed.to_dense(self._framework, gate))
-        return Quantized(values, grid[0], grid[1], axis=0) if grid else values
+        return Quantized(values, grid[0], grid[1], 0, self.rotation) if grid else values
 
     def record_stream(self, stream: Any) -> None:
         """Keeps the memory, once the weight is dropped, until the work then on `stream` is done.
@@ -128,6 +133,8 @@ class Weight:
 
     def __repr__(self) -> str:
         pattern = f"vector={self.vector}, density={self.density:.3g}" if self.vector else "dense"
+        if self.rotation:
+            pattern += f", rotation={self.rotation}"
         gate = ", gated" if self._packed.has_gate else ""
         return f"Weight(shape={self.shape}, {self.dtype}, {pattern}{gate}, on {self.device})"
 

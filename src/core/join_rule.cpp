@@ -32,7 +32,7 @@ Operand with_scattered_arrays(Operand operand, int rank) {
 }
 
 void check_step(const Epilogue::Step& step) {
-  const auto& [values, scale, zero_point] = with_scattered_arrays(step.operand, 0);
+  const auto& [values, scale, zero_point, rotation] = with_scattered_arrays(step.operand, 0);
   if (values.array) check_dtype("the operand", values.array->dtype, operand_types);
   if (step.kind == Kind::quantize) check_grid("quantize", scale, zero_point, step.dtype, {});
 }

@@ -15,17 +15,6 @@ using Kind = Epilogue::Step::Kind;
 /// A row's stride in bytes must fit 32 bits for the quicker ways through an epilogue.
 constexpr int64_t longest_stride = 1 << 29;
 
-Op op_of(Activation activation) {
-  switch (activation) {
-    case Activation::relu: return Op::relu;
-    case Activation::silu: return Op::silu;
-    case Activation::sigmoid: return Op::sigmoid;
-    case Activation::tanh: return Op::tanh;
-    case Activation::gelu: return Op::gelu;
-    default: return Op::gelu_tanh;
-  }
-}
-
 /// Copying it is quicker than giving each member its default, which inlining would go back to.
 [[gnu::noinline]] const Program& blank_program() {
   static constexpr Program blank{};
@@ -65,6 +54,17 @@ Shortcut shortcut_of(const Program& program) {
 }
 
 }  // namespace
+
+Op op_of(Activation activation) {
+  switch (activation) {
+    case Activation::relu: return Op::relu;
+    case Activation::silu: return Op::silu;
+    case Activation::sigmoid: return Op::sigmoid;
+    case Activation::tanh: return Op::tanh;
+    case Activation::gelu: return Op::gelu;
+    default: return Op::gelu_tanh;
+  }
+}
 
 ProgramBuilder::ProgramBuilder(const View& out, bool transposed)
     : program_(blank_program()), shape_(*broadcast(out.shape, {1, 1})), transposed_(transposed) {
@@ -155,7 +155,10 @@ void ProgramBuilder::with_parameter(Op op, const Parameter& parameter) {
 }
 
 void ProgramBuilder::with_operand(Op op, const Operand& operand) {
-  const auto& [values, scale, zero_point] = operand;
+  const auto& [values, scale, zero_point, rotation] = operand;
+  if (rotation != 0) {
+    fail("an operand of the epilogue has rotation ", rotation, "; expected one without");
+  }
   if (!values.array) return with_parameter(op, values);
   const auto offset = zero_point.array ? 0 : static_cast<float>(zero_point.number);
   if (!scale.array && !zero_point.array) {

@@ -5,6 +5,8 @@
 
 namespace sievelet {
 
+Op op_of(Activation activation);
+
 /// Lowers checked arguments to a `Program`. Every array that it is given broadcasts to `out`.
 class ProgramBuilder {
  public:

@@ -17,7 +17,8 @@ void list_selections(const Context&, const Selections& selections) {
 
 const Backend& backend() {
   static constexpr Backend host = {elementwise, transpose, quantize_tokens, sum_rows,
-                                   find_grids,  suppress,  list_selections, softmax};
+                                   find_grids,  suppress,  list_selections, softmax,
+                                   nullptr,     rowwise};
   return host;
 }
 

@@ -31,6 +31,7 @@ void quantize_tokens(const Context& context, const TokenQuantization& job);
 void sum_rows(const Context& context, const Activations& x, int32_t* sums);
 void find_grids(const Context& context, const GridSearch& search, Range* ranges);
 void softmax(const Context& context, const Softmax& job);
+void rowwise(const Context& context, const RowwiseJob& job);
 
 void suppress(const Context& context, const NmsJob& job, const NmsPlan& plan, std::byte* scratch);
 

@@ -42,8 +42,6 @@ void quantize_token(const TokenQuantization& job, int64_t token) {
   const Range range = range_of(row, job.from.dtype, 0, 1, job.from.columns);
   const float scale = grid_for(range, DType::int8, true).scale;
   job.scales[token] = scale;
-  const int64_t stride = job.transposes ? job.row_bytes : 1;
-  uint8_t* to = job.to + (job.transposes ? token : token * job.row_bytes);
   float values[width] = {};
   for (int64_t first = 0; first < job.from.columns; first += width) {
     const int64_t count = std::min<int64_t>(width, job.from.columns - first);
@@ -54,7 +52,7 @@ void quantize_token(const TokenQuantization& job, int64_t token) {
     } else {
       for (float& value : values) value = round_to_grid(value / scale);
     }
-    write_run<DType::int8>(to, first * stride, stride, count, values);
+    write_run<DType::int8>(job.to + token, first * job.row_bytes, job.row_bytes, count, values);
   }
 }
 

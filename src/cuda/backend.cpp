@@ -3,9 +3,9 @@
 namespace sievelet::cuda {
 
 const Backend& backend() {
-  static constexpr Backend gpu = {elementwise,     transpose,  quantize_tokens,
-                                  sum_rows,        find_grids, suppress,
-                                  list_selections, softmax,    quantize_columns};
+  static constexpr Backend gpu = {elementwise,      transpose, quantize_tokens, sum_rows,
+                                  find_grids,       suppress,  list_selections, softmax,
+                                  quantize_columns, rowwise};
   return gpu;
 }
 

@@ -7,8 +7,9 @@
 namespace sievelet::graph {
 namespace {
 
-Quantized by_row(const Weight::Values& weight) {
-  return {weight.values, with_new_axis(weight.scale, 1), with_new_axis(weight.zero_point, 1)};
+Quantized by_row(const Weight::Values& weight, int rotation) {
+  return {weight.values, with_new_axis(weight.scale, 1), with_new_axis(weight.zero_point, 1),
+          rotation};
 }
 
 /// One projection of a dense gated weight, over the same buffer.
@@ -31,6 +32,7 @@ std::optional<std::string> GatedWeights::refusal(int up, int gate) const {
   if (a.shape() != b.shape() || a.dtype() != b.dtype()) {
     return "the weights differ in shape or type";
   }
+  if (a.rotation() != b.rotation()) return "the weights differ in their rotation";
   if (up == gate || taken_.contains(up) || taken_.contains(gate)) {
     return "a weight would be stored twice";
   }
@@ -41,9 +43,10 @@ const Weight& GatedWeights::joined(int up, int gate) {
   if (const auto known = pairs_.find({up, gate}); known != pairs_.end()) return known->second;
   const Weight::Values up_values = definition_.weights()[up].to_dense();
   const Weight::Values gate_values = definition_.weights()[gate].to_dense();
-  const Weight both =
-      pack(by_row(up_values),
-           {.vector = dense_vector, .gate = by_row(gate_values), .device = definition_.device()});
+  const int rotation = definition_.weights()[up].rotation();
+  const Weight both = pack(by_row(up_values, rotation), {.vector = dense_vector,
+                                                         .gate = by_row(gate_values, rotation),
+                                                         .device = definition_.device()});
   definition_.replace_weight(up, half_of(both, false));
   definition_.replace_weight(gate, half_of(both, true));
   taken_.insert({up, gate});

@@ -113,6 +113,7 @@ class Inference {
     }
     const Weight& w = definition_.weights()[node_.weight];
     const ValueFacts& tokens = x(is_byte(w.dtype()) ? operand_types : DTypes{w.dtype()});
+    if (w.rotation() != 0) check_dtype("x, for a w with a rotation,", tokens.dtype, float_types);
     const auto may_be = [](const Dimension& axis, int64_t extent) {
       return !is_fixed(axis) || axis.extent == extent;
     };

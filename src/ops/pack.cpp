@@ -6,6 +6,7 @@
 #include "core/views.hpp"
 #include "matrix/pattern.hpp"
 #include "ops/projection.hpp"
+#include "ops/rowwise.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet {
@@ -39,7 +40,8 @@ Projection fetch(const char* name, const Operand& operand) {
       {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8},
       values.device);
   check_sides(name, values.shape);
-  Projection projection{.values = HostArray(values)};
+  check_rotated(name, operand);
+  Projection projection{.values = HostArray(values), .rotation = operand.rotation};
   if (!is_byte(values.dtype)) return projection;
   projection.scales = per_row<float>(name, operand.scale, values.shape[0]);
   projection.zero_points = per_row<int32_t>(name, operand.zero_point, values.shape[0]);
@@ -116,6 +118,7 @@ class Packer {
       }
     }
     packed_.vector = options_.vector;
+    take_rotation();
     if (packed_.vector == auto_vector) {
       packed_.vector = detect_vector(weight_);
       if (gate_) packed_.vector = std::min(packed_.vector, detect_vector(*gate_));
@@ -139,6 +142,19 @@ class Packer {
 
   [[nodiscard]] const char* name_of(const Projection& projection) const {
     return &projection == &weight_ ? "weight" : "gate";
+  }
+
+  void take_rotation() {
+    packed_.rotation = weight_.rotation;
+    if (gate_ && gate_->rotation != weight_.rotation) {
+      fail("gate has ", describe_rotation(gate_->rotation), " and weight ",
+           describe_rotation(weight_.rotation), "; expected the same");
+    }
+    if (packed_.rotation == 0) return;
+    if (packed_.vector > dense_vector) {
+      fail("vector is ", packed_.vector, "; expected a dense weight, since it has a rotation");
+    }
+    packed_.vector = dense_vector;
   }
 
   /// Sparsity pays once it removes a good part, and for int8 only in strips that fill a product.

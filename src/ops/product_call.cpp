@@ -6,6 +6,7 @@
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "ops/active_backend.hpp"
+#include "ops/rowwise.hpp"
 #include "plan/epilogue_cost.hpp"
 #include "plan/kernels.hpp"
 
@@ -19,8 +20,8 @@ template <class Visit>
 void for_each_array(const Epilogue& epilogue, Visit visit) {
   for (const Epilogue::Step& step : epilogue.steps()) {
     if (step.kind == Kind::gate) continue;
-    const auto& [values, scale, zero_point] = step.operand;
-    for (const Parameter* parameter : {&values, &scale, &zero_point}) {
+    const Operand& operand = step.operand;
+    for (const Parameter* parameter : {&operand.values, &operand.scale, &operand.zero_point}) {
       if (parameter->array) visit(*parameter->array);
     }
   }
@@ -92,6 +93,13 @@ void ProductCall::check_arguments() const {
            "for the whole, or one for each token");
     }
   }
+  if (is_byte(x.dtype) && x_.rotation != weight_.rotation) {
+    fail("x was quantized with ", describe_rotation(x_.rotation), " and w with ",
+         describe_rotation(weight_.rotation), "; expected the same, or a float x");
+  }
+  if (x_.rotation != 0 && (depth_axis != -1 || !is_byte(x.dtype))) {
+    fail("x has rotation ", x_.rotation, "; expected that only of bytes whose last axis is K");
+  }
   check_bias("bias", options_.bias, weight_);
   check_epilogue(options_.epilogue, weight_);
 }
@@ -139,7 +147,8 @@ void ProductCall::settle_needs() {
   needs_ = {.feature_major = !token_major,
             .flattens = token_major || stays_token_major,
             .integers = is_integer(),
-            .token_sums = weight_.needs_token_sums()};
+            .token_sums = weight_.needs_token_sums(),
+            .rotation = weight_.rotation};
 }
 
 ProductSize ProductCall::size() const {

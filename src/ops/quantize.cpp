@@ -5,6 +5,7 @@
 #include "core/views.hpp"
 #include "core/workspace.hpp"
 #include "ops/active_backend.hpp"
+#include "ops/rowwise.hpp"
 
 namespace sievelet {
 namespace {
@@ -13,7 +14,19 @@ void check_quantizing(Device device, const View& x, const Quantized& q) {
   check_array("x", x, float_types, device);
   check_output("the result", q.values, byte_types, device, x.shape);
   check_operand("the result", q, byte_types, device);
+  check_rotation("x", q.rotation, x.shape);
+  check_rotated("the result", q);
   check_apart("x", x, q.values, false);
+}
+
+/// Whether one pass of the row kernel can find and apply the scales, and is the fastest way.
+bool suits_row_kernel(const View& x, const Quantized& q, const GridSearch& search) {
+  if (x.shape.rank() == 0 || q.values.dtype != DType::int8 || q.zero_point.array) return false;
+  const bool by_row = broadcast_stride(q.scale.array.value(), -1) == 0 &&
+                      search.groups.count == leading(x.shape, -1).elements();
+  // A thread block has a row to itself, so very short or very long ones would leave threads idle.
+  const bool fills_blocks = x.shape[-1] >= 32 && x.shape[-1] <= 1 << 16;
+  return by_row && (q.rotation != 0 || (fills_blocks && x.strides[-1] == 1));
 }
 
 GridSearch search_for(const View& x, const Quantized& q) {
@@ -46,11 +59,15 @@ GridSearch search_for(const View& x, const Quantized& q) {
   return search;
 }
 
-Regions regions_for(Device device, const View& x) {
-  Regions regions;
-  if (device.is_cuda()) regions.reserve(most_ranges(x.shape.elements()), sizeof(Range));
-  return regions;
-}
+/// The workspace of a search for scales: the rotated floats, and the ranges of parts of groups.
+struct SearchRegions : Regions {
+  SearchRegions(const View& x, int rotation)
+      : floats(reserve(rotation == 0 ? 0 : x.shape.elements(), sizeof(float))),
+        ranges(reserve(x.device.is_cuda() ? most_ranges(x.shape.elements()) : 0, sizeof(Range))) {}
+
+  size_t floats;
+  size_t ranges;
+};
 
 }  // namespace
 
@@ -58,6 +75,10 @@ void quantize(const Context& context, const View& x, const Quantized& q) {
   check_quantizing(context.device, x, q);
   const ActiveBackend backend(context);
   if (x.shape.elements() == 0) return;
+  if (q.rotation != 0) {
+    check_extents("x", x.shape);
+    return RowwiseCall{.x = x, .quantized = q}.run(context);
+  }
   ProgramBuilder builder(q.values);
   builder.assign(x);
   builder.quantize(q.scale, q.zero_point, q.values.dtype, true);
@@ -68,20 +89,39 @@ void quantize_dynamic(const Context& context, const View& x, const Quantized& q)
   check_quantizing(context.device, x, q);
   check_extents("x", x.shape);
   const GridSearch search = search_for(x, q);
-  std::byte* ranges = regions_for(context.device, x).base_in(context.workspace);
+  const SearchRegions regions(x, q.rotation);
+  std::byte* workspace = regions.base_in(context.workspace);
   if (search.groups.count == 0) return;
-  ActiveBackend(context)->find_grids(context, search, array_at<Range>(ranges, 0));
-  quantize(context, x, q);
+  if (suits_row_kernel(x, q, search)) {
+    return RowwiseCall{.x = x, .quantized = q, .is_dynamic = true}.run(context);
+  }
+  View floats = x;
+  if (q.rotation != 0) {
+    floats = View(workspace + regions.floats, DType::float32, x.shape, x.device);
+    RowwiseCall{.x = x, .quantized = Quantized{.values = floats, .rotation = q.rotation}}.run(
+        context);
+  }
+  ActiveBackend(context)->find_grids(context, search_for(floats, q),
+                                     array_at<Range>(workspace, regions.ranges));
+  quantize(context, floats, {q.values, q.scale, q.zero_point});
 }
 
-std::size_t quantize_dynamic_workspace(const View& x) {
-  return regions_for(x.device, x).workspace_bytes();
+std::size_t quantize_dynamic_workspace(const View& x, int rotation) {
+  return SearchRegions(x, rotation).workspace_bytes();
 }
+
+std::size_t quantize_dynamic_workspace(const View& x) { return quantize_dynamic_workspace(x, 0); }
 
 void dequantize(const Context& context, const Quantized& q, const View& y) {
   check_operand("q", q, byte_types, context.device);
   check_output("the result", y, float_types, context.device, q.values.shape);
+  check_rotated("q", q);
   check_apart("q", q.values, y, false);
+  if (q.rotation != 0) {
+    check_extents("q", y.shape);
+    const Quantized rotated_back{y, q.scale, q.zero_point, q.rotation};
+    return RowwiseCall{.x = q.values, .quantized = rotated_back}.run(context);
+  }
   const ActiveBackend backend(context);
   if (y.shape.elements() > 0) backend->elementwise(context, copy_program(q, y), {});
 }

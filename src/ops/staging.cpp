@@ -7,6 +7,7 @@
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "ops/active_backend.hpp"
+#include "ops/rowwise.hpp"
 #include "sievelet/quantize.hpp"
 
 namespace sievelet {
@@ -52,6 +53,10 @@ bool is_aligned(const Activations& x) {
          x.matrix_bytes > 0 && std::max(x.row_bytes, x.matrix_bytes) < int64_t{1} << 40;
 }
 
+int64_t float_row_bytes(const View& x) {
+  return padded_row_bytes(x.device, x.shape[-1], size_of(x.dtype));
+}
+
 }  // namespace
 
 int64_t padded_row_bytes(Device device, int64_t columns, int size) {
@@ -79,6 +84,9 @@ Staging::Staging(const View& x, const StagingNeeds& needs, Regions& regions)
   }
   if (quantizes_) scales_ = regions.reserve(tokens, sizeof(float));
   if (needs.token_sums) sums_ = regions.reserve(tokens, sizeof(int32_t));
+  if (route_ == Route::transpose_then_rowwise) {
+    floats_ = regions.reserve(tokens, float_row_bytes(x));
+  }
   if (route_ == Route::quantize_strided) {
     range_bytes_ = quantize_dynamic_workspace(x);
     ranges_ = regions.reserve(1, range_bytes_);
@@ -93,6 +101,10 @@ Staging::Route Staging::choose_route() {
     return matrices.has_value();
   };
   if (quantizes_) {
+    if (!needs_.feature_major && (x_.strides[-1] == 1 || x_.shape[-1] == 1)) return Route::rowwise;
+    if (needs_.rotation != 0) {
+      return reads_as(true, false) ? Route::transpose_then_rowwise : Route::rowwise;
+    }
     const bool one_matrix = needs_.flattens || leading(x_.shape, -2).elements() == 1;
     if (one_matrix && reads_as(false, true) && (on_cpu || is_aligned(from_)))
       return Route::quantize_rows;
@@ -135,6 +147,9 @@ size_t Staging::most_bytes(const View& x, const StagingNeeds& needs) {
   }
   if (quantizes) regions.reserve(tokens, sizeof(float));
   if (quantizes) regions.reserve(1, quantize_dynamic_workspace(x));
+  if (quantizes && needs.rotation != 0 && x.strides[-1] != 1) {
+    regions.reserve(tokens, float_row_bytes(x));
+  }
   if (needs.token_sums) regions.reserve(tokens, sizeof(int32_t));
   return regions.bytes();
 }
@@ -150,6 +165,14 @@ View Staging::copy_in(std::byte* workspace) const {
     stride = ends_matrix ? staged_.rows * pitch : stride * x_.shape[axis];
   }
   return copy;
+}
+
+View Staging::transposed_floats(const Context& context, std::byte* workspace) const {
+  const int64_t row_bytes = float_row_bytes(x_);
+  auto* to = array_at<uint8_t>(workspace, floats_);
+  ActiveBackend(context)->transpose(context, {from_, to, row_bytes, from_.columns * row_bytes});
+  const Shape padded = appended(leading(x_.shape, -1), {row_bytes / size_of(x_.dtype)});
+  return {to, x_.dtype, x_.shape, row_major_strides(padded), x_.device};
 }
 
 View Staging::per_token(std::byte* data, DType dtype) const {
@@ -187,9 +210,16 @@ Activations Staging::run(const Context& context, std::byte* workspace) const {
     case Route::copy:
       backend->elementwise(context, copy_program(oriented(x_), oriented(copy_in(workspace))), {});
       break;
+    case Route::rowwise:
+    case Route::transpose_then_rowwise:
+      RowwiseCall{.x = route_ == Route::rowwise ? x_ : transposed_floats(context, workspace),
+                  .quantized = Quantized{copy_in(workspace), scales(workspace), 0, needs_.rotation},
+                  .is_dynamic = true}
+          .run(context);
+      break;
     case Route::quantize_rows:
-      backend->quantize_tokens(
-          context, {from_, to, staged.row_bytes, matrix_bytes, token_scales, needs_.feature_major});
+      backend->quantize_tokens(context,
+                               {from_, to, staged.row_bytes, matrix_bytes, token_scales, true});
       break;
     case Route::quantize_columns:
       backend->quantize_columns(context, {from_, to, staged.row_bytes, matrix_bytes, token_scales,
@@ -206,14 +236,17 @@ Activations Staging::run(const Context& context, std::byte* workspace) const {
 
 std::string Staging::describe() const {
   std::string text;
-  if (route_ == Route::transpose) {
+  if (route_ == Route::transpose || route_ == Route::transpose_then_rowwise) {
     text = join("pass: transposes x, since the kernel reads it ",
                 needs_.feature_major ? "feature-major\n" : "token-major\n");
   } else if (route_ == Route::copy) {
     text = "pass: copies x, since its rows are not contiguous and aligned\n";
-  } else if (quantizes_) {
-    text = join(route_ == Route::quantize_strided ? "passes: quantize" : "pass: quantizes",
-                " x to int8 with a scale for each token\n");
+  }
+  if (quantizes_) {
+    text +=
+        join(route_ == Route::quantize_strided ? "passes: quantize" : "pass: quantizes",
+             " x to int8 with a scale for each token",
+             needs_.rotation == 0 ? "" : join(", rotated in blocks of ", needs_.rotation), '\n');
   }
   if (needs_.token_sums) text += "pass: sums each token, for the weight's zero points\n";
   return text;

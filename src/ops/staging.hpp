@@ -15,6 +15,7 @@ struct StagingNeeds {
   bool flattens = false;  ///< the whole batch as one matrix; token-major kernels always want that
   bool integers = false;
   bool token_sums = false;
+  int rotation = 0;  ///< of floats, before they are quantized; only for a token-major kernel
 };
 
 /// The distance between the rows of a matrix that we lay out for a product. Sparse kernels read
@@ -48,6 +49,8 @@ class Staging {
     in_place,
     transpose,
     copy,
+    rowwise,
+    transpose_then_rowwise,
     quantize_rows,
     quantize_columns,
     quantize_strided
@@ -56,6 +59,8 @@ class Staging {
   /// Also sets `from_`, for the routes that read x as matrices.
   [[nodiscard]] Route choose_route();
   [[nodiscard]] View copy_in(std::byte* workspace) const;
+  /// A float copy of x with contiguous rows, for `transpose_then_rowwise`.
+  [[nodiscard]] View transposed_floats(const Context& context, std::byte* workspace) const;
   [[nodiscard]] View per_token(std::byte* data, DType dtype) const;
 
   View x_;
@@ -65,6 +70,7 @@ class Staging {
   Route route_;
   Activations staged_{};  ///< without its address
   size_t copy_ = 0;
+  size_t floats_ = 0;
   size_t scales_ = 0;
   size_t sums_ = 0;
   size_t ranges_ = 0;

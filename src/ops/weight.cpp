@@ -32,6 +32,7 @@ DType Weight::dtype() const { return packed_->dtype; }
 Device Weight::device() const { return packed_->device; }
 int Weight::vector() const { return packed_->vector; }
 double Weight::density() const { return packed_->density; }
+int Weight::rotation() const { return packed_->rotation; }
 bool Weight::has_gate() const { return packed_->has_gate; }
 
 std::span<const std::byte> Weight::buffer() const {

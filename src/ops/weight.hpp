@@ -17,6 +17,7 @@ struct Weight::Packed {
   int vector = dense_vector;
   double density = 1;
   bool has_gate = false;
+  int rotation = 0;  ///< as in `Quantized`; only a dense weight has one
 
   /// Where the gate's rows start in the layout.
   [[nodiscard]] int32_t gate_row() const { return round_up(rows, feature_padding); }

@@ -69,6 +69,7 @@ size_t ArchiveWriter::add(const std::string& name,
   for (const auto& [part, array] : weight_parts) {
     file_.tensors[join(stored, '.', part)] = formats::Tensor::of(array);
   }
+  require_version(version_of(weight_parts));
   return add_entry({name, true, stored});
 }
 
@@ -85,7 +86,7 @@ void ArchiveWriter::write(const std::filesystem::path& path, Kind kind, const st
   for (const Entry& entry : entries_) {
     entries.push_back({{"name", entry.name}, {entry.is_weight ? "weight" : "array", entry.stored}});
   }
-  file_.metadata[format_key] = std::to_string(format_version);
+  file_.metadata[format_key] = std::to_string(version_);
   file_.metadata[kind_key] = name_of(kind);
   file_.metadata[entries_key] = formats::dumped(entries);
   if (kind == Kind::graph) file_.metadata[graph_key] = graph;

@@ -1,6 +1,7 @@
 // A sievelet file: safetensors, whose metadata says which tensors make up which weights and arrays.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -41,6 +42,9 @@ class ArchiveWriter {
   /// Another name for entry `index`.
   size_t add_alias(const std::string& name, size_t index);
 
+  /// Makes the file's format at least `version`. Weights see to that themselves.
+  void require_version(int64_t version) { version_ = std::max(version_, version); }
+
   void set_metadata(const std::string& key, std::string value);
   void write(const std::filesystem::path& path, Kind kind, const std::string& graph = {});
 
@@ -48,6 +52,7 @@ class ArchiveWriter {
   size_t add_entry(Entry entry);
 
   formats::Safetensors file_;
+  int64_t version_ = 1;
   std::vector<Entry> entries_;
   /// The first entry of each. A weight is held, so that no other can take its address.
   std::map<const Weight::Packed*, std::pair<Weight, size_t>> weights_;

@@ -1,23 +1,32 @@
 #include "store/weight_parts.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "matrix/strips.hpp"
 #include "ops/projection.hpp"
+#include "ops/rowwise.hpp"
 
 namespace sievelet::store {
 namespace {
 
 using formats::Tensor;
 using Arrays = std::map<std::string, Array>;
-using Tensors = std::map<std::string, Tensor>;
 
-/// The entries of the part "header".
-enum Field : uint8_t { version_field, rows_field, depth_field, vector_field, gate_field, fields };
+/// The entries of the part "header". Format 1 ends with the gate flag.
+enum Field : uint8_t {
+  version_field,
+  rows_field,
+  depth_field,
+  vector_field,
+  gate_field,
+  rotation_field,
+  fields
+};
+
+constexpr int64_t fields_in(int64_t version) { return version == 1 ? gate_field + 1 : fields; }
 
 /// What the names of the weight's parts start with, then those of its gate.
 std::vector<std::string> prefixes(bool has_gate) {
@@ -81,13 +90,14 @@ Arrays sparse_parts(const Weight& weight, bool gate) {
 }
 
 /// An operand for `pack`; `held` keeps its arrays alive.
-Operand read_dense(const Tensors& tensors, const std::string& prefix, std::vector<Array>& held) {
+Operand read_dense(const WeightParts& parts, const std::string& prefix, std::vector<Array>& held) {
   const auto read = [&](const char* part) -> View {
-    return held.emplace_back(tensors.at(prefix + part).read());
+    return held.emplace_back(parts.tensors().at(prefix + part).read());
   };
   const View values = read("values");
   if (!is_byte(values.dtype)) return values;
-  return Quantized{values, with_new_axis(read("scale"), 1), with_new_axis(read("zero_point"), 1)};
+  return Quantized{values, with_new_axis(read("scale"), 1), with_new_axis(read("zero_point"), 1),
+                   parts.rotation()};
 }
 
 Projection read_sparse(const WeightParts& parts, const std::string& prefix) {
@@ -127,8 +137,10 @@ void check_version(int64_t version) {
 }
 
 Arrays parts_of(const Weight& weight) {
-  const std::array<int64_t, fields> header = {format_version, weight.shape()[0], weight.shape()[1],
-                                              weight.vector(), weight.has_gate() ? 1 : 0};
+  const int64_t version = weight.rotation() == 0 ? 1 : 2;
+  std::vector<int64_t> header = {version,         weight.shape()[0],         weight.shape()[1],
+                                 weight.vector(), weight.has_gate() ? 1 : 0, weight.rotation()};
+  header.resize(fields_in(version));
   Arrays parts = {{"header", as_array(DType::int64, header)}};
   const auto take_apart = weight.vector() == dense_vector ? dense_parts : sparse_parts;
   for (const std::string& prefix : prefixes(weight.has_gate())) {
@@ -138,6 +150,8 @@ Arrays parts_of(const Weight& weight) {
   }
   return parts;
 }
+
+int64_t version_of(const Arrays& parts) { return parts.at("header").as<int64_t>()[version_field]; }
 
 WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>& find) {
   const auto take = [&](const std::string& part, DTypes allowed) {
@@ -155,9 +169,11 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
 
   // A newer header may be longer, so its version counts before its shape.
   const Shape header_shape = take("header", {DType::int64}).shape;
-  const std::vector header = as_vector<int64_t>(tensors_["header"].read());
-  if (!header.empty()) check_version(header[version_field]);
-  check_shape("header", header_shape, {fields});
+  std::vector header = as_vector<int64_t>(tensors_["header"].read());
+  const int64_t version = header.empty() ? 1 : header[version_field];
+  check_version(version);
+  check_shape("header", header_shape, {fields_in(version)});
+  header.resize(fields);
   const auto field = [&](Field index, const char* name, int64_t highest) {
     if (header[index] < 0 || header[index] > highest) {
       fail("the header's ", name, " is ", header[index], "; expected 0 to ", highest);
@@ -176,6 +192,12 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
   }
 
   dtype_ = take("values", operand_types).dtype;
+  rotation_ = static_cast<int>(field(rotation_field, "rotation", max_rotation));
+  check_rotation("values", rotation_, shape_);
+  if (rotation_ != 0 && (vector_ != dense_vector || !is_byte(dtype_))) {
+    fail("the header's rotation is ", rotation_,
+         "; expected 0, but for dense int8 or uint8 values");
+  }
   for (const std::string& prefix : prefixes(has_gate_)) {
     if (is_byte(dtype_)) {
       expect(prefix + "scale", DType::float32, {shape_[0]});
@@ -201,8 +223,8 @@ Weight WeightParts::pack(const PackOptions& placement) const {
   std::vector<Array> held;
   PackOptions options = placement;
   options.vector = dense_vector;
-  if (has_gate_) options.gate = read_dense(tensors_, "gate_", held);
-  return sievelet::pack(read_dense(tensors_, "", held), options);
+  if (has_gate_) options.gate = read_dense(*this, "gate_", held);
+  return sievelet::pack(read_dense(*this, "", held), options);
 }
 
 }  // namespace sievelet::store

@@ -12,13 +12,15 @@
 
 namespace sievelet::store {
 
-/// The newest format that this release reads, and the one that it writes.
-inline constexpr int64_t format_version = 1;
+/// The newest format that this release reads. It writes the oldest that can hold what is saved.
+inline constexpr int64_t format_version = 2;
 
 void check_version(int64_t version);
 
 /// Host arrays named "header", "values", "scale" and so on. Synchronous.
 std::map<std::string, Array> parts_of(const Weight& weight);
+/// The format that such parts are in.
+int64_t version_of(const std::map<std::string, Array>& parts);
 
 /// Parts whose types and shapes agree with their header. No other part has been read yet.
 class WeightParts {
@@ -29,6 +31,7 @@ class WeightParts {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int vector() const { return vector_; }
+  [[nodiscard]] int rotation() const { return rotation_; }
   [[nodiscard]] const std::map<std::string, formats::Tensor>& tensors() const { return tensors_; }
 
   /// Reads the parts and checks their contents. `placement` gives the device and the buffer.
@@ -39,6 +42,7 @@ class WeightParts {
   DType dtype_ = DType::float32;
   int vector_ = dense_vector;
   bool has_gate_ = false;
+  int rotation_ = 0;
   std::map<std::string, formats::Tensor> tensors_;
 };
 

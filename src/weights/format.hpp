@@ -21,6 +21,7 @@ struct Projection {
   std::vector<float> scales = {};
   std::vector<int32_t> zero_points = {};
   std::optional<Matrix> strips = {};  ///< in place of `values`; integers less their zero point
+  int rotation = 0;
 };
 
 /// A packed weight, on any device.

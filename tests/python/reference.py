@@ -1,6 +1,7 @@
 """Plain definitions of the operators in numpy, sharing nothing with the library."""
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 
 import sievelet as sv
@@ -37,6 +38,12 @@ def quantize(x, scale, zero_point, dtype):
     return np.clip(np.nan_to_num(steps).astype(float) + zero_point, limits.min, limits.max).astype(
         dtype
     )
+
+
+def rotate(x, block):
+    if block is None:
+        return x
+    return (x.reshape(-1, block) @ scipy.linalg.hadamard(block)).reshape(x.shape) / np.sqrt(block)
 
 
 ACTIVATIONS = {

@@ -153,8 +153,8 @@ def test_the_parts_for_a_state_dict_are_those_of_a_file(rng, device, path):
     assert {f"weight.{part}" for part in parts} == set(stored)
     assert all(torch.equal(tensor, stored[f"weight.{part}"]) for part, tensor in parts.items())
     assert_same(weight_from(parts, device).to_dense(), w.to_dense())
-    with pytest.raises(ValueError, match="format version 2, which is newer"):
-        weight_from({**parts, "header": torch.tensor([2])})
+    with pytest.raises(ValueError, match="format version 3, which is newer"):
+        weight_from({**parts, "header": torch.tensor([3])})
 
 
 def test_files_of_format_1_open():
@@ -212,7 +212,7 @@ def with_entry(array, index, value):
 @pytest.mark.parametrize(
     ("part", "change", "reason"),
     [
-        ("header", lambda h: np.int64([2, *h, 7]), "format version 2, which is newer"),
+        ("header", lambda h: np.int64([3, *h, 7]), "format version 3, which is newer"),
         ("header", lambda h: h[:4], r"header has shape \[4\]; expected \[5\]"),
         ("header", lambda h: with_entry(h, 1, 2**29), r"scale has shape \[20\]"),
         ("header", lambda h: with_entry(h, 2, 2**40), "K is 1099511627776"),
@@ -243,7 +243,7 @@ def test_inconsistent_weights_are_refused(path, sparse, part, change, reason):
 @pytest.mark.parametrize(
     ("key", "value", "reason"),
     [
-        ("format", "2", "format version 2, which is newer than version 1 .* upgrade"),
+        ("format", "3", "format version 3, which is newer than version 2 .* upgrade"),
         ("format", "one", 'format version "one"'),
         ("format", None, "sievelet pack"),
         ("kind", "tree", 'holds a "tree"'),

@@ -1,4 +1,5 @@
-// Passes over each token's row: dynamic quantization, and the sums that zero points need.
+// Passes over each token's row: dynamic quantization for the kernels that read x feature-major, and
+// the sums that zero points need.
 //
 // Quantizing reads a row twice, the second time from the cache, so memory sees one pass.
 #include "cuda/common/launch.hpp"
@@ -33,7 +34,7 @@ struct TokenRow {
   }
 
   /// The largest magnitude among a warp's pieces.
-  [[nodiscard]] SIEVELET_DEVICE uint32_t reach(int lane, int lanes) const {
+  [[nodiscard]] SIEVELET_DEVICE uint32_t reach() const {
     constexpr int size = size_of(X);
     float most = 0;
     const auto include = [&](const Piece& values) {
@@ -41,9 +42,9 @@ struct TokenRow {
       for (const float value : values) most = larger(most, magnitude(value));
     };
     Piece values;
-    int column = lane * piece;
+    int column = lane_index() * piece;
 #pragma unroll 4
-    for (; column + piece <= depth; column += lanes * piece) {
+    for (; column + piece <= depth; column += 32 * piece) {
       fetch_aligned<size>(data, column, values);
       decode<X>(values);
       include(values);
@@ -52,34 +53,6 @@ struct TokenRow {
     return __reduce_max_sync(all_lanes, as_reach(most));
   }
 };
-
-/// `1 << shift` warps share each token.
-template <DType X>
-__global__ void __launch_bounds__(threads) quantize_kernel(const TokenQuantization job, int shift) {
-  __shared__ uint32_t reaches[threads / 32];
-  const int warp = warp_index();
-  const int lanes = 32 << shift;
-  const int lane = threadIdx.x & (lanes - 1);
-  const int token = blockIdx.x * (threads / lanes) + (warp >> shift);
-  const TokenRow<X> row{job.from.data + token * job.from.row_bytes,
-                        token < job.from.rows ? job.from.columns : 0};
-  begin_pass();
-
-  uint32_t reach = row.reach(lane, lanes);
-  if (shift > 0) {
-    if (lane_index() == 0) reaches[warp] = reach;
-    __syncthreads();
-    for (int other = 1; other < 1 << shift; ++other) reach = max(reach, reaches[warp ^ other]);
-  }
-  const Quantizer quantizer(reach);
-  if (lane == 0 && row.depth > 0) job.scales[token] = quantizer.scale;
-  for (int column = lane * piece; column < row.depth; column += lanes * piece) {
-    Piece values;
-    row.load(column, values);
-    quantizer.apply(values);
-    put_aligned<1>(job.to, token * job.row_bytes + column, values);
-  }
-}
 
 /// A warp for each token. Blocks that share tokens each find their scales, and split the rest.
 template <DType X>
@@ -96,7 +69,7 @@ __global__ void __launch_bounds__(32 * transposed_tokens)
                         token < job.from.rows ? job.from.columns : 0};
   begin_pass();
 
-  const Quantizer quantizer(row.reach(lane_index(), 32));
+  const Quantizer quantizer(row.reach());
   if (lane_index() == 0 && row.depth > 0 && blockIdx.x % parts == 0) {
     job.scales[token] = quantizer.scale;
   }
@@ -162,20 +135,10 @@ __global__ void __launch_bounds__(threads) sum_rows_kernel(const Activations x, 
 template <DType X>
 void quantize_floats(const Context& context, const TokenQuantization& job) {
   const int processors = facts_of(context.device).processors;
-  if (job.transposes) {
-    const int groups = ceil_div(job.from.rows, transposed_tokens);
-    const int parts = std::clamp(processors / groups, 1, ceil_div(job.from.columns, 1024));
-    return launch<quantize_transposing_kernel<X>>(
-        context, {int64_t{groups} * parts, 32 * transposed_tokens}, job, parts);
-  }
-  // More warps to a token keep its row in the L1, and fill the device when tokens are few.
-  const int pieces_per_thread = job.from.rows < 8 * processors ? 1 : 4;
-  int shift = 0;
-  while (32 << shift < threads && (64 << shift) * piece * pieces_per_thread <= job.from.columns) {
-    ++shift;
-  }
-  launch<quantize_kernel<X>>(context, {ceil_div(job.from.rows, threads / 32 >> shift), threads},
-                             job, shift);
+  const int groups = ceil_div(job.from.rows, transposed_tokens);
+  const int parts = std::clamp(processors / groups, 1, ceil_div(job.from.columns, 1024));
+  launch<quantize_transposing_kernel<X>>(context, {int64_t{groups} * parts, 32 * transposed_tokens},
+                                         job, parts);
 }
 
 }  // namespace

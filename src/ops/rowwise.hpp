@@ -1,0 +1,49 @@
+// The row kernels: a norm or an activation, a rotation and a quantization, in one pass over the
+// last axis. `RowwiseJob` has the formulas.
+#pragma once
+
+#include <optional>
+
+#include "plan/rowwise.hpp"
+#include "sievelet/context.hpp"
+#include "sievelet/epilogue.hpp"
+
+namespace sievelet {
+
+/// The other inputs broadcast to `x`, and the outputs have its shape.
+struct RowwiseCall {
+  View x;
+  std::optional<View> residual = {};
+
+  std::optional<Activation> activation = {};
+  std::optional<View> up = {};
+
+  Norm norm = Norm::none;
+  double eps = 0;
+  std::optional<View> weight = {};
+  std::optional<View> bias = {};
+  std::optional<View> scale = {};
+  std::optional<View> shift = {};
+
+  std::optional<View> sum_out = {};
+  std::optional<View> out = {};
+  /// Its parameters are constant along a row. With float values it is only rotated.
+  std::optional<Quantized> quantized = {};
+  bool is_dynamic = false;  ///< whether the scales of `quantized` are an output too
+
+  void check(Device device) const;
+  /// For arguments that would pass `check`. `x` may also be bytes, to which the parameters of
+  /// `quantized` then belong.
+  void run(const Context& context) const;
+};
+
+/// That `rotation` is zero, or a block size that suits the last axis of `shape`.
+void check_rotation(std::string_view name, int rotation, const Shape& shape);
+
+/// As `check_rotation`, and that a rotated array's parameters do not vary along that axis.
+void check_rotated(std::string_view name, const Operand& operand);
+
+/// "rotation 64" or "no rotation".
+std::string describe_rotation(int rotation);
+
+}  // namespace sievelet
