@@ -3,6 +3,7 @@
 #include "cuda/gemm/epilogue/dense_staged.cuh"
 #include "cuda/gemm/mainloop/dense_sm90.cuh"
 #include "cuda/kernels.hpp"
+#include "device/facts.hpp"
 
 namespace sievelet::cuda {
 namespace {
