@@ -20,6 +20,9 @@ DEVICE = "cuda"
 
 _RESULT_SCALE = 0.05
 
+#: Times the best plan's predicted time.
+_HOPELESS = 3
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -32,6 +35,10 @@ class Layer:
     density: float = 1.0
     random: bool = False  #: its columns, in place of the pruner's
     zero_points: bool = False
+
+    def as_planned(self) -> tuple[Any, ...]:
+        """The last arguments of `_native.priced_plans`."""
+        return self.dtype, self.features, self.depth, self.vector or 0, self.density
 
 
 @dataclass(frozen=True)
@@ -211,9 +218,14 @@ class Workload:
         return Recording(replay, is_right, plan, predicted)
 
     def record_every_plan(self) -> list[Recording]:
+        """Leaves out hopeless plans, which would take most of the time."""
         recordings = []
+        plans = _explain.candidates(self.case.op, **self.sets[0])
+        hopeless = _HOPELESS * min(plan.microseconds for plan in plans)
         try:
-            for index, plan in enumerate(_explain.candidates(self.case.op, **self.sets[0])):
+            for index, plan in enumerate(plans):
+                if plan.microseconds > hopeless:
+                    continue
                 _native.force_candidate(index)
                 recordings.append(self.record(plan.description, plan.microseconds))
         finally:

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 import sievelet as sv
+from sievelet import _explain, _native
 
-from . import int8, shapes, sparse
+from . import int8, shapes, sparse, sweeps
 from .cases import Case, Layer, Recording, Workload, pack_layers, random_pool, record_cublas
 from .report import Table
 from .timing import Replay
@@ -126,6 +127,7 @@ class Entry:
     plan: str
     peers: dict[str, Replay]
     candidates: list[Recording]
+    size: _native.ProductSize
 
 
 class Run:
@@ -136,7 +138,7 @@ class Run:
         self.groups = [g for s in suites for g in groups_of(s, seed, options.plan_shapes)]
         self.entries: dict[str, list[Entry]] = {group.title: [] for group in self.groups}
         self.tables: list[Table] = []
-        self.sweep: list[dict[str, Any]] = []
+        self.sweep: list[sweeps.Product] = []
         self.wrong: list[str] = []
 
     def prepare(self) -> Iterator[None]:
@@ -164,7 +166,9 @@ class Run:
         candidates = workload.record_every_plan() if BEST in names or self.options.sweep else []
         ours = min(candidates, key=lambda each: each.predicted) if candidates else workload.record()
         explanation = sv.explain(case.op, **workload.sets[0])
-        return Entry(case, ours, explanation.split("kernel: ")[1].split(";")[0], peers, candidates)
+        plan = explanation.split("kernel: ")[1].split(";")[0]
+        size = _explain.planned_size(case.op, **workload.sets[0])
+        return Entry(case, ours, plan, peers, candidates, size)
 
     def measure(self) -> None:
         copy, copied_bytes = self._copy
@@ -178,6 +182,10 @@ class Run:
                 times = {each.plan: self._time(entry, each) for each in entry.candidates}
                 if times:
                     peers[BEST] = min(times.values())
+                    rounded = {plan: round(each, 2) for plan, each in times.items()}
+                    self.sweep.append(
+                        sweeps.Product(entry.case.layer.as_planned(), entry.size, rounded)
+                    )
                 ours = times[entry.ours.plan] if times else self._time(entry, entry.ours)
                 table.add(str(entry.case), ours, peers, entry.plan)
             self.tables.append(table)
@@ -186,10 +194,6 @@ class Run:
         microseconds = brief_us(recording.replay)
         if not recording.is_right:
             self.wrong.append(f"{entry.case}: {recording.plan or entry.plan}")
-        if recording.plan:
-            case = dataclasses.asdict(entry.case)
-            timing = {"predicted": round(recording.predicted, 2), "us": round(microseconds, 2)}
-            self.sweep.append({"case": case, "plan": recording.plan, **timing})
         return microseconds
 
     def compare(self, baseline: Path) -> None:
@@ -209,7 +213,9 @@ class Run:
         if self.options.json:
             tables = [dataclasses.asdict(table) for table in self.tables]
             results = {"machine": machine, "seed": self.options.seed, "tables": tables}
-            self.options.json.write_text(json.dumps(results | {"sweep": self.sweep}) + "\n")
+            self.options.json.write_text(json.dumps(results) + "\n")
+        if self.options.timings:
+            sweeps.write(self.options.timings, self.sweep)
         print(*(table.markdown() for table in self.tables), machine, sep="\n\n")
         print(*(line for table in self.tables for line in summary(table)), sep="\n")
         if self.wrong:
@@ -236,7 +242,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--sweep", action="store_true", help="time every plan in every suite")
     parser.add_argument("--plan-shapes", type=int, default=48, help="in each of the plan suites")
     parser.add_argument("--baseline", type=Path, help="the JSON of another build, to compare with")
-    parser.add_argument("--json", type=Path, help="where to write the tables and each plan's time")
+    parser.add_argument("--json", type=Path, help="where to write the tables")
+    parser.add_argument(
+        "--timings", type=Path, help="where to write each plan's time, for bench.fit"
+    )
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}; expected some of {SUITES}")

@@ -10,8 +10,8 @@ if(NOT nanobind_FOUND)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arrays.cpp costs.cpp files.cpp graph.cpp layouts.cpp module.cpp nms.cpp products.cpp
-                    rowwise.cpp weights.cpp)
+                    arrays.cpp costs.cpp files.cpp fitting.cpp graph.cpp layouts.cpp module.cpp nms.cpp
+                    products.cpp rowwise.cpp weights.cpp)
 target_link_libraries(_native PRIVATE sievelet_internals)
 set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/sievelet"

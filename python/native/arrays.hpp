@@ -98,6 +98,7 @@ void bind_products(nb::module_& module);
 void bind_rowwise(nb::module_& module);
 void bind_nms(nb::module_& module);
 void bind_costs(nb::module_& module);
+void bind_fitting(nb::module_& module);
 void bind_graph(nb::module_& module);
 
 }  // namespace sievelet::python

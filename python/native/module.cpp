@@ -43,6 +43,7 @@ NB_MODULE(_native, module) {
   bind_rowwise(module);
   bind_nms(module);
   bind_costs(module);
+  bind_fitting(module);
   bind_graph(module);
 }
 

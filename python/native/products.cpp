@@ -173,6 +173,7 @@ void bind_products(nb::module_& module) {
              nb::arg("streams") = nb::none());
   module.def("explain_product", ask<&ProductCall::explain>, any, any, any, any, any, any, any);
   module.def("candidate_plans", ask<&ProductCall::candidates>, any, any, any, any, any, any, any);
+  module.def("planned_size", ask<&ProductCall::planned_size>, any, any, any, any, any, any, any);
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("kernel", [](const Plan& plan) { return plan.kernel->name; })
       .def_prop_ro("description", [](const Plan& plan) { return describe(plan); })

@@ -49,3 +49,8 @@ def explain(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
 def candidates(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> list[_native.Plan]:
     """Every plan that can run a product, in the order that `_native.force_candidate` counts."""
     return _native.candidate_plans(*_product_arguments(*_bound(op, args, kwargs)))
+
+
+def planned_size(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> _native.ProductSize:
+    """What the planner is told of a product, beside its weight."""
+    return _native.planned_size(*_product_arguments(*_bound(op, args, kwargs)))

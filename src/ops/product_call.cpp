@@ -170,6 +170,9 @@ void ProductCall::plan() {
   token_major_ = !needs_.feature_major || (weight_.device.is_cuda() && !is_integer() &&
                                            Staging::is_needless(tokens_, needs));
   planned_ = size();
+  if (!token_major_ && weight_.device.is_cuda()) {
+    planned_.x_alignment = Staging::alignment_in_place(tokens_, needs_);
+  }
   plan_ = plan_product(device_, layout(), planned_);
   finishes_apart_ |= plan_.splits > 1;
   needs.feature_major = needs_.feature_major && !plan_.transposes_x;

@@ -29,6 +29,8 @@ class ProductCall {
   [[nodiscard]] std::string explain() const;
   /// Every plan that can run the call; none if there is nothing to multiply.
   [[nodiscard]] std::vector<Plan> candidates() const;
+  /// What the planner was told.
+  [[nodiscard]] ProductSize planned_size() const { return planned_; }
 
  private:
   void check_arguments() const;

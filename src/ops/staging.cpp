@@ -14,6 +14,7 @@ namespace sievelet {
 namespace {
 
 constexpr int row_alignment = 16;
+constexpr int line_bytes = 128;
 
 /// `[..., T, K]` as a batch of matrices with contiguous rows, if its strides allow. Rows are
 /// tokens, or with `feature_major` features; with `flattens` all tokens form one matrix.
@@ -60,7 +61,6 @@ int64_t float_row_bytes(const View& x) {
 }  // namespace
 
 int64_t padded_row_bytes(Device device, int64_t columns, int size) {
-  constexpr int line_bytes = 128;
   const int64_t bytes = round_up(columns * size, std::max(row_alignment, piece * size));
   if (!device.is_cuda() || bytes == 0) return bytes;
   return round_up(bytes, std::min<int64_t>(line_bytes, std::bit_ceil<uint64_t>(bytes)));
@@ -125,6 +125,16 @@ Staging::Route Staging::choose_route() {
 bool Staging::is_needless(const View& x, const StagingNeeds& needs) {
   Regions regions;
   return Staging(x, needs, regions).route_ == Route::in_place;
+}
+
+int Staging::alignment_in_place(const View& x, const StagingNeeds& needs) {
+  Regions regions;
+  const Staging staging(x, needs, regions);
+  if (staging.route_ != Route::in_place) return 0;
+  const Activations& from = staging.from_;
+  const auto starts =
+      reinterpret_cast<std::uintptr_t>(from.data) | from.row_bytes | from.matrix_bytes;
+  return 1 << std::countr_zero(starts | line_bytes);
 }
 
 size_t Staging::most_bytes(const View& x, const StagingNeeds& needs) {

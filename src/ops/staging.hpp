@@ -33,6 +33,10 @@ class Staging {
   /// Whether a kernel with these needs reads x as it lies.
   static bool is_needless(const View& x, const StagingNeeds& needs);
 
+  /// The power of two, at most a cache line, at whose multiples such a kernel finds the rows of x.
+  /// It is 0 if the kernel reads a copy.
+  static int alignment_in_place(const View& x, const StagingNeeds& needs);
+
   Activations run(const Context& context, std::byte* workspace) const;
 
   /// `[..., T, 1]` arrays that `run` fills in.

@@ -1,12 +1,12 @@
-// What the cost models share. Times are in clocks of one processor, and a kernel is bound by the
+// What the cost models share. Times are in clocks of one SM, and a kernel is bound by the
 // slowest of its tensor cores, its feed from the L2, and the device's memory.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
+#include "plan/costs.hpp"
 #include "plan/kernels.hpp"
-#include "plan/planning.hpp"
 
 namespace sievelet::planning {
 
@@ -35,6 +35,7 @@ struct Request {
   const DeviceFacts& device;
   const Layout& layout;
   const ProductSize& size;
+  const Costs& costs;
   const Kernel& kernel;
   Plan& best;              ///< so far, of any kernel
   std::vector<Plan>* all;  ///< gets every candidate, unless it is null
@@ -73,7 +74,7 @@ class Planner {
 
   [[nodiscard]] double sums() const { return tokens() * layout_.features; }
 
-  /// How many of `count` pieces of work the busiest processor gets.
+  /// How many of `count` pieces of work the busiest SM gets.
   [[nodiscard]] double rounds(int64_t count) const {
     return static_cast<double>(ceil_div(count, device_.processors));
   }
@@ -88,7 +89,7 @@ class Planner {
     if (most >= 4) body(most / 2);
   }
 
-  /// Blocks that have a processor each. Clusters do not span the groups that processors come in,
+  /// Blocks that have an SM each. Clusters do not span the groups that SMs come in,
   /// and so leave some of them idle.
   [[nodiscard]] int cluster_slots(int cluster) const {
     return device_.processors * (cluster <= 2 ? 100 : 86) / 100;
@@ -99,8 +100,6 @@ class Planner {
     if (plan.tiles > INT32_MAX - 1024 || plan.blocks > INT32_MAX) return;
     if (plan.cluster > device_.max_cluster) return;
     clocks = launch_clocks + besides + slower_of(clocks, memory_clocks_);
-    if (plan.cluster > 1 && !layout_.is_dense())
-      clocks += 600.0 * plan.cluster + 15 * plan.tile_tokens;
     if (plan.splits > 1) {
       clocks +=
           launch_clocks + 2 * plan.splits * sums() * 4 / feed_bytes_per_clock / device_.processors;
@@ -108,14 +107,19 @@ class Planner {
     if (layout_.is_dense() && layout_.type.has_zero_points && !request_.kernel.centres_weights) {
       clocks += launch_clocks + tokens() * layout_.depth / device_.bytes_per_clock;
     }
-    if (size_.token_major && !layout_.is_dense() && !plan.transposes_x) clocks += pass_clocks();
+    if (!layout_.is_dense() && takes_pass(plan)) clocks += pass_clocks();
     plan.microseconds = clocks / device_.clocks_per_us;
     request_.offer(plan);
   }
 
-  /// Of a kernel that transposes x for the product.
+  /// Whether a sparse kernel reads a copy of x.
+  [[nodiscard]] bool takes_pass(const Plan& plan) const {
+    return size_.token_major ? !plan.transposes_x : plan.aligns_x || size_.x_alignment == 0;
+  }
+
   [[nodiscard]] double pass_clocks() const {
-    return 3300 + 2 * tokens() * layout_.depth * element_ / device_.bytes_per_clock;
+    const double bytes = tokens() * layout_.depth * element_;
+    return costs_.pass_start + costs_.pass_traffic * bytes / device_.bytes_per_clock;
   }
 
   /// Whether a plan that takes at least these clocks is of no more interest.
@@ -128,6 +132,7 @@ class Planner {
   const DeviceFacts& device_ = request_.device;
   const Layout& layout_ = request_.layout;
   const ProductSize& size_ = request_.size;
+  const Costs& costs_ = request_.costs;
   const int element_ = layout_.type.element_bytes();
   const double memory_clocks_ =
       (static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums() * 2) /

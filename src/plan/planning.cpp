@@ -13,12 +13,14 @@ using namespace planning;
 
 thread_local int forced_candidate = -1;
 
+constexpr Costs fitted;
+
 Plan best_plan(const DeviceFacts& device, const Layout& layout, const ProductSize& size,
-               std::vector<Plan>* all = nullptr) {
+               const Costs& costs = fitted, std::vector<Plan>* all = nullptr) {
   Plan plan{.microseconds = INFINITY};
   for (const Kernel& kernel : kernels()) {
     if (!kernel.runs_on(device) || !kernel.takes(layout)) continue;
-    kernel.candidates({device, layout, size, kernel, plan, all});
+    kernel.candidates({device, layout, size, costs, kernel, plan, all});
   }
   if (std::isinf(plan.microseconds))
     fail("the result has more than 2^31 tiles, which is the limit");
@@ -28,10 +30,15 @@ Plan best_plan(const DeviceFacts& device, const Layout& layout, const ProductSiz
 }  // namespace
 
 std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layout,
-                                  const ProductSize& size) {
+                                  const ProductSize& size, const Costs& costs) {
   std::vector<Plan> plans;
-  best_plan(device, layout, size, &plans);
+  best_plan(device, layout, size, costs, &plans);
   return plans;
+}
+
+std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layout,
+                                  const ProductSize& size) {
+  return candidate_plans(device, layout, size, fitted);
 }
 
 Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
@@ -43,7 +50,7 @@ Plan plan_product(const DeviceFacts& device, const Layout& layout, const Product
 void force_candidate(int index) { forced_candidate = index; }
 
 int64_t most_split_sums(const DeviceFacts& device) {
-  // Splits never do more than fill the device, with tiles of at most 32 K sums to a processor.
+  // Splits never do more than fill the device, with tiles of at most 32 K sums to an SM.
   return device.architecture == Architecture::cpu ? 0 : int64_t{device.processors} << 15;
 }
 

@@ -27,6 +27,9 @@ struct ProductSize {
   float epilogue_ops = 0;
   /// Bytes moved for each result, with those of full-size operands such as a residual.
   int result_bytes = 2;
+  /// The rows of a sparse product's feature-major x start at multiples of this many bytes, at most
+  /// a cache line's. It is 0 where a pass prepares x, whatever the plan.
+  int x_alignment = 128;
 };
 
 /// Every plan that can run the product.

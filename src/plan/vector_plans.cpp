@@ -9,7 +9,7 @@ namespace {
 struct BandCosts {
   double start;
   double step_overhead;
-  double finishes;  ///< of a tile, in `finish_clocks`
+  double finish;  ///< of a tile
 };
 
 class VectorPlanner : Planner {
@@ -45,6 +45,12 @@ class VectorPlanner : Planner {
     }
   }
 
+  /// What it takes to add up a tile across a cluster.
+  [[nodiscard]] double exchange(const Plan& plan) const {
+    if (plan.cluster == 1) return 0;
+    return costs_.split_per_block * plan.cluster + costs_.split_per_token * plan.tile_tokens;
+  }
+
   [[nodiscard]] double mean_steps(int height) const {
     return static_cast<double>(sparse().steps) / ceil_div(layout_.features, height);
   }
@@ -63,7 +69,7 @@ class VectorPlanner : Planner {
       Plan plan = tiled(width, bands::features * bands::per_block);
       plan.stages = std::min(8, (device_.shared_bytes - fixed_bytes) / stage_bytes);
       plan.shared_bytes = plan.stages * stage_bytes + fixed_bytes;
-      if (plan.stages >= 2) add_bands(plan, {1500, 60, 1 + width / 32.0});
+      if (plan.stages >= 2) add_bands(plan, {1500, 60, (1 + width / 32.0) * finish_clocks});
     }
   }
 
@@ -87,8 +93,9 @@ class VectorPlanner : Planner {
       while (stages() < 2) plan.stage_steps = ceil_div(plan.stage_steps, 2);
       size_memory(plan, stage_bytes());
       // Bytes are rearranged on their way to the tensor cores, and their sums scaled.
-      const BandCosts costs =
-          element_ == 1 ? BandCosts{1500, 110, 6} : BandCosts{800, 40, 1 + width / 48.0};
+      const BandCosts costs{
+          costs_.bands_start, element_ == 1 ? costs_.bands_byte_step : costs_.bands_step,
+          width * (element_ == 1 ? costs_.bands_byte_finish : costs_.bands_finish)};
       add_bands(plan, costs);
       plan.transposes_x = may_transpose() && plan.stages <= bands::most_transposing_stages;
       if (plan.transposes_x) add_bands(plan, costs);
@@ -126,18 +133,19 @@ class VectorPlanner : Planner {
       // Eight warps' steps, bound by the tensor cores or by gathering from shared memory.
       const double steps = steps_per_tile(plan, bands::features);
       const double step =
-          costs.step_overhead + plan.tile_tokens * std::max(3.4, 80.0 / layout_.type.vector);
+          costs.step_overhead +
+          plan.tile_tokens * std::max(costs_.bands_mma, costs_.bands_gather / layout_.type.vector);
       const double x_bytes = 1.0 * ceil_div(layout_.depth_tiles(), plan.splits * plan.cluster) *
                              depth_tile * plan.tile_tokens * element_;
       const double loaded = steps * bands::per_block * bands::step_bytes + x_bytes;
       // Transposing takes its share of shared memory, and three warps can do only so much of it.
       const double transposed = plan.transposes_x ? x_bytes : 0;
-      const double products = std::max(
-          {steps * step + transposed / 44, transposed / 24, loaded / feed_bytes_per_clock});
-      const double start = costs.start + (plan.transposes_x ? 1200 : 0);
+      const double products = std::max({steps * step + transposed / costs_.transposing_rate,
+                                        transposed / 24, loaded / feed_bytes_per_clock});
+      const double start = costs.start + (plan.transposes_x ? costs_.transposing_start : 0);
       // With one tile of tokens, no block finds its weights in the L2.
       const double cold = plan.token_tiles == 1 ? std::min(memory_clocks_ / 2, 3600.0) : 0;
-      add(plan, start + rounds(plan.tiles) * (products + costs.finishes * finish_clocks), cold);
+      add(plan, start + rounds(plan.tiles) * (products + costs.finish), cold + exchange(plan));
     });
   }
 
@@ -188,16 +196,16 @@ class VectorPlanner : Planner {
         size_memory(plan, stage_bytes);
         deal_tiles(plan);
         const double step = std::max({gather::slots * strip * width / wgmma_half_rate,
-                                      stage_bytes / feed_bytes_per_clock, 330.0});
+                                      stage_bytes / feed_bytes_per_clock, costs_.gather_step});
         const double products = steps_per_tile(plan, strip) * step;
-        const double finishing = (1.5 + width / 128.0) * finish_clocks;
+        const double finishing = costs_.gather_finish + width * costs_.gather_finish_per_token;
         const double turn = strip == gather::features
                                 ? std::max(products, (products + finishing) / 2)
                                 : products + finishing;
         const double clocks = (rounds(plan.tiles) - 1) * turn + products + finishing;
         // Low strips are bound by the L2, where a long run gains more than the wait costs.
         plan.starts_early = strip > gather::features || clocks < 50'000;
-        add(plan, clocks);
+        add(plan, clocks, exchange(plan));
       });
     }
   }
