@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import sievelet as sv
 from sievelet.torch._explain import describe, interpreter
@@ -12,13 +13,19 @@ from sievelet.torch._fusion import fuse
 PLUMBING = {"view", "reshape", "permute", "expand", "slice", "sym_size", "getitem", "squeeze"}
 
 
+def assert_near(got, expected, share=0.02):
+    """A rounding less before a quantizer moves a few values by a step."""
+    assert got.shape == expected.shape
+    assert (got - expected).float().norm() <= share * expected.float().norm()
+
+
 @dataclass
 class Fused:
     """A function through the passes: the operators that are left, and the passes' notes."""
 
     function: object
     dynamic: bool = False
-    generates_quantizing: bool = False
+    as_on_gpu: bool = False
 
     def __post_init__(self):
         self.graphs = 0
@@ -29,7 +36,7 @@ class Fused:
 
     def _rewrite(self, graph):
         self.graphs += 1
-        self.notes = describe(fuse(graph, self.generates_quantizing))
+        self.notes = describe(fuse(graph, self.as_on_gpu))
         calls = [n for n in graph.nodes if isinstance(n.target, torch._ops.OpOverload)]
         names = [node.target.__name__.partition(".")[0] for node in calls]
         self.operators = [name for name in names if name not in PLUMBING]
@@ -40,6 +47,14 @@ class Fused:
             got, expected = self.compiled(*inputs), self.function(*copies)
         close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "check_stride": True}
         torch.testing.assert_close((got, list(inputs)), (expected, copies), **close)
+        return self
+
+    def check_near(self, *inputs):
+        with torch.no_grad():
+            results = tree_leaves(self.compiled(*inputs)), tree_leaves(self.function(*inputs))
+        for got, expected in zip(*results, strict=True):
+            assert (got.dtype, got.stride()) == (expected.dtype, expected.stride())
+            assert_near(got, expected, 0.002 if inputs[0].dtype == torch.float32 else 0.02)
         return self
 
 
@@ -58,6 +73,6 @@ def quantized_after_a_kernel(device):
 
     def run(x):
         static = (sv.quantize(-x, 0.37, 5), sv.quantize(-x, 0.37, 130, dtype="uint8"))
-        return [sv.linear(each, w) for each in (-x, *static)]
+        return [sv.linear(each, w) for each in static]
 
     return run

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import sievelet as sv
-from compiling import Fused, awkward_tokens, quantized_after_a_kernel
+from compiling import Fused, assert_near, awkward_tokens, quantized_after_a_kernel
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -29,12 +29,6 @@ class Block(nn.Module):
 
 def converted(model, device, **options):
     return sv.torch.convert(model.to(device).eval(), min_speedup=0, progress=False, **options)[0]
-
-
-def assert_near(got, expected, share=0.02):
-    """A rounding less before a quantizer moves a few values by a step."""
-    assert got.shape == expected.shape
-    assert (got - expected).float().norm() <= share * expected.float().norm()
 
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
@@ -138,7 +132,7 @@ def hidden_states(kind, device, dtype=torch.float32):
 @torch.no_grad()
 def test_transformers_fuse_and_take_any_size(kind):
     run = hidden_states(kind, "cpu")
-    fused = Fused(run, dynamic=True, generates_quantizing=True)
+    fused = Fused(run, dynamic=True, as_on_gpu=True)
     for size in SIZES:
         ids = torch.randint(50, size)
         assert_near(fused.compiled(ids), run(ids))

@@ -129,7 +129,7 @@ def test_a_size_that_depends_on_the_data_is_no_obstacle():
     def run(x):
         return (sv.linear(x[x[..., 0] > 0].sin(), w).view(-1, 4, 6) + x[0, 0, :6]).relu()
 
-    fused = Fused(run, generates_quantizing=True).check(torch.randn(3, 7, 40))
+    fused = Fused(run, as_on_gpu=True).check(torch.randn(3, 7, 40))
     assert "fused: add, relu" in fused.check(-torch.rand(3, 7, 40)).notes
 
 
@@ -148,7 +148,7 @@ def test_a_gated_block_is_its_products_alone(device, activation):
         return x + sv.linear(sv.quantize(hidden, 0.05, -3), down)
 
     fused = Fused(run).check(torch.randn(3, 7, 40, device=device))
-    assert fused.operators == ["quantize_dynamic", "product", "product", "product"]
+    assert fused.operators == ["activate_quantize", "product", "product", "product"]
     assert "x is quantized in one pass, once for 2 layers" in fused.notes
     assert "x is quantized by the product before" in fused.notes
 
@@ -283,16 +283,16 @@ def test_static_activations_are_transposed_as_they_are_quantized(device, is_outp
         q = sv.quantize(x, 0.05, 3)
         return sv.linear(q, w), q.values.view(-1) if is_output else x
 
-    fused = Fused(run, dynamic=True, generates_quantizing=True)
+    fused = Fused(run, dynamic=True, as_on_gpu=True)
     for size in [(3, 16), (5, 7)]:
         fused.check(torch.randn(*size, 128, device=device), tolerance=0)
     assert ("in the pass that transposes it" in fused.notes) != is_output
 
 
 def test_quantizing_for_inductor_is_exact(device):
-    fused = Fused(quantized_after_a_kernel(device), generates_quantizing=True)
+    fused = Fused(quantized_after_a_kernel(device), as_on_gpu=True)
     fused.check(awkward_tokens(device), tolerance=0)
-    assert fused.notes.count("x is quantized in the kernel that computes it") == 3
+    assert fused.notes.count("x is quantized in the kernel that computes it") == 2
     assert not any(name.startswith("quantize") for name in fused.operators)
 
 

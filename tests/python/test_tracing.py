@@ -1,5 +1,6 @@
 """The public functions under PyTorch's tracer, and the operators that they become."""
 
+import functools
 import subprocess
 import sys
 
@@ -166,11 +167,23 @@ def test_the_operator_refuses_bytes_that_do_not_fit_the_layout():
     torch.compile(lambda x: sv.linear(x, w), backend=recorder)(x)
     product = torch.ops.sievelet.product.default
     (node,) = recorder.graphs[0].graph.find_nodes(op="call_function", target=product)
-    _, layout, _, call = node.args
+    layout = node.args[1]
     with pytest.raises(ValueError, match="weight has shape"):
-        product(w._tensor[:-256], layout, [x], call)
+        product(w._tensor[:-256], layout, x, None, None, [], [], [])
     with pytest.raises(ValueError, match="expected one that sievelet"):
-        product(w._tensor, "9" + layout, [x], call)
+        product(w._tensor, "9" + layout, x, None, None, [], [], [])
+
+
+def test_the_product_can_be_called_by_its_schema():
+    w, x, skip = dense("cpu"), torch.randn(3, 40), torch.randn(3, 24)
+    product = functools.partial(torch.ops.sievelet.product, w._tensor, w._layout, x, None, None)
+    places = {"operands": [None] * 3 + [skip, None, None], "constants": [0.0] * 6}
+    expected = sv.linear(x, w, epilogue=sv.Epilogue().gelu().sub(skip, reverse=True))
+    assert torch.equal(product(epilogue=["gelu", "rsub"], **places), expected)
+    with pytest.raises(ValueError, match="epilogue has 'pow'; expected an op"):
+        product(epilogue=["gelu", "pow"], **places)
+    with pytest.raises(ValueError, match="expected 3 for each of the 1 ops"):
+        product(epilogue=["gelu"], **places)
 
 
 def test_tracing_needs_no_import_beside_sievelet():

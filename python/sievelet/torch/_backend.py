@@ -7,36 +7,48 @@ from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
+from torch._inductor.codegen import custom_extern_kernel_codegen as codegens
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 
 from .. import _native
+from . import _operators
 from ._explain import describe
 from ._fusion import fuse
 
 _LOG = logging.getLogger("sievelet")
 _HOOK = "post_grad_custom_pre_pass"
 
+_Pass = Callable[[Graph], None]
+
 
 class _Fusion(CustomGraphPass):
-    """Our passes, after the one that the user may have given Inductor for the same hook."""
+    """Our passes, after those that the user may have given Inductor for the same hook."""
 
-    def __init__(self, theirs: Callable[[Graph], None] | None) -> None:
-        self._theirs = theirs
+    def __init__(self, theirs: _Pass | Sequence[_Pass] | None) -> None:
+        self._theirs = list(theirs) if isinstance(theirs, Sequence) else [theirs] if theirs else []
 
     def __call__(self, graph: Graph) -> None:
-        if self._theirs is not None:
-            self._theirs(graph)
+        for each in self._theirs:
+            each(graph)
         if layers := fuse(graph):
             _LOG.info("compiled a graph with these products:\n%s", describe(layers))
 
     def uuid(self) -> bytes | None:
         """Part of the key of Inductor's caches. None turns them off."""
-        theirs = "" if self._theirs is None else getattr(self._theirs, "uuid", lambda: None)()
-        if theirs is None:
+        theirs = [getattr(each, "uuid", lambda: None)() for each in self._theirs]
+        if None in theirs:
             return None
         sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
         return get_hash_for_files(sources, f"{_native.VERSION} {theirs}")
+
+
+def _call_python_kernel(node: Any, _: object) -> None:
+    """Writes a call into Inductor's Python code. The dispatcher would convert every argument to
+    C++ and back, which takes as long as launching the kernel."""
+    node.python_kernel_name += ".python_kernel"
+    V.graph.wrapper_code.generate_fallback_kernel(node)
 
 
 class _Backend:
@@ -47,13 +59,18 @@ class _Backend:
         graph: GraphModule,
         inputs: Sequence[Any],
         *,
-        mode: str = "default",
+        mode: str | None = None,
         options: dict[str, Any] | None = None,
+        **_: Any,
     ) -> Any:
-        """`mode` and `options` are Inductor's."""
+        """`mode` and `options` are Inductor's. Newer releases add keywords, such as `name`, which
+        only label the compilation."""
         settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-        settings = list_mode_options(mode) | settings
+        settings = list_mode_options(mode or "default") | settings
         settings[_HOOK] = _Fusion(settings.get(_HOOK, getattr(config, _HOOK)))
+        for operator in _operators.DEFINED:
+            codegen = codegens.CustomCodegen(python=_call_python_kernel)
+            codegens.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen
         return torch._inductor.compile(graph, list(inputs), settings)
 
     def reset(self) -> None:

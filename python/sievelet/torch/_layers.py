@@ -11,6 +11,7 @@ from .._files import weight_from
 from .._products import linear, spmm
 from .._quantize import quantize
 from .._weights import Weight
+from . import _traced
 from ._stored import BYTES, Grid, Stored, aligned, join, prevailing_type, shared_multiplier
 from ._subclasses import ResultType
 from ._walk import CONVOLUTIONS, Converted, is_transposed, result_type_of
@@ -140,6 +141,9 @@ class PackedLayer(Converted):
             dtype = torch.get_autocast_dtype(self.device.type)
         if (multiplier := self.input_multiplier) is not None:
             x = x * (multiplier[:, None] if feature_major else multiplier)
+        if torch.compiler.is_compiling() and self._float_dtype is None and not feature_major:
+            static = self.input_scale, self.input_zero_point
+            return _traced.layer(x, self.stored.packed, bias, dtype, *static)
         operand: Any = x
         if self._float_dtype is not None:
             operand = x.to(self._float_dtype)

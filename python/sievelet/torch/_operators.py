@@ -1,61 +1,49 @@
 """`torch.ops.sievelet`: each operator's schema, its kernel, and its shapes for a tracer.
 
 A weight is two arguments, its bytes and its layout. An operator's result thus depends on its
-arguments alone, and layers with one layout can run the same compiled code.
+arguments alone, and layers with one layout can run the same compiled code. The dispatcher leaves
+out last arguments that have their defaults, so the functions here repeat those.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _native
+from .. import _native, _rowwise
 from .._frameworks import framework_of
 from .._native import BoxFormat, Decay, Step
 from .._nms import run_padded
 from .._quantize import quantized_parts
-from ._calls import decode
+from ._calls import NAMES, either, product_of, torch_type, values_of
 
 _LIBRARY = torch.library.Library("sievelet", "DEF")
+
+#: Every operator. Each has its `python_kernel`, which Inductor's code calls past the dispatcher.
+DEFINED: list[Any] = []
 
 #: A weight's facts, with no bytes behind them.
 read_layout = functools.lru_cache(maxsize=4096)(_native.read_layout)
 
 
-class Product(NamedTuple):
-    """What `product` encodes. A `Quantized`, as `x` or in a step, is the tuple of its parts."""
-
-    feature_major: bool
-    x: Any
-    bias: Any
-    steps: tuple[tuple[Any, ...], ...]
-    transpose_out: bool
-    dtype: str | None
-
-
-def values_of(operand: Any) -> Any:
-    return operand[0] if isinstance(operand, tuple) else operand
-
-
-def _torch_type(name: str) -> torch.dtype:
-    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
-        raise TypeError(f"dtype is {name!r}; expected a name such as 'float16'")
-    return dtype
-
-
-def _define(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(
+    schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     # As in eager calls, results take no part in autograd.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"sievelet::{name}", shapes, lib=_LIBRARY)
-    return getattr(torch.ops.sievelet, name).default
+    operator = getattr(torch.ops.sievelet, name).default
+    operator.python_kernel = kernel
+    DEFINED.append(operator)
+    return operator
 
 
-def _product(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> Any:
-    feature_major, x, bias, steps, transpose_out, dtype = decode(arrays, call)
+def _product(weight: Tensor, layout: str, *arguments: Any, **keywords: Any) -> Any:
+    feature_major, x, bias, steps, transpose_out, dtype = product_of(*arguments, **keywords)
     framework = framework_of(weight)
     packed = _native.weight_over(read_layout(layout), framework, weight)
     return _native.multiply(
@@ -63,8 +51,8 @@ def _product(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> An
     )
 
 
-def _product_shape(weight: Tensor, layout: str, arrays: list[Tensor], call: str) -> Any:
-    feature_major, x, _, steps, transpose_out, dtype = decode(arrays, call)
+def _product_shape(weight: Tensor, layout: str, *arguments: Any) -> Any:
+    feature_major, x, _, steps, transpose_out, dtype = product_of(*arguments)
     x = values_of(x)
     rows = read_layout(layout).shape[0]
     if x.ndim < 2:
@@ -74,40 +62,117 @@ def _product_shape(weight: Tensor, layout: str, arrays: list[Tensor], call: str)
         matrix = (tokens, rows) if feature_major == transpose_out else (rows, tokens)
         shape = [*x.shape[:-2], *matrix]
     operands = [values_of(part) for step in steps if step[0] is not Step.gate for part in step]
-    shapes = [operand.shape for operand in operands if isinstance(operand, Tensor)]
+    if shapes := [operand.shape for operand in operands if isinstance(operand, Tensor)]:
+        shape = torch.broadcast_shapes(shape, *shapes)
     if dtype is None and steps and steps[-1][0] is Step.quantize:
         dtype = steps[-1][-1]
     default = x.dtype if x.is_floating_point() else torch.float32
-    return x.new_empty(
-        torch.broadcast_shapes(shape, *shapes), dtype=_torch_type(dtype) if dtype else default
-    )
+    return x.new_empty(shape, dtype=torch_type(dtype) if dtype else default)
 
 
-def _quantize(arrays: list[Tensor], call: str) -> Any:
-    x, scale, zero_point, axes, dtype = decode(arrays, call)
-    return quantized_parts(x, scale, zero_point, axes, dtype, True)[0]
+def _converted_shape(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
 
 
-def _converted_shape(arrays: list[Tensor], call: str) -> Tensor:
-    values, *_, dtype = decode(arrays, call)
-    return arrays[0].new_empty(values.shape, dtype=_torch_type(dtype))
+def _quantize(x: Tensor, dtype: torch.dtype, *parameters: Any) -> Any:
+    scales, scale, zero_points, zero_point, axes, rotation = parameters
+    given = either(scales, scale), either(zero_points, zero_point)
+    return quantized_parts(x, *given, axes, NAMES[dtype], True, rotation)[0]
 
 
-def _quantize_dynamic(x: Tensor, axes: list[int], dtype: str, symmetric: bool) -> list[Any]:
-    return list(quantized_parts(x, None, None, axes, dtype, symmetric)[: 2 if symmetric else 3])
+def _dequantize(values: Tensor, dtype: torch.dtype, *parameters: Any) -> Any:
+    scales, scale, zero_points, zero_point, axes, rotation = parameters
+    parts = values, either(scales, scale), either(zero_points, zero_point), tuple(axes), rotation
+    return _native.dequantize(framework_of(values), parts, NAMES[dtype])
+
+
+def _quantize_dynamic(
+    x: Tensor, dtype: torch.dtype, axes: list[int], symmetric: bool, rotation: int
+) -> list[Any]:
+    parts = quantized_parts(x, None, None, axes, NAMES[dtype], symmetric, rotation)
+    return list(parts[: 2 if symmetric else 3])
 
 
 def _quantize_dynamic_shapes(
-    x: Tensor, axes: list[int], dtype: str, symmetric: bool
+    x: Tensor, dtype: torch.dtype, axes: list[int], symmetric: bool, rotation: int
 ) -> list[Tensor]:
-    values = x.new_empty(x.shape, dtype=_torch_type(dtype))
+    values = x.new_empty(x.shape, dtype=dtype)
     scale = x.new_empty([x.shape[axis] for axis in axes], dtype=torch.float32)
     return [values, scale] if symmetric else [values, scale, values.new_empty(scale.shape)]
 
 
-def _dequantize(arrays: list[Tensor], call: str) -> Any:
-    *parts, dtype = decode(arrays, call)
-    return _native.dequantize(framework_of(parts[0]), tuple(parts), dtype)
+def _row_results(
+    x: Tensor, dtype: torch.dtype, scale: float | None, floats: torch.dtype | None, sums: bool
+) -> dict[str, Tensor]:
+    """What a row kernel writes, by the names of its arguments and in the operator's order."""
+    shape = x.shape
+    results = {"values": x.new_empty(shape, dtype=dtype)}
+    if scale is None:
+        results["scales"] = x.new_empty(shape[:-1], dtype=torch.float32)
+    if floats is not None:
+        results["out"] = x.new_empty(shape, dtype=floats)
+    if sums:
+        results["sum_out"] = x.new_empty(shape)
+    return results
+
+
+def _norm_quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: float | None,
+    zero_point: int,
+    rotation: int,
+    floats: torch.dtype | None,
+    sums: bool,
+    residual: Tensor | None,
+    rms: bool,
+    eps: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+) -> list[Tensor]:
+    results = _row_results(x, dtype, scale, floats, sums)
+    _rowwise.norm(
+        x,
+        weight,
+        bias,
+        rms=rms,
+        eps=eps,
+        residual=residual,
+        scale=gain,
+        shift=shift,
+        rotation=rotation or None,
+        static=None if scale is None else (scale, zero_point),
+        **results,
+    )
+    return list(results.values())
+
+
+def _norm_quantize_shapes(x: Tensor, *arguments: Any) -> list[Tensor]:
+    dtype, scale, _, _, floats, sums = arguments[:6]
+    return list(_row_results(x, dtype, scale, floats, sums).values())
+
+
+def _activate_quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: float | None,
+    zero_point: int,
+    rotation: int,
+    activation: str | None,
+    up: Tensor | None,
+) -> list[Tensor]:
+    results = _row_results(x, dtype, scale, None, False)
+    static = None if scale is None else (scale, zero_point)
+    _rowwise.activate(x, activation, up=up, rotation=rotation or None, static=static, **results)
+    return list(results.values())
+
+
+def _activate_quantize_shapes(
+    x: Tensor, dtype: torch.dtype, scale: float | None, *_: Any
+) -> list[Tensor]:
+    return list(_row_results(x, dtype, scale, None, False).values())
 
 
 def _nms_padded(*arguments: Any) -> list[Tensor]:
@@ -126,22 +191,50 @@ def _nms_padded_shapes(boxes: Tensor, scores: Tensor, *options: Any) -> list[Ten
     return [keep, keep.new_empty(images), *decayed]
 
 
+_PARAMETERS = "Tensor? scales, float scale, Tensor? zero_points, float zero_point, int[] axes"
+_ROWS = "Tensor x, ScalarType dtype, float? scale, int zero_point, int rotation"
+
+#: `linear` and `spmm`. `epilogue` names the ops, such as "gelu", "rsub", "gate_silu" and
+#: "quantize_int8". Each has three places in `operands` and `constants`: for its operand's values,
+#: scale and zero point, or else for its arguments. `scales` to `rotation` describe an 8-bit `x`.
 product = _define(
-    "product(Tensor weight, str layout, Tensor[] arrays, str call) -> Tensor",
+    "product(Tensor weight, str layout, Tensor x, Tensor? bias, ScalarType? dtype, "
+    "str[] epilogue, Tensor?[] operands, float[] constants, Tensor? scales=None, "
+    "float scale=1.0, Tensor? zero_points=None, float zero_point=0.0, int[] axes=[], "
+    "int rotation=0, bool feature_major=False, bool transpose_out=False) -> Tensor",
     _product,
     _product_shape,
 )
-#: Its call is `x`, the scale, the zero point, their axes, and the result's type.
-quantize = _define("quantize(Tensor[] arrays, str call) -> Tensor", _quantize, _converted_shape)
+quantize = _define(
+    f"quantize(Tensor x, ScalarType dtype, {_PARAMETERS}, int rotation) -> Tensor",
+    _quantize,
+    _converted_shape,
+)
+dequantize = _define(
+    f"dequantize(Tensor values, ScalarType dtype, {_PARAMETERS}, int rotation) -> Tensor",
+    _dequantize,
+    _converted_shape,
+)
 #: Gives values and scales, and zero points unless it is symmetric.
 quantize_dynamic = _define(
-    "quantize_dynamic(Tensor x, int[] axes, str dtype, bool symmetric) -> Tensor[]",
+    "quantize_dynamic(Tensor x, ScalarType dtype, int[] axes, bool symmetric, int rotation) "
+    "-> Tensor[]",
     _quantize_dynamic,
     _quantize_dynamic_shapes,
 )
-#: Its call is the parts of a `Quantized`, and the result's type.
-dequantize = _define(
-    "dequantize(Tensor[] arrays, str call) -> Tensor", _dequantize, _converted_shape
+#: `(norm(x + residual) * weight + bias) * (1 + gain) + shift`. Gives the quantized values; each
+#: token's scale, unless `scale` is given; the result as `floats`, and the `sums`, if asked.
+norm_quantize = _define(
+    f"norm_quantize({_ROWS}, ScalarType? floats, bool sums, Tensor? residual, bool rms, "
+    "float eps, Tensor? weight, Tensor? bias, Tensor? gain, Tensor? shift) -> Tensor[]",
+    _norm_quantize,
+    _norm_quantize_shapes,
+)
+#: `activation(x) * up`. Gives the quantized values, and each token's scale unless `scale` is given.
+activate_quantize = _define(
+    f"activate_quantize({_ROWS}, str? activation, Tensor? up) -> Tensor[]",
+    _activate_quantize,
+    _activate_quantize_shapes,
 )
 #: With a `decay` it is Soft-NMS, and the new scores come last.
 nms_padded = _define(

@@ -1,10 +1,12 @@
 """What the public functions do in place of calling native code while PyTorch traces them."""
 
+import enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._arguments import dtype_name, number_or_array
 from .._native import BoxFormat, Decay
@@ -13,12 +15,58 @@ from .._weights import Weight
 from . import _calls, _operators
 
 
-def _encode(*arguments: Any) -> tuple[list[Tensor], str]:
-    arrays, call = _calls.encode(arguments)
-    for array in arrays:
-        if not isinstance(array, Tensor | np.ndarray):
-            raise TypeError(f"an argument is a {type(array).__name__}; expected a tensor")
-    return [torch.as_tensor(a) if isinstance(a, np.ndarray) else a for a in arrays], call
+def _traceable(value: Any) -> Any:
+    """The same nested arguments, with tensors for arrays, and numbers that are constants."""
+    if isinstance(value, tuple):
+        return tuple([_traceable(item) for item in value])
+    if isinstance(value, int | float):
+        return guard_scalar(value)
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value)
+    if value is not None and not isinstance(value, Tensor | str | enum.Enum):
+        raise TypeError(f"an argument is a {type(value).__name__}; expected a tensor")
+    return value
+
+
+def _spread(part: Any, values: Tensor, axes: tuple[int, ...]) -> Any:
+    """A scale or a zero point, with an axis for each of those of `values`."""
+    if not isinstance(part, Tensor) or not axes or part.ndim == 0:
+        return part
+    sizes = [-1] if part.numel() == 1 else [values.shape[axis] for axis in axes]
+    part = part.reshape(sizes + [1] * (values.ndim - len(sizes)))
+    return part.movedim(tuple(range(len(axes))), axes)
+
+
+def _with_spread_operand(step: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not isinstance(step[1], tuple):
+        return step
+    values, scale, zero_point, axes, *rotation = step[1]
+    if any(rotation):
+        raise ValueError("an operand of the epilogue is rotated; expected one that is not")
+    spread = _spread(scale, values, axes), _spread(zero_point, values, axes)
+    return (step[0], (values, *spread, ()), *step[2:])
+
+
+def _parameters(scale: Any, zero_point: Any, axes: tuple[int, ...]) -> tuple[Any, ...]:
+    return (*_calls.split(_traceable(scale)), *_calls.split(_traceable(zero_point)), axes)
+
+
+def layer(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    scale: float | None,
+    zero_point: int,
+) -> Tensor:
+    """A converted int8 layer, with a static scale or none. Tracing takes most of the compile time,
+    so this has as few lines as it can."""
+    static: tuple[Any, ...] = ()
+    if scale is not None:
+        static = None, guard_scalar(scale), None, float(guard_scalar(zero_point))
+        x = _operators.quantize(x, torch.int8, *static, [], 0)
+    y: Tensor = _operators.product(w._tensor, w._layout, x, bias, dtype, [], [], [], *static)
+    return y
 
 
 def multiply(
@@ -39,8 +87,11 @@ def multiply(
         if dtype not in (None, dtype_name(out.dtype)):
             raise TypeError(f"out is {dtype_name(out.dtype)}; expected {dtype}")
         dtype = dtype_name(out.dtype)
-    arrays, call = _encode(feature_major, x, bias, steps, transpose_out, dtype)
-    result = _operators.product(w._tensor, w._layout, arrays, call)
+    steps = tuple([_with_spread_operand(_traceable(step)) for step in steps])
+    call = _calls.Product(
+        feature_major, _traceable(x), _traceable(bias), steps, transpose_out, dtype
+    )
+    result = _operators.product(w._tensor, w._layout, *_calls.arguments_of(call))
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {list(out.shape)}; expected {list(result.shape)}")
     return result if out is None else out.copy_(result)
@@ -59,18 +110,31 @@ def grid_on(device: torch.device, scale: Any, zero_point: Any) -> tuple[Any, Any
 
 
 def quantize(
-    x: Tensor, scale: Any, zero_point: Any, axes: tuple[int, ...], dtype: str, symmetric: bool
-) -> Parts:
+    x: Tensor,
+    scale: Any,
+    zero_point: Any,
+    axes: tuple[int, ...],
+    dtype: str,
+    symmetric: bool,
+    rotation: int = 0,
+) -> Any:
+    kind, rotation = _calls.torch_type(dtype), int(guard_scalar(rotation))
     if scale is None:
-        values, scale, *found = _operators.quantize_dynamic(x, axes, dtype, symmetric)
+        values, scale, *found = _operators.quantize_dynamic(x, kind, axes, symmetric, rotation)
         middle = 0 if dtype == "int8" else 128
-        return values, scale, middle if symmetric else found[0], axes
-    scale, zero_point = grid_on(x.device, scale, zero_point)
-    return _operators.quantize(*_encode(x, scale, zero_point, axes, dtype)), scale, zero_point, axes
+        zero_point = middle if symmetric else found[0]
+    else:
+        scale, zero_point = grid_on(x.device, scale, zero_point)
+        values = _operators.quantize(x, kind, *_parameters(scale, zero_point, axes), rotation)
+    parts = values, scale, zero_point, axes
+    return (*parts, rotation) if rotation else parts
 
 
 def dequantize(parts: Parts, dtype: str) -> Any:
-    return _operators.dequantize(*_encode(*parts, dtype))
+    values, scale, zero_point, axes, *rotation = parts
+    parameters = _parameters(scale, zero_point, axes)
+    block = guard_scalar(rotation[0]) if rotation else 0
+    return _operators.dequantize(values, _calls.torch_type(dtype), *parameters, block)
 
 
 def nms_padded(

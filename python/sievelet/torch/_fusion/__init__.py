@@ -9,13 +9,11 @@ from . import chains, handover, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
-def fuse(graph: Graph, generates_quantizing: bool | None = None) -> list[Layer]:
+def fuse(graph: Graph, as_on_gpu: bool = False) -> list[Layer]:
     """Rewrites `graph`, and returns its products with notes on what happened to them.
 
-    Inductor generates the code that quantizes activations on a GPU, or as the option says.
+    With `as_on_gpu`, a graph for the CPU also gets the rewrites that pay only on a GPU.
     """
-    if not layers_of(graph):
-        return []
     detach_sizes(graph)
     graph.eliminate_dead_code()
     layers = layers_of(graph)
@@ -25,9 +23,7 @@ def fuse(graph: Graph, generates_quantizing: bool | None = None) -> list[Layer]:
     for layer in layers:
         chains.fold(layer)
     layers = siblings.join(siblings.fold_gates(layers))
-    if generates_quantizing is None:
-        generates_quantizing = all(layer.is_on_gpu for layer in layers)
-    quantizing.place(layers, generates_quantizing)
+    quantizing.place(layers, as_on_gpu or all(layer.is_on_gpu for layer in layers))
     graph.eliminate_dead_code()
     handover.hand_over(layers)
     graph.eliminate_dead_code()

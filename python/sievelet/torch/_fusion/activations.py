@@ -14,7 +14,7 @@ import numpy as np
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .graphs import CAST, aten
+from .graphs import CAST, aten, fake, is_same_shape
 
 #: A method of `Epilogue`, and its arguments.
 Call = tuple[Any, ...]
@@ -51,6 +51,17 @@ _ACTIVATIONS: list[tuple[Any, list[Call]]] = [
     (_PROBE * (1 + np.tanh(_CUBIC)) / 2, [("gelu", "tanh")]),
     (_PROBE * _sigmoid(_QUICK * _PROBE), [("mul", _QUICK), ("silu",), ("mul", 1 / _QUICK)]),
 ]
+#: The activations that row kernels have.
+_PLAIN: dict[Any, str] = {
+    aten.relu.default: "relu",
+    aten.sigmoid.default: "sigmoid",
+    aten.tanh.default: "tanh",
+}
+_SMOOTH: dict[Call, str] = {
+    ("silu",): "silu",
+    ("gelu", "none"): "gelu",
+    ("gelu", "tanh"): "gelu_tanh",
+}
 
 
 def _is_ready(node: Node, known: dict[Node, Any]) -> bool:
@@ -92,3 +103,38 @@ def _leaky_relu(start: Node) -> tuple[Node, list[Call]] | None:
 def activation_after(start: Node) -> tuple[Node, list[Call]] | None:
     """The last node of an activation that is all that reads `start`, and its steps."""
     return _smooth(start) or _leaky_relu(start)
+
+
+def _activated(end: Node) -> tuple[Node, str] | None:
+    """The input and the name of an activation that a row kernel has, and that ends at `end`."""
+    if end.target in _PLAIN:
+        return end.all_input_nodes[0], _PLAIN[end.target]
+    candidates = [end]
+    for node in candidates:
+        if node.target in _ANALYTIC and len(candidates) < _MOST_NODES:
+            candidates += [each for each in node.all_input_nodes if each not in candidates]
+    for start in candidates[1:]:
+        is_like = getattr(fake(start), "dtype", None) == fake(end).dtype
+        if is_like and (found := _smooth(start)) and found[1][0] in _SMOOTH and len(found[1]) == 1:
+            last, (call,) = found
+            if last is end or (end.target is CAST and end.args[0] is last):
+                return start, _SMOOTH[call]
+    return None
+
+
+def activation_before(end: Node) -> tuple[Node, str, Node | None] | None:
+    """The `x`, the activation's name and any `up`, where `end` is `activation(x) * up`."""
+    if found := _activated(end):
+        return *found, None
+    pair: Any = end.args
+    if end.target is not aten.mul.Tensor or not all(
+        isinstance(each, Node)
+        and getattr(fake(each), "dtype", None) == fake(end).dtype
+        and is_same_shape(each, end)
+        for each in pair
+    ):
+        return None
+    for gate, up in (pair, pair[::-1]):
+        if gate is not up and len(gate.users) == 1 and (found := _activated(gate)):
+            return *found, up
+    return None

@@ -33,16 +33,3 @@ def on_grid(x: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Ten
     within = torch.where(x >= low, torch.where(x > high, high, x), torch.where(x < low, low, 0.0))
     grid = (x.new_full((), float(number)) for number in (step, np.float32(1) / step))
     return (_rounded_quotient(within, *grid) + zero_point).to(dtype).contiguous()
-
-
-def per_token(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 values, and each token's scale. Where that is NaN, the values are any."""
-    x = x.float()
-    reach = x.abs().amax(-1, keepdim=True)
-    # A quotient that is off by float64's last bits still rounds to the right float32.
-    scale = (reach.double() / 127).float().clamp(min=torch.finfo(torch.float32).tiny)
-    scale = torch.where(reach < torch.inf, torch.where(reach == 0, 1, scale), torch.nan)
-    lift = torch.where(scale < 1 / _SAFE_SCALE, _SAFE_SCALE, 1.0)
-    reciprocal = (scale * lift).double().reciprocal().float()
-    values = _rounded_quotient(x * lift, scale * lift, reciprocal)
-    return values.to(torch.int8).contiguous(), scale.squeeze(-1)

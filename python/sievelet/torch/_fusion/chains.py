@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..._arguments import dtype_name
 from ..._epilogue import Epilogue
-from .graphs import PERMUTE, Layer, add_traced, erase_unread, fake, name_of
+from .graphs import PERMUTE, Layer, add_traced, erase_unread, fake, name_of, with_strides_of
 from .links import Link, link_after
 
 
@@ -107,14 +107,6 @@ def _longest(start: _Chain) -> tuple[_Chain, str]:
     return best, link
 
 
-def _with_strides_of(model: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
-    """Later views count on a result's strides, which an operand's may have decided."""
-    if is_contiguous_or_false(model):
-        return array.contiguous()
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
-    return array.permute(order).contiguous().movedim(list(range(len(order))), order)
-
-
 def fold(layer: Layer) -> None:
     call, product = layer.call, layer.node
     given = Epilogue()
@@ -135,7 +127,7 @@ def fold(layer: Layer) -> None:
     result = layer.add_product(end, call._replace(steps=steps, dtype=dtype_name(fake(end).dtype)))
     if chain.views or not is_contiguous_or_false(fake(end)):
         result = add_traced(
-            end, lambda array: _with_strides_of(fake(end), _redo(chain.views, array)), result
+            end, lambda array: with_strides_of(fake(end), _redo(chain.views, array)), result
         )
     end.replace_all_uses_with(result)
     erase_unread(end)

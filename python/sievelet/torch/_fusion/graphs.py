@@ -1,20 +1,23 @@
 """Reading and editing an FX graph, with each node's fake value kept right."""
 
 import itertools
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import fwd_only
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
 from ... import _native
 from .. import _calls, _operators
-from .._operators import Product
+from .._calls import Product
 
 aten = torch.ops.aten
 
@@ -38,18 +41,73 @@ def is_elementwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def viewed(node: Node) -> Node:
+    """The node that `node` is a reshaped or permuted view of, or else itself."""
+    while node.target in (PERMUTE, *RESHAPES):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_same_shape(first: Node, second: Node) -> bool:
+    shapes = fake(first).shape, fake(second).shape
+    return len(shapes[0]) == len(shapes[1]) and statically_known_true(sym_eq(*shapes))
+
+
+def has_strides_of(model: torch.Tensor, array: torch.Tensor) -> bool:
+    return all(
+        statically_known_true(size == 1) or statically_known_true(wanted == stride)
+        for size, wanted, stride in zip(model.shape, model.stride(), array.stride(), strict=True)
+    )
+
+
+def with_strides_of(model: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
+    """Later views count on a result's strides, which an operand's may have decided."""
+    if is_contiguous_or_false(model):
+        return array.contiguous()
+    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
+    return array.permute(order).contiguous().movedim(list(range(len(order))), order)
+
+
+class Quantizer(NamedTuple):
+    """The arguments of a node of `sievelet::quantize`."""
+
+    x: Node
+    dtype: torch.dtype
+    scale: Any
+    zero_point: Any
+    axes: tuple[int, ...]
+    rotation: int
+
+    @classmethod
+    def of(cls, node: Node) -> "Quantizer":
+        arguments: Any = node.args
+        x, dtype, scales, scale, zero_points, zero_point, axes, rotation = arguments
+        parameters = _calls.either(scales, scale), _calls.either(zero_points, zero_point)
+        return cls(x, dtype, *parameters, tuple(axes), rotation)
+
+
 def name_of(node: Node) -> str:
     """What a node does, such as "add"."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def add_node(before: Node, target: Callable[..., Any], *args: Any) -> Node:
+def add_node(before: Node, target: Callable[..., Any], *args: Any, **options: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, options)
     values = map_arg(args, fake)
     with detect_fake_mode(values):  # type: ignore[union-attr]
-        node.meta["val"] = target(*values)
+        node.meta["val"] = target(*values, **options)
     return node
+
+
+def add_items(before: Node, results: Node) -> list[Node]:
+    """Adds a node for each of an operator's results."""
+    items = []
+    for index, value in enumerate(fake(results)):
+        with before.graph.inserting_before(before):
+            items.append(before.graph.call_function(operator.getitem, (results, index)))
+        items[-1].meta["val"] = value
+    return items
 
 
 def add_traced(before: Node, function: Callable[..., Any], *inputs: Node) -> Any:
@@ -119,8 +177,15 @@ class Layer:
 
     @property
     def call(self) -> Product:
-        arrays: Any = self.node.args[2]
-        return Product(*_calls.decode(arrays, str(self.node.args[3])))
+        arguments: Any = self.node.args[2:]
+        return _calls.product_of(*arguments)
+
+    @property
+    def arrays(self) -> list[Node]:
+        """The call's tensors, each as often as it is given."""
+        found: list[Node] = []
+        map_arg(self.node.args[2:], found.append)
+        return found
 
     @property
     def transposes_x(self) -> bool:
@@ -132,7 +197,7 @@ class Layer:
         """Adds another call with this weight's buffer, which the layer stands for from now on."""
         old = self.node
         weight = self.buffer, layout or self.layout
-        self.node = add_node(before, _operators.product, *weight, *_calls.encode(call))
+        self.node = add_node(before, _operators.product, *weight, *_calls.arguments_of(call))
         self.node.meta.update({k: old.meta[k] for k in _ORIGINS if k in old.meta})
         return self.node
 

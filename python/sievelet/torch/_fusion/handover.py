@@ -1,8 +1,6 @@
 """Leaving a result feature-major between two sparse layers, which saves transposing it."""
 
-from typing import Any
-
-from .._operators import values_of
+from .._calls import values_of
 from .graphs import Layer, add_traced, fake
 
 
@@ -16,15 +14,14 @@ def _takes_as_it_is(reader: Layer, writer: Layer) -> bool:
 def _can_flatten(layer: Layer) -> bool:
     """Whether only `x` has the leading axes, which become the one axis of tokens."""
     call = layer.call
-    arrays: Any = layer.node.args[2]
-    return len(arrays) == 1 + (call.bias is not None) and fake(layer.node).ndim > 1
+    return len(layer.arrays) == 1 + (call.bias is not None) and fake(layer.node).ndim > 1
 
 
 def _transpose(layer: Layer) -> None:
     old, call = layer.node, layer.call
     depth, leading = layer.weight.shape[1], fake(old).shape[:-1]
     x = add_traced(old, lambda values: values.reshape(-1, depth), values_of(call.x))
-    x = (x, *call.x[1:3], ()) if isinstance(call.x, tuple) else x
+    x = (x, *call.x[1:3], (), *call.x[4:]) if isinstance(call.x, tuple) else x
     result = layer.add_product(old, call._replace(x=x, transpose_out=True))
     as_before = add_traced(old, lambda y: y.view(layer.rows, *leading).movedim(0, -1), result)
     old.replace_all_uses_with(as_before)

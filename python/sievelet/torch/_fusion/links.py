@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from ..._arguments import dtype_name
-from .. import _calls, _operators
+from .. import _operators
 from .activations import Call, activation_after
-from .graphs import CAST, PERMUTE, RESHAPES, aten, fake, name_of
+from .graphs import CAST, PERMUTE, RESHAPES, Quantizer, aten, fake, name_of
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -43,7 +43,7 @@ class Link(NamedTuple):
         return self.result.target in (PERMUTE, *RESHAPES)
 
 
-def _before_widening(operand: Any) -> Any:
+def before_widening(operand: Any) -> Any:
     """An epilogue widens its operands itself."""
     is_widened = isinstance(operand, Node) and operand.target is CAST
     if is_widened and fake(operand).dtype is torch.float32:
@@ -61,12 +61,13 @@ def _binary(value: Node, reader: Node) -> Link | str:
     operand = right if left is value else left
     if isinstance(operand, Node) and not isinstance(fake(operand), torch.Tensor):
         return f"{name_of(reader)} takes a number that changes from call to call"
-    return Link(reader, [(_BINARY[reader.target], _before_widening(operand), right is value)])
+    return Link(reader, [(_BINARY[reader.target], before_widening(operand), right is value)])
 
 
 def _quantize(value: Node, reader: Node) -> Link | str:
-    arrays: Any = reader.args[0]
-    x, scale, zero_point, axes, dtype = _calls.decode(arrays, str(reader.args[1]))
+    x, dtype, scale, zero_point, axes, rotation = Quantizer.of(reader)
+    if rotation:
+        return "the result is rotated"
     if x is not value or value in (scale, zero_point):
         return "the result is a scale"
     rank = fake(value).ndim
@@ -74,7 +75,7 @@ def _quantize(value: Node, reader: Node) -> Link | str:
     is_last_axes = axes == tuple(range(rank - len(axes), rank)) and ranks <= {len(axes)}
     if ranks and not is_last_axes and (axes or max(ranks) > rank):
         return "quantize has scales along axes other than the last"
-    return Link(reader, [("quantize", scale, zero_point, dtype)])
+    return Link(reader, [("quantize", scale, zero_point, dtype_name(dtype))])
 
 
 def _link(value: Node, reader: Node) -> Link | str:

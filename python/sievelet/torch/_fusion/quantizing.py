@@ -1,17 +1,39 @@
-"""Quantizing activations once for all their readers, and inside the kernel that computes them."""
+"""Quantizing activations once for all their readers, and inside the kernel that computes them.
+
+Dynamic quantizing is always the library's: Inductor makes a slow reduction of it, which computes
+the values twice. Static quantizing is elementwise, and Inductor may add it to a kernel of its own.
+"""
 
 import operator
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..._arguments import dtype_name
-from .. import _calls, _operators
+from .. import _operators
+from .._calls import values_of
 from . import arithmetic
-from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, fake, is_elementwise
+from .activations import activation_before
+from .graphs import (
+    PERMUTE,
+    RESHAPES,
+    Layer,
+    Quantizer,
+    add_items,
+    add_node,
+    add_traced,
+    aten,
+    erase_unread,
+    fake,
+    is_elementwise,
+    is_same_shape,
+    viewed,
+)
+from .norms import Norm, norm_before
 
 _QUANTIZING = (_operators.quantize, _operators.quantize_dynamic, operator.getitem)
 
@@ -37,53 +59,159 @@ def share_inputs(layers: list[Layer]) -> None:
             layer.change(x=shared)
 
 
+class _Format(NamedTuple):
+    """How a row kernel is to quantize. Without a scale, it finds one for each token."""
+
+    dtype: torch.dtype
+    scale: float | None
+    zero_point: int
+    rotation: int
+
+
 def _is_generated(x: Node) -> bool:
     """Whether Inductor writes the kernel that computes `x`, and so can add to it."""
-    while x.target in (PERMUTE, *RESHAPES):
-        x = x.all_input_nodes[0]
-    return is_elementwise(x)
+    return is_elementwise(source := viewed(x)) or source.target is aten.embedding.default
 
 
-def _place_dynamic(x: Node, readers: list[Layer], generates: bool) -> str | None:
-    if len(readers) == 1 and not (generates and _is_generated(x)):
+def _summands(total: Node) -> tuple[Node, Node] | None:
+    """The two arrays in memory that a row kernel could add itself, to give `total`."""
+    if total.target is not aten.add.Tensor or total.kwargs:
         return None
-    first = min(layer.node for layer in readers)
-    axes = tuple(range(fake(x).ndim - 1))
-    if generates:
-        values, scale = add_traced(first, arithmetic.per_token, x)
+    parts: Any = total.args
+    fits = is_contiguous_or_false(fake(total)) and all(
+        isinstance(part, Node)
+        and getattr(fake(part), "dtype", None) == fake(total).dtype
+        and is_same_shape(part, total)
+        and not _is_generated(part)
+        for part in parts
+    )
+    return parts if fits else None
+
+
+def _is_read_beside(x: Node, readers: set[Node]) -> bool:
+    return any(user not in readers for user in x.users)
+
+
+def _add_norm(y: Node, norm: Norm, format: _Format, readers: set[Node]) -> list[Node]:
+    """Replaces the nodes of `norm`, which gives `y`. Returns the quantized values and scales."""
+    inside = _nodes_between(norm.x, y)
+    others = [user for user in norm.x.users if user not in inside]
+    summands = _summands(norm.x) if all(user > y for user in others) else None
+    terms = norm.weight, norm.bias, norm.gain, norm.shift
+    if norm.x in terms or any(_is_read_beside(node, inside) for node in inside - {y}):
+        summands = None
+    x, residual = summands or (norm.x, None)
+    floats = fake(y).dtype if _is_read_beside(y, readers) else None
+    sums = bool(summands and others)
+    arguments = (x, *format, floats, sums, residual, norm.rms, float(norm.eps), *terms)
+    results = add_items(y, add_node(y, _operators.norm_quantize, *arguments))
+    if sums:
+        norm.x.replace_all_uses_with(results.pop(), lambda user: user in others)
+    if floats:
+        y.replace_all_uses_with(results.pop(), lambda user: user not in readers)
+    return results
+
+
+def _nodes_between(x: Node, y: Node) -> set[Node]:
+    """Those that `y` is computed from, itself included, and that are computed from `x`."""
+    earlier, waiting = set(), [y]
+    while waiting:
+        if (node := waiting.pop()) > x and node not in earlier:
+            earlier.add(node)
+            waiting += node.all_input_nodes
+    between: set[Node] = set()
+    for node in sorted(earlier):
+        if any(each is x or each in between for each in node.all_input_nodes):
+            between.add(node)
+    return between
+
+
+def _behind_views(x: Node) -> list[Node]:
+    """`x`, and in turn each node that it is a reshaped copy of with the same rows."""
+    chain = [x]
+    while chain[-1].target in (*RESHAPES, aten.clone.default, aten.alias.default):
+        source = chain[-1].all_input_nodes[0]
+        if fake(source).ndim == 0 or str(fake(source).shape[-1]) != str(fake(x).shape[-1]):
+            break
+        chain.append(source)
+    return chain
+
+
+def _in_row_kernel(x: Node, format: _Format, readers: set[Node]) -> tuple[list[Node], str] | None:
+    """Adds a kernel that computes `x` and quantizes it for `readers`, if the library has one."""
+    chain = _behind_views(x)
+    y = chain[-1]
+    if not is_contiguous_or_false(fake(y)) or not is_elementwise(y):
+        return None
+    for view in chain[:-1]:
+        # What reads a view for other purposes needs the floats.
+        readers = set() if _is_read_beside(view, readers) else {view}
+    if norm := norm_before(y):
+        results = _add_norm(y, norm, format, readers)
+        name = "RMSNorm" if norm.rms else "LayerNorm"
+    elif not _is_read_beside(y, readers) and (found := activation_before(y)):
+        source, name, up = found
+        arguments = (source, *format, name, up)
+        results = add_items(y, add_node(y, _operators.activate_quantize, *arguments))
+        name = name if up is None else "gate"
     else:
-        both = add_node(first, _operators.quantize_dynamic, x, list(axes), "int8", True)
-        values, scale = (add_node(first, operator.getitem, both, index) for index in (0, 1))
+        return None
+    if not is_same_shape(x, y):
+        shapes = fake(x).shape, fake(x).shape[:-1]
+        results = [
+            add_traced(x, lambda array, shape=shape: array.view(shape), result)
+            for result, shape in zip(results, shapes, strict=False)
+        ]
+    return results, f"in the kernel of its {name}"
+
+
+def _place_dynamic(x: Node, readers: list[Layer]) -> str | None:
+    rotation = readers[0].weight.rotation
+    format = _Format(torch.int8, None, 0, rotation)
+    own = {layer.node for layer in readers if layer.arrays.count(x) == 1}
+    if found := _in_row_kernel(x, format, own):
+        (values, scales), where = found
+    elif len(readers) > 1:
+        first, where = min(layer.node for layer in readers), "in one pass"
+        results = add_node(first, _operators.activate_quantize, x, *format, None, None)
+        values, scales = add_items(first, results)
+    else:
+        return None
+    parts = (values, scales, 0, tuple(range(fake(x).ndim - 1)), rotation)
     for layer in readers:
-        layer.change(x=(values, scale, 0, axes), dtype=dtype_name(fake(layer.node).dtype))
-    return "in the kernel that computes it" if generates and _is_generated(x) else "in one pass"
+        layer.change(x=parts, dtype=dtype_name(fake(layer.node).dtype))
+    erase_unread(x)
+    return where
 
 
 def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
     if values.target is not _operators.quantize:
-        return "by the product before" if _is_product(values) else "already"
-    arrays: Any = values.args[0]
-    x, scale, zero_point, _, dtype = _calls.decode(arrays, str(values.args[1]))
-    if not (generates and len(arrays) == 1 and arithmetic.is_safe(scale)):
+        return "by the product before" if viewed(values).target is _operators.product else "already"
+    x, dtype, scale, zero_point, _, rotation = Quantizer.of(values)
+    if (
+        isinstance(scale, Node)
+        or isinstance(zero_point, Node)
+        or zero_point % 1
+        or not fake(x).ndim
+    ):
         return "in one pass"
+    if found := _in_row_kernel(x, _Format(dtype, scale, int(zero_point), rotation), {values}):
+        values.replace_all_uses_with(found[0][0])
+        erase_unread(values)
+        return found[1]
     # A kernel that computes `x` by rows would be slow to store it by columns.
     transposing = {layer.node for layer in readers if layer.transposes_x}
     transposes = not _is_generated(x) and transposing == set(values.users)
+    saves_a_pass = transposes or _is_generated(x)
+    if rotation or not (generates and saves_a_pass and arithmetic.is_safe(scale)):
+        return "in one pass"
 
     def quantize(floats: torch.Tensor) -> torch.Tensor:
-        q = arithmetic.on_grid(floats, scale, int(zero_point), getattr(torch, dtype))
+        q = arithmetic.on_grid(floats, scale, int(zero_point), dtype)
         return q.movedim(-1, 0).contiguous().movedim(0, -1) if transposes else q
 
     values.replace_all_uses_with(add_traced(values, quantize, x))
-    if transposes:
-        return "in the pass that transposes it"
-    return "in the kernel that computes it" if _is_generated(x) else "in one pass"
-
-
-def _is_product(node: Node) -> bool:
-    while node.target in (PERMUTE, *RESHAPES):
-        node = node.all_input_nodes[0]
-    return node.target is _operators.product
+    return "in the pass that transposes it" if transposes else "in the kernel that computes it"
 
 
 def _quantizes_tokens(layer: Layer) -> bool:
@@ -94,18 +222,18 @@ def _quantizes_tokens(layer: Layer) -> bool:
 
 
 def place(layers: list[Layer], generates: bool) -> None:
-    """With `generates`, quantizing becomes arithmetic for Inductor where that saves a pass."""
-    readers: dict[Node, list[Layer]] = defaultdict(list)
+    """With `generates`, static quantizing becomes Inductor's arithmetic where that saves a pass."""
+    readers: dict[tuple[Node, int], list[Layer]] = defaultdict(list)
     for layer in layers:
         x = layer.call.x
         if isinstance(x, tuple) or _quantizes_tokens(layer):
-            readers[_operators.values_of(x)].append(layer)
+            readers[values_of(x), layer.weight.rotation].append(layer)
     for group in readers.values():
         x = group[0].call.x  # not the key, which may have been replaced since
         if isinstance(x, tuple):
             where: str | None = _place_static(x[0], group, generates)
         else:
-            where = _place_dynamic(x, group, generates)
+            where = _place_dynamic(x, group)
         shared = f", once for {len(group)} layers" if len(group) > 1 else ""
         for layer in group if where else []:
             layer.notes.insert(0, f"x is quantized {where}{shared}")

@@ -1,6 +1,5 @@
 """Making one product of several that read the same `x`, and whose weights lie in one buffer."""
 
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from ..._native import Step
 from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, aten, erase_unread, fake
 from .links import Link, link_after
 
+_CONTIGUOUS = torch.contiguous_format
 _APART = "their weights do not lie side by side in one buffer"
 
 
@@ -88,8 +88,7 @@ def _gate_of(layer: Layer, products: dict[Node, Layer]) -> tuple[Layer, Layer, A
             found = (layer, other, steps[0][1], later) if is_activated else None
         case _:
             return None
-    arrays: Any = layer.node.args[2]
-    is_read_once = len(node.users) == 1 and arrays.count(node) == 1
+    is_read_once = len(node.users) == 1 and layer.arrays.count(node) == 1
     return found if is_read_once and _reading(layer) == _reading(other) else None
 
 
@@ -97,7 +96,7 @@ def fold_gates(layers: list[Layer]) -> list[Layer]:
     """Returns the layers that remain."""
     products = {layer.node: layer for layer in layers}
     for layer in layers:
-        if (found := _gate_of(layer, products)) is None:
+        if layer.node not in products or (found := _gate_of(layer, products)) is None:
             continue
         value, gate, activation, later = found
         other = gate if value is layer else value
@@ -171,8 +170,7 @@ def _join(run: list[Layer], bias: Node | None) -> Layer:
     for layer in run:
         part = add_node(layer.node, aten.slice.Tensor, joined.node, axis, first, first + layer.rows)
         if not _feeds_only_attention(layer.node):
-            copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-            part = add_traced(layer.node, copy, part)
+            part = add_node(layer.node, aten.clone.default, part, memory_format=_CONTIGUOUS)
         layer.node.replace_all_uses_with(part)
         erase_unread(layer.node)
         first += layer.rows
