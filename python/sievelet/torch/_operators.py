@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from .. import _native, _rowwise
 from .._frameworks import framework_of
@@ -175,6 +176,30 @@ def _activate_quantize_shapes(
     return list(_row_results(x, dtype, scale, None, False).values())
 
 
+def _masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, words: Tensor, extents: Tensor, scale: float
+) -> Tensor:
+    out = _masked_attention_shape(q)
+    if out.numel() == 0 or k.shape[2] == 0:
+        return out.zero_()
+    if not q.is_cuda:
+        mask = ((words[..., None] >> torch.arange(64)) & 1).flatten(2)[:, None, :, : k.shape[2]]
+        result = scaled_dot_product_attention(q, k, v, mask != 0, scale=scale, enable_gqa=True)
+        return out.copy_(result.transpose(1, 2))
+    from ._attention_kernels import attention  # PyTorch brings Triton only where there is a GPU
+
+    given = (q, k, v, words, extents)
+    q, k, v, words, extents = [t if t.stride(-1) == 1 else t.contiguous() for t in given]
+    with torch.cuda.device(q.device.index):
+        attention(q, k, v, words, extents, scale, out)
+    return out
+
+
+def _masked_attention_shape(q: Tensor, *_: Any) -> Tensor:
+    batch, heads, queries, depth = q.shape
+    return q.new_empty((batch, queries, heads, depth))
+
+
 def _nms_padded(*arguments: Any) -> list[Tensor]:
     *given, box_format, score_threshold, top_k, max_out, decay, sigma = arguments
     decay = None if decay is None else Decay[decay]
@@ -235,6 +260,15 @@ activate_quantize = _define(
     f"activate_quantize({_ROWS}, str? activation, Tensor? up) -> Tensor[]",
     _activate_quantize,
     _activate_quantize_shapes,
+)
+#: Takes `[batch, heads, tokens, depth]`, with fewer heads for `k` and `v` if queries share them,
+#: and gives `[batch, queries, heads, depth]`. `_attention_kernels` describes the packed mask.
+masked_attention = _define(
+    "masked_attention(Tensor q, Tensor k, Tensor v, Tensor words, Tensor extents, float scale) "
+    "-> Tensor",
+    _masked_attention,
+    _masked_attention_shape,
+    torch.Tag.flexible_layout,
 )
 #: With a `decay` it is Soft-NMS, and the new scores come last.
 nms_padded = _define(

@@ -5,7 +5,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import chains, handover, quantizing, siblings
+from . import attention, chains, handover, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
@@ -16,6 +16,7 @@ def fuse(graph: Graph, as_on_gpu: bool = False) -> list[Layer]:
     """
     detach_sizes(graph)
     graph.eliminate_dead_code()
+    attention.replace_masked(graph, as_on_gpu)
     layers = layers_of(graph)
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()

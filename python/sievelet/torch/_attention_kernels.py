@@ -1,0 +1,176 @@
+"""Attention under a boolean mask on a GPU, in Triton.
+
+A compiled `transformers` model always spells its mask out, even a causal one, and PyTorch's kernels
+then read all of it and attend to every key. Here the mask is packed once for all layers, 64 keys to
+a word, and each of its rows has three `extents`: the first key that it sees, the end of those that
+it sees, and the first that it does not see. A thread block visits only keys that its rows can see.
+
+The query heads that share a key head are rows of one tile, so keys and values are neither repeated
+nor read twice. When there are too few tiles to fill the GPU, as in decoding, the keys are split and
+a second kernel combines the parts.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+#: The keys of one step, which are those of one word of the mask.
+_KEYS = tl.constexpr(64)
+_MOST_SPLITS = 16
+
+
+@triton.jit
+def _attend(state, q, keys, values, k_row, v_row, words, scale, start, stop, masks: tl.constexpr):
+    """Adds the keys from `start` to `stop` to a running softmax."""
+    total, weight, peak = state
+    index = tl.arange(0, _KEYS)
+    for at in range(start, stop, _KEYS):
+        first = tl.cast(at, tl.int64)
+        tile_k = keys + first * k_row + index[:, None] * k_row
+        tile_v = values + first * v_row + index[:, None] * v_row
+        if masks:
+            k = tl.load(tile_k, index[:, None] < stop - at, 0.0)
+            v = tl.load(tile_v, index[:, None] < stop - at, 0.0)
+        else:
+            k, v = tl.load(tile_k), tl.load(tile_v)
+        scores = tl.dot(q, tl.trans(k))
+        if masks:
+            word = tl.load(words + at // _KEYS)[:, None]
+            half = tl.where(index[None, :] < 32, word.to(tl.int32), (word >> 32).to(tl.int32))
+            scores = tl.where(half & (1 << index % 32)[None, :] != 0, scores, -math.inf)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        shift = tl.where(new_peak == -math.inf, 0.0, new_peak)
+        shares = tl.exp2(scores * scale - shift[:, None])
+        decay = tl.exp2(peak - shift)
+        total = tl.dot(shares.to(v.dtype), v, total * decay[:, None])
+        weight = weight * decay + tl.sum(shares, 1)
+        peak = new_peak
+    return total, weight, peak
+
+
+@triton.jit(do_not_specialize=["queries", "splits", "mask_batch", "mask_row", "extents_batch"])
+def _attention(
+    q, k, v, mask, extents, out, scale, queries, splits,
+    q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
+    mask_batch, mask_row, extents_batch, extents_row,
+    key_heads: tl.constexpr, group: tl.constexpr, depth: tl.constexpr,
+    tile_rows: tl.constexpr, is_split: tl.constexpr,
+):  # fmt: skip
+    """`out` is `[batch, queries, heads, depth]`. If the keys are split, it has an axis of splits
+    before the last, and the logarithm of each part's weight lies behind all the parts."""
+    row_tiles = tl.cdiv(queries * group, tile_rows)
+    heads = tl.num_programs(0) // row_tiles
+    # Under a causal mask the last rows have the most keys, so they start first.
+    tile = row_tiles - 1 - tl.program_id(0) // heads
+    batch = (tl.program_id(0) % heads // key_heads).to(tl.int64)
+    key_head = (tl.program_id(0) % key_heads).to(tl.int64)
+    rows = tile * tile_rows + tl.arange(0, tile_rows)
+    query = tl.minimum(rows // group, queries - 1).to(tl.int64)
+    head = key_head * group + rows % group
+    channels = tl.arange(0, depth)[None, :]
+
+    tile_q = tl.load(q + (batch * q_batch + head * q_head + query * q_row)[:, None] + channels)
+    extents += batch * extents_batch + query * extents_row
+    start, stop = tl.min(tl.load(extents)) // _KEYS * _KEYS, tl.max(tl.load(extents + 1))
+    if is_split:
+        share = tl.cdiv(tl.maximum(stop - start, 0), splits * _KEYS) * _KEYS
+        start += tl.program_id(1) * share
+        stop = tl.minimum(stop, start + share)
+
+    keys = k + batch * k_batch + key_head * k_head + channels
+    values = v + batch * v_batch + key_head * v_head + channels
+    words = mask + batch * mask_batch + query * mask_row
+    state = (
+        tl.zeros([tile_rows, depth], tl.float32),
+        tl.zeros([tile_rows], tl.float32),
+        tl.full([tile_rows], -math.inf, tl.float32),
+    )
+    given = (tile_q, keys, values, k_row, v_row, words, scale)
+    if tile_rows > 64:  # smaller tiles have too few steps for a second loop to pay
+        unmasked = tl.maximum(tl.min(tl.load(extents + 2)) // _KEYS * _KEYS, start)
+        state = _attend(state, *given, start, unmasked, False)
+        start = unmasked
+    state = _attend(state, *given, start, stop, True)
+
+    total, weight, peak = state
+    result = total * (1 / tl.where(weight == 0, 1.0, weight))[:, None]  # no keys give zeros
+    place = (batch * queries + query) * (key_heads * group) + head
+    exists = rows < queries * group
+    if is_split:
+        place = place * splits + tl.program_id(1)
+        parts = heads * group * queries * splits
+        tl.store(out + parts * depth + place, peak + tl.log2(weight), exists)
+    tl.store(out + place[:, None] * depth + channels, result, exists[:, None])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _combine(parts, out, splits, depth: tl.constexpr, most_splits: tl.constexpr):
+    index = tl.arange(0, most_splits)
+    place, channels = tl.program_id(0) * splits + index, tl.arange(0, depth)
+    logs = tl.load(parts + tl.num_programs(0) * splits * depth + place, index < splits, -math.inf)
+    each = tl.load(parts + place[:, None] * depth + channels[None, :], index[:, None] < splits, 0.0)
+    peak = tl.max(logs)
+    weights = tl.exp2(logs - tl.where(peak == -math.inf, 0.0, peak))
+    result = tl.sum(each * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    tl.store(out + tl.program_id(0) * depth + channels, result)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+@functools.cache
+def _sms(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def tiling_for(heads: int, rows: int, keys: int, depth: int, sms: int) -> Tiling:
+    """For `heads` key heads in all, each with `rows` rows of queries."""
+    if rows <= 16:
+        splits = min(_MOST_SPLITS, keys // 64, sms // heads) if keys > 256 else 1
+        return Tiling(16, 4, 3, max(splits, 1))
+    if depth == 128 and keys > 256 and heads * rows >= 128 * sms:
+        return Tiling(128, 8, 3)
+    return Tiling(64, 4, 2)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    extents: Tensor,
+    scale: float,
+    out: Tensor,
+    tiling: Tiling | None = None,
+) -> None:
+    """Every last axis is contiguous. `mask` and `extents` are `[batch, queries, ...]`, or have one
+    entry where they are the same along either. `scale` is positive."""
+    batch, heads, queries, depth = q.shape
+    _, key_heads, keys, _ = k.shape
+    group = heads // key_heads
+    rows = queries * group
+    tiling = tiling or tiling_for(batch * key_heads, rows, keys, depth, _sms(q.device))
+    splits = tiling.splits
+    parts = out
+    if splits > 1:
+        parts = q.new_empty(batch * heads * queries * splits * (depth + 1), dtype=torch.float32)
+    shared: list[Any] = [
+        each.stride(axis) * (each.shape[axis] > 1) for each in (mask, extents) for axis in (0, 1)
+    ]
+    _attention[batch * key_heads * -(-rows // tiling.rows), splits](
+        q, k, v, mask, extents, parts, scale * math.log2(math.e), queries, splits,
+        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *shared,
+        key_heads, group, depth, tiling.rows, splits > 1,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        _combine[(batch * heads * queries,)](parts, out, splits, depth, _MOST_SPLITS)
