@@ -62,8 +62,10 @@ class Conversion:
             self.flow = trace(edits.model, candidates, batches[0])
             if isinstance(batches[0], Driver) and all(s.tokens is None for s in self.flow.sources):
                 raise ValueError("calibration called no layer; expected a function that runs model")
-        self.planner = Planner(self.flow, options)
+        self.planner = Planner(self.flow, options, edits.model, self.layers)
         self.plans = self.planner.plans
+        self.speedup: float | None = None
+        self.tokens: int | None = None
 
     def run(self) -> list[Row]:
         self._plan()
@@ -91,6 +93,7 @@ class Conversion:
             with evaluating(self.edits.model):
                 self.planner.allocate(self.edits.model, self.batches, powers)
         self.planner.leave_the_slow()
+        self.speedup, self.tokens = self.planner.prediction() or (None, None)
         if reorders:
             self._reorder(powers)
 

@@ -96,6 +96,8 @@ def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
     return Report(
         sorted(rows, key=lambda row: order[row.name]),
         bool(batches),
+        speedup=conversion.speedup,
+        tokens=conversion.tokens,
         embeddings=embeddings,
         original_bytes=original_bytes,
         bytes=model_bytes(edits.model),

@@ -1,75 +1,150 @@
-"""Predicted times of a layer on the device, without the host's time to launch it."""
+"""Predicted times of chains of layers on a device, without the host's time to launch them.
+
+A product's time is the native planner's. Everything between the products is a pass over memory,
+which costs a launch and its bytes.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from .. import _native
-from .._arguments import dtype_name
+from . import _machine
+from ._blocks import Chain
+from ._walk import Layer
 
-#: What one more kernel adds to a stream or a CUDA graph.
-_LAUNCH_MICROSECONDS = 1.2
-_CPU_BYTES_PER_MICROSECOND = 15_000.0  # of one core, as the planner's times are
-
-# The planner times every CPU product at its dense int8 rate. These are the times of the others
-# against that, on an AVX2 machine, where int8 gains least.
-_TORCH_ON_CPU = 1.9
-_STRIPS_ON_CPU = 1.8
-
-
-def _index(device: torch.device) -> int:
-    return device.index if device.type == "cuda" else -1
+#: Attention's rate, as a share of a large float product's.
+_ATTENTION_EFFICIENCY = 0.6
+#: Dense weights are joined into one product only in whole tiles of this many features.
+_JOINED_FEATURES = 128
+#: Instructions for each result of an epilogue, as the planner counts them.
+_ACTIVATION_OPS, _QUANTIZE_OPS = 10, 5
 
 
-def _pass_microseconds(device: torch.device, moved_bytes: int) -> float:
-    if device.type != "cuda":
-        return moved_bytes / _CPU_BYTES_PER_MICROSECOND
-    return _LAUNCH_MICROSECONDS + moved_bytes / _native.gpu_bytes_per_microsecond(device.index)
+class Format(NamedTuple):
+    """How a converted layer's weight is stored."""
+
+    dtype: str
+    #: The height of its strips, or 0 if it is dense.
+    vector: int = 0
+    density: float = 1.0
 
 
-def _quantizing_passes(is_sparse: bool, feature_major: bool) -> int:
-    """What bringing x into an int8 kernel's form costs on a GPU, in plain passes over it."""
-    if feature_major:
-        return 3  # a column is read twice, an element at a time
-    return 3 if is_sparse else 1  # transposing bytes is slower than copying them
+#: A layer that is not there stays in floats.
+Formats = Mapping[Layer, Format]
 
 
-def torch_microseconds(
-    device: torch.device, features: int, depth: int, tokens: int, dtype: torch.dtype
-) -> float:
-    """The float layer, as PyTorch runs it."""
-    time = _native.float_microseconds(_index(device), dtype_name(dtype), features, depth, tokens)
-    return time if device.type == "cuda" else time * _TORCH_ON_CPU
+@dataclass(frozen=True)
+class Cost:
+    """For calls of `tokens` rows in sequences of `length`, on a device and in a float type."""
 
+    device: torch.device
+    dtype: torch.dtype
+    tokens: int
+    length: int
+    compiled: bool
+    static: bool
 
-def microseconds(
-    device: torch.device,
-    features: int,
-    depth: int,
-    tokens: int,
-    dtype: str,
-    vector: int | None = None,
-    sparsity: float = 0.0,
-    *,
-    feature_major: bool = False,
-    readers: int = 1,
-    compiled: bool = True,
-) -> float:
-    """The converted layer, with its share of the passes over an input that has `readers`."""
-    vector = vector if vector and sparsity > 0 else 0
-    density = 1 - sparsity if vector else 1.0
-    is_int8 = dtype == "int8"
-    # The compiler takes one pass into the kernel that makes the input. Without it, the planner
-    # counts what transposing floats costs.
-    token_major = not (is_int8 or feature_major or compiled)
-    time = _native.product_microseconds(
-        _index(device), dtype, features, depth, tokens, vector, density, token_major
-    )
-    on_gpu = device.type == "cuda"
-    if vector and not on_gpu:
-        time *= _STRIPS_ON_CPU
-    if not is_int8:
+    def _pass(self, features: int, floats: float, quantized: int = 0) -> float:
+        """A kernel that moves so many floats and bytes for each feature of each token."""
+        moved = self.tokens * features * (floats * self.dtype.itemsize + quantized)
+        return _machine.pass_microseconds(self.device, moved)
+
+    def _float_product(self, features: int, depth: int, tokens: int) -> float:
+        return _machine.float_microseconds(self.device, self.dtype, features, depth, tokens)
+
+    def _product(
+        self, layer: Layer, format: Format | None, features: int, ops: int = 0, result: int = 2
+    ) -> float:
+        depth = layer.matrix.shape[1]
+        if format is None:
+            return self._float_product(features, depth, self.tokens)
+        # The compiler takes a transposition of floats into the kernel that makes them.
+        transposes = not (format.dtype == "int8" or layer.is_convolution or self.compiled)
+        dtype, vector, density = format
+        size = features, depth, self.tokens
+        return _machine.product_microseconds(
+            self.device, dtype, size, vector, density, transposes, (ops, result)
+        )
+
+    def _quantizing(self, layer: Layer, format: Format | None, is_fused: bool = False) -> float:
+        """Bringing the input into an int8 kernel's form. `is_fused` leaves out the first pass."""
+        if format is None or format.dtype != "int8":
+            return 0.0
+        if self.device.type == "cuda":
+            # A column is read twice, and transposing bytes is slower than copying them.
+            passes = 3 if layer.is_convolution or format.vector else 1
+        else:
+            passes = 1 + layer.is_convolution
+        return (passes - is_fused) * self._pass(layer.matrix.shape[1], 1, 1)
+
+    def layer(self, layer: Layer, format: Format | None) -> float:
+        """A layer on its own."""
+        return self._quantizing(layer, format) + self._product(layer, format, len(layer.matrix))
+
+    def _readers(self, chain: Chain, formats: Formats) -> float:
+        ops, result = 0, 2
+        if self.compiled and chain.activated:
+            ops = _ACTIVATION_OPS + self.static * _QUANTIZE_OPS
+            result = 1 if self.static or chain.is_gated else 2
+        time = 0.0
+        joins = self.compiled and not chain.is_parallel
+        joined: Counter[Format] = Counter()
+        for layer in chain.readers:
+            format, rows = formats.get(layer), len(layer.matrix)
+            if format and joins and rows % _JOINED_FEATURES == 0:
+                joined[format] += rows
+            else:
+                time += self._product(layer, format, rows, ops, result)
+        first = chain.readers[0]
+        return time + sum(self._product(first, *each, ops, result) for each in joined.items())
+
+    def _norm(self, chain: Chain, formats: Formats) -> float:
+        """With the residual addition."""
+        width = chain.readers[0].matrix.shape[1]
+        if not self.compiled:
+            return self._pass(width, 2) + self._pass(width, 3)
+        # Half of the models keep the sum for later, and the others the norm's result.
+        adds = chain.last not in formats
+        quantizes = any(_is_int8(formats.get(layer)) for layer in chain.readers)
+        return self._pass(width, 2 + 1.5 * adds - 0.5 * quantizes, quantizes)
+
+    def _activation(self, chain: Chain, formats: Formats) -> float:
+        if not self.compiled:
+            return self._pass(chain.activated, 2) + chain.is_gated * self._pass(chain.activated, 3)
+        if all(layer in formats for layer in chain.readers):
+            return 0.0
+        if chain.last is not None and _is_int8(formats.get(chain.last)) and not chain.is_gated:
+            return 0.0  # it is in the pass that quantizes
+        return self._pass(chain.activated, 2 + chain.is_gated)
+
+    def chain(self, chain: Chain, formats: Formats) -> float:
+        """Its products, with the norm before them and the passes between them."""
+        time = self._readers(chain, formats)
+        is_fused = self.compiled and chain.is_normalized
+        time += max(self._quantizing(each, formats.get(each), is_fused) for each in chain.readers)
+        if chain.is_normalized:
+            time += self._norm(chain, formats)
+        if chain.activated:
+            time += self._activation(chain, formats)
+        if (last := chain.last) is not None:
+            is_fused = self.compiled and self.static and not chain.attended
+            time += self._quantizing(last, formats.get(last), is_fused)
+            adds = self.compiled and chain.is_normalized
+            time += self._product(last, formats.get(last), len(last.matrix), adds, 2 + 2 * adds)
         return time
-    if on_gpu:
-        passes = _quantizing_passes(bool(vector), feature_major) - compiled
-    else:
-        passes = 1 + feature_major
-    return time + passes * _pass_microseconds(device, 3 * tokens * depth) / readers
+
+    def attention(self, chain: Chain) -> float:
+        """What lies between a chain's products and takes as long in any format."""
+        if not chain.attended:
+            return 0.0
+        large = 1 << 13
+        rate = large**3 / self._float_product(large, large, large) * _ATTENTION_EFFICIENCY
+        products = 2 * self.tokens * min(self.length, self.tokens) * chain.attended
+        return products / rate + self._pass(chain.attended, 4)
+
+
+def _is_int8(format: Format | None) -> bool:
+    return format is not None and format.dtype == "int8"

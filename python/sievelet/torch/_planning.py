@@ -1,8 +1,9 @@
 """Which layers are converted, and how sparse each becomes. No weight is changed here."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby, product
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from .._quantize import quantize
 from .._weights import pack
-from . import _cost
+from ._blocks import Chain, block_of, chains_of, sequence_length
 from ._calibration import run
+from ._cost import Cost, Format, Formats
 from ._dataflow import Flow, Source
 from ._options import Options, sparsity_of
 from ._pruning import allocate, sensitivities
@@ -19,12 +21,19 @@ from ._walk import Layer
 
 #: The rows of a call that times are predicted for, where nothing tells.
 DEFAULT_TOKENS = 2048
+#: From one short input to a large batch.
+_POSSIBLE_TOKENS = (16, 256, DEFAULT_TOKENS, 16384)
+#: A block's speed-up may fall this low at one of those, or in eager mode.
+_BEARABLE = 0.95
+#: The rows that a convolution gets are unknown, so it may hold only this share of the weights.
+_MOST_CONVOLVED = 0.1
 #: `pack` finds no pattern in a weight with fewer zeros.
 _LEAST_ZEROS = 0.1
 _HEIGHTS = (128, 64, 32, 16, 8)
 #: Strips with so few zeros among what they keep are the weight's own pattern.
 _MOST_FILL = 1.01
 _SENSITIVITY_BATCHES = 4
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -43,11 +52,31 @@ class Plan:
         self.sparsity, self.vector, self.prunes = 0.0, None, False
 
 
-class Planner:
-    """Gives each layer of `flow` a plan. One that is to be left gets a `reason` too."""
+def _has_matrix(layer: Layer) -> bool:
+    """Whether its time can be predicted."""
+    weight = layer.modules[0].weight if layer.reason else None
+    if weight is None:
+        return layer.reason is None
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim >= 2 and weight.numel() > 0
+    return is_plain and weight.dtype in _FLOATS and weight.device.type in ("cpu", "cuda")
 
-    def __init__(self, flow: Flow, options: Options) -> None:
+
+class Planner:
+    """Gives each layer of `flow` a plan. One that is to be left gets a `reason` too.
+
+    `layers` are all of the model's, in its order.
+    """
+
+    def __init__(
+        self, flow: Flow, options: Options, model: nn.Module, layers: Sequence[Layer]
+    ) -> None:
         self.options = options
+        self.layers = [layer for layer in layers if _has_matrix(layer)]
+        self.chains = chains_of(model, self.layers, [source.layers for source in flow.sources])
+        seen = [source.tokens for source in flow.sources if source.tokens]
+        self.is_calibrated = bool(seen)
+        self.tokens = max(seen, default=DEFAULT_TOKENS)
+        self.length = sequence_length(model)
         self.plans = {layer: Plan(source) for source in flow.sources for layer in source.layers}
         for layer, plan in self.plans.items():
             if (function := flow.weight_readers.get(layer, "linear")) != "linear":
@@ -78,32 +107,32 @@ class Planner:
         if found.vector:
             plan.sparsity, plan.vector = 1 - found.density, found.vector
 
-    def _tokens(self, layer: Layer) -> int:
-        return self.options.tokens or self.plans[layer].source.tokens or DEFAULT_TOKENS
+    def _cost(self, layer: Layer) -> Cost:
+        """For the calls that the model is expected to get."""
+        seen = self.plans[layer].source.tokens if layer in self.plans else None
+        tokens = self.options.tokens or seen or self.tokens
+        matrix, options = layer.matrix, self.options
+        return Cost(
+            matrix.device, matrix.dtype, tokens, self.length, options.compiled, options.static
+        )
 
-    def _float_microseconds(self, layer: Layer) -> float:
-        matrix = layer.matrix
-        features, depth = matrix.shape
-        tokens = self._tokens(layer)
-        return _cost.torch_microseconds(matrix.device, features, depth, tokens, matrix.dtype)
+    def _format(self, layer: Layer, sparsity: float) -> Format | None:
+        vector, dtype = self.plans[layer].vector, self.options.weights
+        if vector and sparsity > 0:
+            return Format(dtype, vector, 1 - sparsity)
+        return Format(dtype) if dtype == "int8" else None
+
+    def _formats(self, layers: Iterable[Layer], dense: bool = False) -> Formats:
+        """Of those that are to be converted."""
+        formats = {
+            layer: self._format(layer, 0.0 if dense else self.plans[layer].sparsity)
+            for layer in layers
+            if layer.reason is None
+        }
+        return {layer: format for layer, format in formats.items() if format is not None}
 
     def _microseconds(self, layer: Layer, sparsity: float) -> float:
-        if sparsity == 0 and self.options.weights != "int8":
-            return self._float_microseconds(layer)
-        matrix, plan = layer.matrix, self.plans[layer]
-        features, depth = matrix.shape
-        return _cost.microseconds(
-            matrix.device,
-            features,
-            depth,
-            self._tokens(layer),
-            self.options.weights,
-            plan.vector,
-            sparsity,
-            feature_major=layer.is_convolution,
-            readers=len(plan.source.layers) if self.options.compiled else 1,
-            compiled=self.options.compiled,
-        )
+        return self._cost(layer).layer(layer, self._format(layer, sparsity))
 
     def allocate(
         self, model: nn.Module, batches: Sequence[Any], powers: Mapping[Source, Tensor]
@@ -140,23 +169,89 @@ class Planner:
 
     def leave_the_slow(self) -> None:
         for layer, plan in self.plans.items():
-            if layer.reason is None:
-                self._weigh(layer, plan)
+            if layer.reason is None and self._format(layer, plan.sparsity) is None:
+                layer.reason = "dense float layers run best in PyTorch"
+        for chain in self.chains:
+            if self._formats(chain.layers):
+                self._weigh(chain)
+        if self.options.tokens is None and not self.is_calibrated:
+            for block, chains in groupby(self.chains, lambda chain: block_of(chain.layers[0].name)):
+                for together in [list(chains)] if block else ([chain] for chain in chains):
+                    self._avoid_losses(together)
 
-    def _weigh(self, layer: Layer, plan: Plan) -> None:
-        is_int8 = self.options.weights == "int8"
-        if not is_int8 and plan.vector is None:
-            layer.reason = "dense float layers run best in PyTorch"
+    def _chain_cost(self, chain: Chain) -> Cost:
+        cost = self._cost(chain.layers[0])
+        is_guessed = chain.is_per_sequence and not self.is_calibrated
+        return replace(cost, tokens=-(-cost.tokens // cost.length)) if is_guessed else cost
+
+    def _speedup(self, chain: Chain, formats: Formats) -> float:
+        cost = self._chain_cost(chain)
+        return cost.chain(chain, {}) / cost.chain(chain, formats)
+
+    def _weigh(self, chain: Chain) -> None:
+        """Converts all of a chain if that is fast enough, or else the half that is."""
+        least = self.options.min_speedup
+        formats = self._formats(chain.layers)
+        speedup = self._speedup(chain, formats)
+        if self.options.weights == "int8":
+            dense_speedup = self._speedup(chain, self._formats(chain.layers, dense=True))
+            sparse = [self.plans[layer] for layer, format in formats.items() if format.vector]
+            if speedup < least <= dense_speedup:
+                for plan in sparse:
+                    plan.notes.append(f"dense, since sparse is predicted at {speedup:.2f}×")
+                    plan.make_dense()
+                speedup = dense_speedup
+            elif speedup < dense_speedup:
+                for plan in sparse:
+                    plan.notes.append(f"dense would be faster, at {dense_speedup:.2f}×")
+        for layer in formats:
+            self.plans[layer].speedup = speedup
+        if speedup >= least:
             return
-        before = self._float_microseconds(layer)
-        plan.speedup = before / self._microseconds(layer, plan.sparsity)
-        dense_speedup = before / self._microseconds(layer, 0.0)
-        if is_int8 and plan.speedup < self.options.min_speedup <= dense_speedup:
-            plan.notes.append(f"dense, since sparse is predicted at {plan.speedup:.2f}×")
-            plan.make_dense()
-            plan.speedup = dense_speedup
-        elif is_int8 and plan.speedup < dense_speedup:
-            plan.notes.append(f"dense would be faster, at {dense_speedup:.2f}×")
-        if plan.speedup < self.options.min_speedup:
-            verdict = "slower" if plan.speedup < 1 else "below min_speedup"
-            layer.reason = f"predicted {verdict} at {self._tokens(layer)} tokens"
+        readers = self._formats(chain.readers)
+        halves = readers, {layer: formats[layer] for layer in formats if layer not in readers}
+        kept = max(halves, key=lambda half: self._speedup(chain, half) if half else 0)
+        best = self._speedup(chain, kept)
+        for layer in formats:
+            if layer in kept and best >= least:
+                self.plans[layer].speedup = best
+            else:
+                verdict = "slower" if speedup < 1 else "below min_speedup"
+                layer.reason = f"predicted {verdict} at {self._chain_cost(chain).tokens} tokens"
+
+    def _times(self, chains: Sequence[Chain], **changes: Any) -> tuple[float, float]:
+        """Before converting and after, for the expected calls with these `changes`."""
+        before = after = 0.0
+        for chain in chains:
+            cost = self._chain_cost(chain)
+            cost = cost if chain.is_per_sequence else replace(cost, **changes)
+            before += (attention := cost.attention(chain)) + cost.chain(chain, {})
+            after += attention + cost.chain(chain, self._formats(chain.layers))
+        return before, after
+
+    def _avoid_losses(self, block: Sequence[Chain]) -> None:
+        """Where nothing tells how a model will be called, a block must bear any way."""
+        layers = self._formats(layer for chain in block for layer in chain.layers)
+        least = min(self.options.min_speedup, 1.0) * _BEARABLE
+        if not layers or least == 0:
+            return
+        for tokens, compiled in product(_POSSIBLE_TOKENS, {self.options.compiled, False}):
+            before, after = self._times(block, tokens=tokens, compiled=compiled)
+            if before < least * after:
+                mode = "compiled" if compiled else "eager"
+                for layer in layers:
+                    self.plans[layer].speedup = before / after
+                    layer.reason = (
+                        f"predicted slower at {tokens} tokens, {mode}; "
+                        "give `tokens` to convert for one size"
+                    )
+                return
+
+    def prediction(self) -> tuple[float, int] | None:
+        """The whole model's speed-up and its tokens, unless convolutions do much of the work."""
+        sizes = {layer: layer.matrix.numel() for layer in self.layers}
+        convolved = sum(size for layer, size in sizes.items() if layer.is_convolution)
+        if convolved >= _MOST_CONVOLVED * sum(sizes.values()):
+            return None
+        before, after = self._times([c for c in self.chains if not c.layers[0].is_convolution])
+        return before / after, self.options.tokens or self.tokens
