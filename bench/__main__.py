@@ -26,6 +26,9 @@ def main() -> None:
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="the real inputs")
     parser.add_argument("--cutlass", type=Path, help="the library built from bench/cutlass")
     parser.add_argument("--quick", action="store_true", help="leave out peers that must compile")
+    parser.add_argument("--work", default="", help="a regular expression that picks whole models")
+    parser.add_argument("--processes", type=int, default=8, help="whole models compiled at once")
+    parser.add_argument("--profile", action="store_true", help="list each whole model's kernels")
     options = parser.parse_args()
     suites = options.suites or GPU_SUITES
     if unknown := set(suites) - set(known):

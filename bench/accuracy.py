@@ -10,6 +10,7 @@ import json
 import re
 import runpy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,14 @@ import torch
 
 import sievelet as sv
 
-from . import transformers as timed
 from .accuracy_report import Result, plot, tables
 from .accuracy_settings import SETTINGS, Setting
 from .accuracy_tasks import Scores, Sst2
+from .model_cases import Case
+from .transformers import measure
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "distil.py"
 DISTILLING_STEPS = 1500
-TIMED_TOKENS = 4096
 
 
 class Cache:
@@ -77,10 +78,11 @@ def score(setting: Setting, task: Any, cache: Cache) -> Scores | None:
     return found
 
 
-def timed_case(setting: Setting, cache: Cache) -> timed.Case | None:
+def timed_case(setting: Setting, cache: Cache) -> Case | None:
     """The setting's formats on random weights. How their values were found changes no time."""
+    case: Case = setting.task.timed
     if setting.conversion is None:
-        return timed.Case(setting.task.timed, TIMED_TOKENS)
+        return case.peer
     names = ("weights", "activations", "sparsity", "vector")
     formats = {name: setting.conversion[name] for name in names if name in setting.conversion}
     if setting.distilled:
@@ -88,27 +90,24 @@ def timed_case(setting: Setting, cache: Cache) -> timed.Case | None:
     if "allocation" in setting.conversion:
         if (scores := cache.read(setting, "scores")) is None:
             return None
-        formats["sparsity"] = scores["sparsities"]
+        found = scores["sparsities"]
+        formats["sparsity"] = {f"model.{name.partition('.')[2]}": found[name] for name in found}
     if "sparsity" in formats:
         formats |= {"method": "magnitude", "permute": False}
-    return timed.Case(setting.task.timed, TIMED_TOKENS, formats)
+    return replace(case, conversion=(*formats.items(), ("min_speedup", 0)))
 
 
 def measure_speeds(settings: Sequence[Setting], cache: Cache) -> None:
     """Keeps each setting's time with that of its peer in the same run."""
     wanted = [(setting, case) for setting in settings if (case := timed_case(setting, cache))]
-    cases: list[timed.Case] = []
+    cases: list[Case] = []
     for _, case in wanted:
-        for each in (timed.Case(case.model, case.tokens), case):
+        for each in (case.peer, case):
             if each not in cases:
                 cases.append(each)
-    with timed.workers(cases) as pool:
-        for started in [w.submit(timed.prepare, c) for w, c in zip(pool, cases, strict=True)]:
-            started.result()
-        times = [worker.submit(timed.measure).result() for worker in pool]
+    times = [facts["graph_us"] for facts in measure(cases, ["graph_us"])]
     for setting, case in wanted:
-        peer = timed.Case(case.model, case.tokens)
-        speed = {"ours": times[cases.index(case)], "peer": times[cases.index(peer)]}
+        speed = {"ours": times[cases.index(case)], "peer": times[cases.index(case.peer)]}
         cache.write(setting, "speed", speed)
 
 

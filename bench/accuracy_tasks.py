@@ -11,31 +11,10 @@ from torch import Tensor, nn
 
 from sievelet._progress import progress
 
+from .architectures import Whole
+from .model_cases import Case
+
 Scores = dict[str, Any]
-
-
-class RandomDistilBert(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.distilbert = transformers.DistilBertModel(transformers.DistilBertConfig())
-
-    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        return (torch.randint(30000, (tokens // 128, 128)),)
-
-    def forward(self, ids: Tensor) -> Any:
-        return self.distilbert(ids).last_hidden_state
-
-
-class RandomGpt2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.transformer = transformers.GPT2Model(transformers.GPT2Config(use_cache=False))
-
-    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        return (torch.randint(50000, (tokens // 1024, 1024)),)
-
-    def forward(self, ids: Tensor) -> Any:
-        return self.transformer(ids).last_hidden_state
 
 
 class Sst2:
@@ -46,7 +25,7 @@ class Sst2:
     checkpoint = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     measure = "accuracy"
     skip = ("pre_classifier", "classifier")
-    timed = RandomDistilBert
+    timed = Case(Whole, "DistilBERT", 6, 32, 128)
 
     def __init__(self, text: Path) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
@@ -122,7 +101,7 @@ class WikiText:
     checkpoint = "openai-community/gpt2"
     measure = "perplexity"
     skip = ()
-    timed = RandomGpt2
+    timed = Case(Whole, "GPT-2", 12, 4, 1024)
 
     def __init__(self, text: Path) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)

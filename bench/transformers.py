@@ -1,166 +1,152 @@
-"""Converted transformers under the `sievelet` backend, against `torch.compile` in float16.
+"""Whole models after the default `convert`, against the same models in floats.
 
-The architectures are the `transformers` library's, and their weights are random.
+Compiling takes far longer than timing. Several processes therefore prepare a model each, and the
+models are then timed one at a time.
 """
 
 import argparse
 import contextlib
-import gc
 import multiprocessing
+import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
-from torch import Tensor, nn
-from transformers.models.llama import modeling_llama
 
-import sievelet as sv
-from sievelet.torch._walk import survey
-
+from .architectures import Blocks, Decoding, Diffusion, Whole
+from .model_cases import Case, Prepared, prepare
 from .report import Table
-from .timing import device_us
 
-
-class Bert(nn.Module):
-    """BERT-base, from token ids to the last hidden states."""
-
-    def __init__(self, layers: int = 12) -> None:
-        super().__init__()
-        config = transformers.BertConfig(num_hidden_layers=layers)
-        self.model = transformers.BertModel(config, add_pooling_layer=False)
-
-    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        return (torch.randint(30000, (tokens // 128, 128)),)
-
-    def forward(self, ids: Tensor) -> Any:
-        # Compiled, the whole model makes a mask of ones, which rules out the fused attention.
-        return self.model.encoder(self.model.embeddings(ids)).last_hidden_state
-
-
-class Llama(nn.Module):
-    """One decoder layer of Llama 3's 8B size, on one sequence with no earlier tokens."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        config = transformers.LlamaConfig(
-            hidden_size=4096,
-            intermediate_size=14336,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-        )
-        config._attn_implementation = "sdpa"
-        self.layer = modeling_llama.LlamaDecoderLayer(config, 0)
-
-    def inputs(self, tokens: int) -> tuple[Tensor, ...]:
-        angles = torch.rand(1, tokens, 64).repeat(1, 1, 2) * 6
-        return torch.randn(1, tokens, 4096).half(), angles.cos().half(), angles.sin().half()
-
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        return self.layer(x, position_embeddings=(cos, sin))
-
-
-@dataclass(frozen=True)
-class Case:
-    """Without `conversion`, the arguments of `convert`, it is the peer."""
-
-    model: Callable[[], Any]
-    tokens: int
-    conversion: dict[str, Any] | None = None
-
-
-_SPARSE = {"sparsity": 0.75, "method": "magnitude", "permute": False}
-BERT: dict[str, dict[str, Any]] = {
-    "int8, dynamic": {},
-    "int8, static": {"activations": "static"},
-    "75% sparse, V = 32, int8, dynamic": {**_SPARSE, "vector": 32},
-    "75% sparse, V = 32, int8, static": {**_SPARSE, "vector": 32, "activations": "static"},
-    "75% sparse, V = 128, float16": {**_SPARSE, "vector": 128, "weights": "float16"},
+_BERT = Case(Whole, "BERT-base", 12, 32, 128)
+_SPARSE = {"sparsity": 0.75, "vector": 128, "weights": "float16", "min_speedup": 0}
+#: Compiled, and in CUDA graphs.
+WORK = {
+    "BERT-base, 32 × 128, padding mask": _BERT,
+    "BERT-base, 32 × 128, padding mask, static scales": replace(
+        _BERT, conversion=(("activations", "static"),)
+    ),
+    "BERT-base, 32 × 128, padding mask, float16, 75% sparse": replace(
+        _BERT, conversion=tuple(_SPARSE.items())
+    ),
+    "BERT-large, 4 blocks, 16 × 384": Case(Blocks, "BERT-large", 4, 16, 384),
+    "ViT-L/16, 4 blocks, 32 images": Case(Blocks, "ViT-L", 4, 32, 197),
+    "Llama-8B, 4 blocks, decoding 1 sequence of 1,024": Case(Decoding, "Llama-8B", 4, 1, 1024),
+    "Llama-8B, 4 blocks, decoding 16 sequences of 1,024": Case(Decoding, "Llama-8B", 4, 16, 1024),
+    "Llama-8B, 2 blocks, a prompt of 700": Case(Whole, "Llama-8B", 2, 1, 700),
+    "Llama-8B, 2 blocks, a prompt of 2,048": Case(Whole, "Llama-8B", 2, 1, 2048),
+    "Flux, 2 single-stream blocks, 4,608 tokens, bfloat16": Case(
+        Diffusion, "Flux", 2, 1, 4608, dtype=torch.bfloat16
+    ),
+    "DiT of Flux's size, 2 blocks, 4,608 tokens, bfloat16": Case(
+        Diffusion, "DiT", 2, 1, 4608, dtype=torch.bfloat16
+    ),
+    "Qwen3-4B, 2 blocks, 4 prompts of 512": Case(Whole, "Qwen3-4B", 2, 4, 512),
+    "Gemma-2B, 2 blocks, 4 prompts of 512": Case(Whole, "Gemma-2B", 2, 4, 512),
+    "GPT-2-large, 4 blocks, 8 prompts of 512": Case(Whole, "GPT-2-large", 4, 8, 512),
+    "T5-large's encoder, 4 blocks, 16 × 256": Case(Whole, "T5-large", 4, 16, 256),
 }
-WORK = {f"BERT-base, 32 × 128, {name}": Case(Bert, 4096, how) for name, how in BERT.items()}
-WORK |= {f"Llama layer, int8, dynamic, T = {n}": Case(Llama, n, {}) for n in (1, 16, 2048)}
 
-#: A worker's compiled model and its inputs.
-_prepared: list[Any] = []
+#: Narrow models, which have the least to gain: their blocks, and batches with their lengths.
+NARROW = {
+    "MiniLM": (6, [(1, 16), (8, 128), (128, 128)]),
+    "BERT-base": (12, [(1, 16), (4, 128), (128, 128)]),
+    "ViT-B": (12, [(1, 197), (64, 197)]),
+    "Whisper-small": (12, [(1, 1500), (8, 1500)]),
+}
+SIZES = {
+    f"{name}, {batch} × {length:,}": Case(Whole, name, blocks, batch, length)
+    for name, (blocks, sizes) in NARROW.items()
+    for batch, length in sizes
+}
 
-
-def _allocated() -> int:
-    gc.collect()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.current"])
-
-
-def _bytes_of_layers(model: nn.Module) -> int:
-    """It keeps no reference to them, which would keep their weights on the GPU."""
-    layers = [layer.modules[0] for layer in survey(model) if layer.reason is None]
-    return sum(p.nbytes for layer in layers for p in layer.parameters())
-
-
-def _convert(model: Any, case: Case) -> float:
-    """Returns the bytes that the layers ask of PyTorch's allocator, over those in float16."""
-    options: dict[str, Any] = {"min_speedup": 0, "progress": False, **(case.conversion or {})}
-    if options.get("activations") == "static":
-        options["calibration"] = [model.inputs(case.tokens)]
-    floats = _bytes_of_layers(model)
-    others = _allocated() - floats
-    sv.torch.convert(model, **options)
-    return (_allocated() - others) / floats
+_ROUNDS = 3
+#: A worker's model.
+_held: list[Prepared] = []
 
 
-def _error(got: Tensor, expected: Tensor) -> float:
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
+def _prepare(case: Case) -> dict[str, Any]:
+    torch._inductor.config.compile_threads = 1  # other workers have the other cores
+    _held[:] = [prepare(case)]
+    return _held[0].facts
 
 
-@torch.no_grad()
-def prepare(case: Case) -> str:
-    """Builds, compiles and checks a worker's model, and returns a note on it."""
-    torch.manual_seed(0)
-    # Other workers have the other cores. Static scales give each layer kernels of its own.
-    is_static = (case.conversion or {}).get("activations") == "static"
-    torch._inductor.config.compile_threads = 3 if is_static else 1
-    with torch.device("cuda"):
-        model = case.model().half().eval()
-        inputs = model.inputs(case.tokens)
-        floats = model(*inputs)
-        memory = 1 if case.conversion is None else _convert(model, case)
-    backend = "inductor" if case.conversion is None else "sievelet"
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
-    _prepared[:] = compiled, inputs
-    result = compiled(*inputs)
-    # One rounding less before a quantizer moves some values by a step, so it is no closer.
-    if not (error := _error(result, model(*inputs))) < 0.05:
-        raise AssertionError(f"the compiled model is off by {error}")
-    is_pruned = "sparsity" in (case.conversion or {})
-    accuracy = "" if is_pruned else f"; {_error(result, floats):.1%} from float16's result"
-    return f"{memory:.3f} of the memory{accuracy}"
+def _call(method: str) -> Any:
+    return getattr(_held[0], method)()
 
 
-@torch.no_grad()
-def measure() -> float:
-    compiled, inputs = _prepared
-    return device_us(compiled, [inputs])
-
-
-@contextlib.contextmanager
-def workers(cases: Sequence[Case]) -> Iterator[list[ProcessPoolExecutor]]:
-    """A process for each case, since compiling takes far longer than timing."""
+def measure(
+    cases: Sequence[Case], clocks: Sequence[str], profiles: bool = False
+) -> list[dict[str, Any]]:
+    """Each case's facts, with its time by each of `clocks`, the methods of `Prepared`."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in cases]
+        pool = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in cases]
+        started = [worker.submit(_prepare, case) for worker, case in zip(pool, cases, strict=True)]
+        found = [each.result() for each in started]
+        for clock in clocks:
+            rounds = [[w.submit(_call, clock).result() for w in pool] for _ in range(_ROUNDS)]
+            for facts, times in zip(found, zip(*rounds, strict=True), strict=True):
+                facts[clock] = statistics.median(times)
+        for facts, worker in zip(found, pool, strict=True) if profiles else ():
+            facts["profile"] = worker.submit(_call, "profile").result()
+    return found
+
+
+def _pairs(
+    work: dict[str, Case], clocks: Sequence[str], options: argparse.Namespace
+) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """The name of each chosen work, its facts, and those of its peer."""
+    names = [name for name in work if re.search(options.work, name)]
+    at_once = max(1, options.processes // 2)
+    for first in range(0, len(names), at_once):
+        group = names[first : first + at_once]
+        cases = [case for name in group for case in (work[name], work[name].peer)]
+        found = measure(cases, clocks, options.profile)
+        yield from zip(group, found[::2], found[1::2], strict=True)
+
+
+def note(ours: dict[str, Any], peer: dict[str, Any]) -> str:
+    parts = [f"{ours['converted']} layers"]
+    if ours["predicted"]:
+        parts.append(f"predicted {ours['predicted']:.2f}×")
+    if "error" in ours:
+        parts.append(f"error {ours['error']:.1%}")
+    if "compile seconds" in ours:
+        parts.append(
+            f"compiles in {ours['compile seconds'] / peer['compile seconds']:.2f}× the time"
+        )
+    return "; ".join(parts)
+
+
+def _kernels(title: str, profile: Sequence[tuple[str, int, float]]) -> Table:
+    table = Table(f"Kernels: {title}")
+    for name, calls, microseconds in profile:
+        table.add(f"`{name[:100]}`", microseconds, {}, f"{calls} × {microseconds / calls:.1f}")
+    return table
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
-    peers = list(dict.fromkeys(Case(case.model, case.tokens) for case in WORK.values()))
-    cases = [*peers, *WORK.values()]
-    with workers(cases) as pool:
-        started = [worker.submit(prepare, case) for worker, case in zip(pool, cases, strict=True)]
-        notes = [each.result() for each in started]
-        rounds = [[worker.submit(measure).result() for worker in pool] for _ in range(5)]
-    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
     table = Table("Transformers with random weights, in CUDA graphs")
-    for index, (work, case) in enumerate(WORK.items(), len(peers)):
-        peer = times[peers.index(Case(case.model, case.tokens))]
-        table.add(work, times[index], {"`torch.compile`, float16": peer}, notes[index])
+    for name, ours, peer in _pairs(WORK, ["graph_us"], options):
+        table.add(name, ours["graph_us"], {"`torch.compile`": peer["graph_us"]}, note(ours, peer))
+        if options.profile:
+            yield _kernels(name, ours["profile"])
+            yield _kernels(f"{name}, the peer", peer["profile"])
     yield table
+
+    table = Table("Narrow models in each mode, against float16 in that mode", has_mean=True)
+    clocks = {"host_us": "", "graph_us": ", CUDA graph"}
+    for mode in ("eager", "compiled"):
+        work = {
+            f"{name}, {mode}": replace(case, compiled=mode == "compiled")
+            for name, case in SIZES.items()
+        }
+        for name, ours, peer in _pairs(work, list(clocks), options):
+            for clock, suffix in clocks.items():
+                peers = {"float16": peer[clock]}
+                table.add(name + suffix, ours[clock], peers, f"{ours['converted']} layers")
+    if table.rows:
+        yield table

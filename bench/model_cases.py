@@ -1,0 +1,158 @@
+"""Building, checking, timing and profiling one whole model, converted or not."""
+
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sievelet as sv
+
+from .timing import host_us
+
+#: A replay is at least this long, so that launching it does not count.
+_REPLAY_MICROSECONDS = 2000
+#: A GPU lowers its clocks under load, and what ran before should not slow what is timed.
+_REST_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Case:
+    """`conversion` holds the arguments of `convert`, or is None for the float model."""
+
+    wrapper: Callable[[str, int], Any]
+    model: str
+    blocks: int
+    batch: int
+    length: int
+    conversion: tuple[tuple[str, Any], ...] | None = ()
+    dtype: torch.dtype = torch.float16
+    compiled: bool = True
+    device: str = "cuda"
+
+    @property
+    def peer(self) -> "Case":
+        return replace(self, conversion=None)
+
+
+def _distance(got: Tensor, expected: Tensor) -> float:
+    return float((got.float() - expected.float()).norm() / expected.float().norm())
+
+
+@dataclass
+class Prepared:
+    """A model that is ready to be timed, and what was learned on the way."""
+
+    model: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> Any:
+        with torch.no_grad():
+            return self.model(*self.inputs)
+
+    def _captured(self, calls: int) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            self()
+            graph.capture_begin()
+            for _ in range(calls):
+                self()
+            graph.capture_end()
+        torch.cuda.synchronize()
+        return graph
+
+    def graph_us(self) -> float:
+        """The median time of a call within replays of a CUDA graph."""
+        calls = max(1, round(_REPLAY_MICROSECONDS / host_us(self, 1)))
+        graph = self._captured(calls)
+        time.sleep(_REST_SECONDS)
+        times = []
+        for _ in range(9):
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # runs while the next is launched
+            start.record()
+            graph.replay()
+            stop.record()
+            stop.synchronize()
+            times.append(start.elapsed_time(stop))
+        return float(statistics.median(times) * 1e3 / calls)
+
+    def host_us(self) -> float:
+        """The median time of a call by the host's clock."""
+        if self.inputs[0].is_cuda:
+            return host_us(self, 15)
+        times = []
+        for _ in range(7):
+            start = time.perf_counter()
+            self()
+            times.append((time.perf_counter() - start) * 1e6)
+        return statistics.median(times)
+
+    def profile(self) -> list[tuple[str, int, float]]:
+        """Each kernel's name, calls and µs in a replay of a CUDA graph, in the order of first use.
+
+        A kernel may start early and wait, so it is charged from the end of the one before.
+        Calls of one kernel are told apart by the kernel that they follow.
+        """
+        graph = self._captured(1)
+        graph.replay()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            graph.replay()
+            torch.cuda.synchronize()
+        kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        kernels.sort(key=lambda kernel: kernel.time_range.end)
+        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        last, end = "", kernels[0].time_range.start
+        for kernel in kernels:
+            times[kernel.name, last].append(kernel.time_range.end - end)
+            last, end = kernel.name, kernel.time_range.end
+        return [(name, len(each), sum(each)) for (name, _), each in times.items()]
+
+
+def _convert(prepared: Prepared, case: Case) -> None:
+    options = dict(case.conversion or ())
+    if options.get("activations") == "static":
+        options["calibration"] = [prepared.inputs]
+    model: Any = prepared.model
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "convert changed no layer")
+        _, report = sv.torch.convert(model, progress=False, **options)
+    prepared.facts["converted"] = f"{sum(row.converted for row in report)} of {len(report)}"
+    prepared.facts["predicted"] = getattr(report, "speedup", None)
+
+
+@torch.no_grad()
+def prepare(case: Case) -> Prepared:
+    """Builds, converts and compiles the model, and checks its result after each step."""
+    torch.manual_seed(0)
+    with torch.device(case.device):
+        model = case.wrapper(case.model, case.blocks).to(case.dtype).eval()
+        given = model.inputs(case.batch, case.length)
+    prepared = Prepared(
+        model, tuple(x.to(case.dtype) if x.is_floating_point() else x for x in given)
+    )
+    floats = eager = prepared()
+    if case.conversion is not None:
+        _convert(prepared, case)
+        eager = prepared()
+    if case.compiled:
+        backend = "inductor" if case.conversion is None else "sievelet"
+        prepared.model = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
+        start = time.perf_counter()
+        result = prepared()
+        prepared.facts["compile seconds"] = round(time.perf_counter() - start, 1)
+        # One rounding less before a quantizer moves some values by a step, so it is no closer.
+        if not (distance := _distance(result, eager)) < 0.05:
+            raise AssertionError(f"{case} is off by {distance} when compiled")
+    if "sparsity" not in dict(case.conversion or ()):
+        prepared.facts["error"] = distance = _distance(prepared(), floats)
+        if not distance < 0.1:
+            raise AssertionError(f"{case} is off by {distance}")
+    return prepared
