@@ -19,7 +19,8 @@ from tiny_models import convert, error, language_model, mlp, token_batches, with
 def test_a_layer_is_exactly_the_library_call(device):
     model = mlp().to(device)
     x = torch.randn(3, 5, 128, device=device)
-    expected = sv.linear(x, sv.pack(sv.quantize(model[0].weight, axis=0)), model[0].bias)
+    packed = sv.pack(sv.quantize(model[0].weight, axis=0, rotation=64))
+    expected = sv.linear(x, packed, model[0].bias)
     before = model(x)
     result, report = convert(model)
     assert result is model

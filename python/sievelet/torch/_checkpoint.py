@@ -21,7 +21,7 @@ from ._walk import check_model, named_modules
 
 #: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
 FILE_NAME = "sievelet.safetensors"
-#: 2 adds layers of their own float type. A rotated weight has a version of its own.
+#: 2 adds rotated layers, and layers of their own float type.
 _VERSIONS = (1, 2)
 _HEADER = "weight.header"
 _GENERATION = "generation_config.json"
@@ -70,10 +70,9 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
                 raise ValueError(f"{prefix}weight has no values; expected a model that has them")
             entries |= {f"{prefix}weight": module.stored.packed, **module.grid_tensors(prefix)}
             if module.dtype != prevailing:
-                entries |= {
-                    VERSION_KEY: torch.tensor(2, device="cpu"),
-                    **module.type_tensors(prefix),
-                }
+                entries |= module.type_tensors(prefix)
+            if module.dtype != prevailing or module.stored.packed.rotation:
+                entries[VERSION_KEY] = torch.tensor(2, device="cpu")
 
     try:
         folder.mkdir(parents=True, exist_ok=True)

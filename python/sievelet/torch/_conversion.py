@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._progress import progress
 from .._quantize import quantize
 from .._weights import Weight, is_missed, pack
+from . import _rotation
 from ._calibration import Driver, Statistics, collect, evaluating
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
@@ -43,6 +44,7 @@ class _Input:
     #: What smoothing multiplies the input by, and the same if the layers must do so themselves.
     factor: Tensor | float = 1.0
     multiplier: Tensor | None = None
+    rotation: int | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -164,10 +166,17 @@ class Conversion:
         if statistics is not None and not statistics.tokens:
             statistics = None
         pruned = [self._pruned(layer, statistics) for layer in layers]
+        is_sparse = any(self.plans[layer].vector for layer in layers)
+        form = (self.options, layers[0], is_sparse, self.options.static and statistics is not None)
+        rotation = _rotation.block_for(*form)
         if statistics is None:
             taken = self._uncalibrated_input(layers[0].matrix)
         else:
-            taken = self._calibrated_input(source, [weight for weight, _ in pruned], statistics)
+            weights = [weight for weight, _ in pruned]
+            taken = self._calibrated_input(source, weights, statistics, rotation)
+        taken.rotation = rotation
+        if rotation is None and isinstance(self.options.rotation, int):
+            taken.notes += (f"not rotated, since {_rotation.obstacle(*form)}",)
         return [
             row
             for layer, (weight, shift) in zip(layers, pruned, strict=True)
@@ -203,7 +212,11 @@ class Conversion:
         return _Input(sample.to(matrix.device), notes=notes)
 
     def _calibrated_input(
-        self, source: Source, weights: Sequence[Tensor], statistics: Statistics
+        self,
+        source: Source,
+        weights: Sequence[Tensor],
+        statistics: Statistics,
+        rotation: int | None,
     ) -> _Input:
         """Settles the smoothing and the grid, and rescales the norm if that takes the smoothing."""
         taken = _Input(statistics.sample)
@@ -211,7 +224,9 @@ class Conversion:
             source.norm = None  # a layer that stays float needs its output as it is
         options = self.options
         if options.smooths and (
-            found := choose_smoothing(source, weights, statistics, options.strength, options.static)
+            found := choose_smoothing(
+                source, weights, statistics, options.strength, options.static, rotation
+            )
         ):
             taken.factor = found.multiplier
             if found.norm_parameters is None:
@@ -224,12 +239,12 @@ class Conversion:
             taken.grid = static_grid(statistics, taken.factor)
         return taken
 
-    def _packed(self, layer: Layer, weight: Tensor) -> Weight:
+    def _packed(self, layer: Layer, weight: Tensor, rotation: int | None) -> Weight:
         vector, dtype = self.plans[layer].vector, self.options.weights
         weight = aligned(weight)
         try:
             if dtype == "int8":
-                return pack(quantize(weight, axis=0), vector=vector)
+                return pack(quantize(weight, axis=0, rotation=rotation), vector=vector)
             return pack(weight, vector=vector, dtype=dtype)
         except ValueError as error:
             raise ValueError(f"{layer.name}: {error}") from None
@@ -238,7 +253,8 @@ class Conversion:
         self, layer: Layer, weight: Tensor, shift: Tensor | None, taken: _Input
     ) -> list[Row]:
         is_smoothed = isinstance(taken.factor, Tensor)
-        stored = Stored(self._packed(layer, weight / taken.factor if is_smoothed else weight))
+        weight = weight / taken.factor if is_smoothed else weight
+        stored = Stored(self._packed(layer, weight, taken.rotation))
         rows = list(float_rows(layer))
         x = taken.sample
         exact = torch.cat([x @ part.float().T for part in layer.matrix.split(_FLOAT32_ROWS)], 1)
@@ -254,7 +270,14 @@ class Conversion:
         if plan.prunes and is_missed(plan.sparsity, 1 - stored.packed.density):
             plan.notes.append(f"asked for {100 * plan.sparsity:.3g}% sparse")
         first, *tied = (
-            replace(row, format=describe(packed), error=error, speedup=plan.speedup) for row in rows
+            replace(
+                row,
+                format=describe(packed),
+                error=error,
+                speedup=plan.speedup,
+                rotation=taken.rotation,
+            )
+            for row in rows
         )
         first = replace(first, bytes=resident_bytes(packed), notes=(*plan.notes, *taken.notes))
         return [first, *(replace(row, notes=(f"tied to {layer.name}",)) for row in tied)]

@@ -16,6 +16,7 @@ from ._layers import PackedLayer, join_siblings, mark_odd_types
 from ._options import Options, checked_options
 from ._output_error import output_error, sample_outputs
 from ._report import LARGE_ERROR, Report, model_bytes, other_matrices
+from ._stored_forms import adopt_stored_forms
 from ._walk import check_model, matches, named_modules, warn_of_unmatched
 
 
@@ -28,6 +29,7 @@ def convert(
     calibration: Iterable[Any] | Callable[..., Any] | None = None,
     skip: str | Iterable[str] = (),
     *,
+    rotation: int | Literal["auto"] | None = "auto",
     smoothing: float | Literal["auto"] | None = "auto",
     method: Literal["auto", "magnitude", "activation", "second-order"] = "auto",
     permute: bool = True,
@@ -55,6 +57,7 @@ def convert(
         method=method,
         permute=permute,
         allocation=allocation,
+        rotation=rotation,
         smoothing=smoothing,
         min_speedup=min_speedup,
         tokens=tokens,
@@ -64,6 +67,7 @@ def convert(
     batches = [] if calibration is None else batches_of(calibration)
     with torch.inference_mode(False), torch.no_grad(), Edits(model) as edits:
         report = _convert(edits, options, batches)
+    adopt_stored_forms(edits.model, options.min_speedup)
     if not any(row.converted for row in report):
         warnings.warn("convert changed no layer; the report says why", stacklevel=2)
     elif report.error is not None and not report.error <= LARGE_ERROR:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .._weights import Weight
 from . import _traced
 from ._stored import BYTES, Grid, Stored, aligned, join, prevailing_type, shared_multiplier
 from ._subclasses import ResultType
-from ._walk import CONVOLUTIONS, Converted, is_transposed, result_type_of
+from ._walk import CONVOLUTIONS, Converted, is_transposed, overrides_forward, result_type_of
 from ._weight_view import WeightView, refuse_write
 
 #: A scalar of the layer's float type, stored only where most of the model has another.
@@ -50,6 +51,10 @@ class PackedLayer(Converted):
     result_type: ResultType = "input"
     #: Whether most of the model has another float type, so that a checkpoint must name this one.
     has_odd_type = False
+    #: The float layer's class, if that has its own `forward`.
+    own_class: type | None = None
+    #: The float layer's numbers and flags, which models read and may have set.
+    float_attributes: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self,
@@ -70,14 +75,19 @@ class PackedLayer(Converted):
         self.register_parameter("bias", _as_bias(bias))
         self.register_buffer("input_multiplier", multiplier)
         self._set_grid(grid)
-        self._describe_weight()
-        if not isinstance(original, PackedLayer):
+        if isinstance(original, PackedLayer):
+            self.result_type, self.own_class = original.result_type, original.own_class
+            self.float_attributes = dict(original.float_attributes)
+        else:
             self.result_type = result_type_of(original) or "input"
-        # Such as a convolution's stride, and the flags that models leave on their layers.
-        for name, value in vars(original).items():
-            is_plain = isinstance(value, int | float | str | tuple | torch.dtype)
-            if is_plain and name not in vars(self) and name != "has_odd_type":
-                vars(self)[name] = value
+            self.own_class = type(original) if overrides_forward(original) else None
+            self.float_attributes = {
+                name: value
+                for name, value in vars(original).items()
+                if isinstance(value, int | float | str | tuple | torch.dtype)
+            }
+        self._describe_weight()
+        vars(self).update(self.float_attributes | vars(self))
 
     def _set_grid(self, grid: Grid | None) -> None:
         self.input_scale = None if grid is None else grid.scale
@@ -158,7 +168,9 @@ class PackedLayer(Converted):
         return y
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, {describe(self)}"
+        rotation = self.stored.packed.rotation
+        suffix = f", rotation={rotation}" if rotation else ""
+        return f"{self.in_features}, {self.out_features}, {describe(self)}{suffix}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedLayer":
         like = fn(torch.empty(0, dtype=self.dtype, device=self.device))

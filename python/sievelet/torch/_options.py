@@ -9,6 +9,8 @@ from .._arguments import choice, dtype_name, integer, real
 from ._pruning import METHODS, Pattern, pattern_for
 from ._walk import globs_of, matches
 
+_BLOCKS = [2**power for power in range(1, 10)]
+
 
 def _one_of(name: str, value: Any, *choices: str) -> str:
     return choice(name, value, {one: one for one in choices})
@@ -19,6 +21,18 @@ def _sparsity(name: str, value: Any) -> float:
     if not 0 <= sparsity < 1:
         raise ValueError(f"{name} is {value}; expected at least 0 and less than 1")
     return sparsity
+
+
+def _rotation(value: Any) -> int | str | None:
+    if value is None or value is False:
+        return None
+    if isinstance(value, str) and value == "auto":
+        return value
+    if isinstance(value, str | bool) or integer("rotation", value) not in _BLOCKS:
+        raise ValueError(
+            f"rotation is {value!r}; expected 'auto', None, or a power of two from 2 to 512"
+        )
+    return int(value)
 
 
 def weights_of(weights: Any) -> str:
@@ -50,6 +64,8 @@ class Options:
     method: str
     permute: bool
     allocates: bool
+    #: "auto", a block, or None.
+    rotation: int | str | None
     smooths: bool
     #: Of the smoothing, or None to search for it.
     strength: float | None
@@ -70,6 +86,7 @@ def checked_options(
     method: Any,
     permute: Any,
     allocation: Any,
+    rotation: Any,
     smoothing: Any,
     min_speedup: Any,
     tokens: Any,
@@ -86,6 +103,11 @@ def checked_options(
         strength = math.nan if isinstance(smoothing, str | bool) else real("smoothing", smoothing)
         if not 0 <= strength <= 1:
             raise ValueError(f"smoothing is {smoothing!r}; expected 'auto', None, or from 0 to 1")
+    rotation = _rotation(rotation)
+    if isinstance(rotation, int) and weights != "int8":
+        raise ValueError(
+            f"weights is {weights!r}; expected 'int8', which rotation={rotation} needs"
+        )
     if not real("min_speedup", min_speedup) >= 0:
         raise ValueError(f"min_speedup is {min_speedup}; expected 0 or more")
     if tokens is not None and integer("tokens", tokens, bits=32) < 1:
@@ -111,6 +133,7 @@ def checked_options(
         method=method,
         permute=bool(permute),
         allocates=allocates,
+        rotation=rotation,
         smooths=weights == "int8" and (strength is not None or smoothing == "auto"),
         strength=strength,
         min_speedup=float(min_speedup),

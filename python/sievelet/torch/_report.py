@@ -34,6 +34,8 @@ class Row:
     #: Why the layer was left to PyTorch, or None if it was converted.
     reason: str | None = None
     notes: tuple[str, ...] = ()
+    #: The block of the Hadamard rotation, if the layer has one.
+    rotation: int | None = None
 
     @property
     def converted(self) -> bool:
@@ -101,7 +103,7 @@ def _cells(row: Row) -> list[str]:
     cells = [
         row.name or "(model)",
         "×".join(map(str, row.shape)),
-        row.format,
+        row.format + (f", rotation={row.rotation}" if row.rotation else ""),
         _size(row.bytes),
         "" if row.error is None else f"{row.error:.2%}",
         "" if row.speedup is None else f"{row.speedup:.2f}×",

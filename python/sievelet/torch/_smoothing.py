@@ -49,7 +49,11 @@ def _multiplier(input_range: Tensor, weight_range: Tensor, strength: float) -> T
 
 
 def _error(
-    weights: Sequence[Tensor], statistics: Statistics, multiplier: Tensor | float, static: bool
+    weights: Sequence[Tensor],
+    statistics: Statistics,
+    multiplier: Tensor | float,
+    static: bool,
+    rotation: int | None,
 ) -> float:
     """The relative error that quantizing both sides gives, as a root mean square over layers."""
     x = statistics.sample * multiplier
@@ -57,12 +61,12 @@ def _error(
         grid = static_grid(statistics, multiplier)
         rounded = dequantize(quantize(x, grid.scale, grid.zero_point))
     else:
-        rounded = dequantize(quantize(x, axis=0))
+        rounded = dequantize(quantize(x, axis=0, rotation=rotation))
     total = 0.0
     for weight in weights:
         rows = weight[:: max(1, len(weight) // _TRIAL_ROWS)].float() / multiplier
         exact = x @ rows.T
-        error = rounded @ dequantize(quantize(rows, axis=0)).T - exact
+        error = rounded @ dequantize(quantize(rows, axis=0, rotation=rotation)).T - exact
         total += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
     return float((total / len(weights)) ** 0.5)
 
@@ -108,6 +112,7 @@ def choose_smoothing(
     statistics: Statistics,
     strength: float | None,
     static: bool,
+    rotation: int | None,
 ) -> Smoothing | None:
     """Smoothing of the given strength, or without one the best, if any is worth its cost."""
     input_range = torch.maximum(statistics.high, -statistics.low)
@@ -116,9 +121,11 @@ def choose_smoothing(
         multiplier = _multiplier(input_range, weight_range, strength)
         return Smoothing(strength, multiplier, _absorbed(source, multiplier))
 
-    plain = _error(weights, statistics, 1.0, static)
+    plain = _error(weights, statistics, 1.0, static, rotation)
     multipliers = {one: _multiplier(input_range, weight_range, one) for one in _STRENGTHS}
-    error, best = min((_error(weights, statistics, m, static), s) for s, m in multipliers.items())
+    error, best = min(
+        (_error(weights, statistics, m, static, rotation), s) for s, m in multipliers.items()
+    )
     if not error < plain:
         return None
     parameters = _absorbed(source, multipliers[best])

@@ -82,6 +82,7 @@ class Absent:
     vector: int | None
     density: float
     nbytes: int
+    rotation: int | None
     #: Another one after `to_empty`, until a weight is loaded.
     device: str = "meta"
     _tensor = None
@@ -117,7 +118,9 @@ class Stored:
         if self.is_absent:
             self.hold(replace(old, device=str(device)))
         elif device.type == "meta":
-            self.hold(Absent(old.shape, old.dtype, old.vector, old.density, old.nbytes))
+            self.hold(
+                Absent(old.shape, old.dtype, old.vector, old.density, old.nbytes, old.rotation)
+            )
         elif torch.device(old.device) != device:
             self.hold(weight_from(self.tensors(), device))
 

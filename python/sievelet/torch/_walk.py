@@ -130,10 +130,14 @@ def warn_of_unmatched(model: nn.Module, stacklevel: int, **arguments: Iterable[s
                 warnings.warn(message, stacklevel=stacklevel + 1)
 
 
+def overrides_forward(module: nn.Module) -> bool:
+    kind = _kind(module)
+    return kind is not None and has_own_forward(module, kind)
+
+
 def result_type_of(module: nn.Module) -> ResultType | None:
     """None for a subclass whose `forward` does more than its base class's and casts."""
-    kind = _kind(module)
-    return result_type(module) if kind and has_own_forward(module, kind) else "input"
+    return result_type(module) if overrides_forward(module) else "input"
 
 
 def form_obstacle(module: Any, *, allows_own_forward: bool = True) -> str | None:
@@ -158,8 +162,7 @@ def _own_forward(module: nn.Module) -> str:
 
 
 def _value_obstacle(module: nn.Module) -> str | None:
-    kind = _kind(module)
-    differs = kind and has_own_forward(module, kind) and not agrees_with_base(module, kind)
+    differs = overrides_forward(module) and not agrees_with_base(module, _kind(module))
     return _own_forward(module) if differs else None
 
 
