@@ -1,7 +1,9 @@
-"""Checks the speed-ups that `convert` predicts, on single layers with their passes over x."""
+"""Checks the speed-ups that `convert` predicts, on single layers with their passes over x,
+and times the host's part of an eager call."""
 
 import argparse
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import nn
 import sievelet as sv
 
 from .report import Table
-from .timing import check, device_us, rotate
+from .timing import check, device_us, host_us, rotate
 
 FORMATS: dict[str, dict[str, Any]] = {
     "int8": {},
@@ -25,6 +27,7 @@ LAYERS: list[tuple[int, int, tuple[int, ...]]] = [
     for tokens in (16, 512, 4096)
 ]
 LAYERS += [(256, 1024, (32, 16, 16)), (2048, 512, (32, 8, 8))]
+_HOST_CALLS = 200
 
 
 def layer_us(layer: nn.Module, x: torch.Tensor, weight_bytes: int) -> float:
@@ -49,10 +52,45 @@ def compare(table: Table, features: int, depth: int, axes: tuple[int, ...], name
     )
 
 
+class Projections(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.q(x), self.k(x), self.v(x)
+
+
+def _call_us(module: nn.Module, x: torch.Tensor) -> float:
+    def calls() -> None:
+        for _ in range(_HOST_CALLS):
+            module(x)
+
+    return host_us(calls, 5) / _HOST_CALLS
+
+
+def host_table() -> Table:
+    """The layers are so small that the GPU waits for the host."""
+    table = Table("Eager calls, by the host's clock")
+    for name, peer in {"a layer": nn.Linear(768, 768), "q, k and v": Projections(768)}.items():
+        peer.half()
+        for tokens, activations in itertools.product((1, 128), ("dynamic", "static")):
+            x = torch.randn(1, tokens, 768, dtype=torch.float16)
+            ours, _ = sv.torch.convert(
+                copy.deepcopy(peer), "int8", activations, calibration=[x], min_speedup=0
+            )
+            check(ours(x)[0], peer(x)[0], 0.03)
+            work = f"{name}, {tokens} × 768 × 768, {activations}"
+            table.add(work, _call_us(ours, x), {"PyTorch fp16": _call_us(peer, x)})
+    return table
+
+
 def run(options: argparse.Namespace) -> Iterator[Table]:
     table = Table("Converted layers alone, rows × N × K")
     with torch.no_grad():
         for features, depth, axes in LAYERS:
             for name in FORMATS:
                 compare(table, features, depth, axes, name)
+        host = host_table()
     yield table
+    yield host

@@ -316,6 +316,10 @@ void bind_arrays(nb::module_& module) {
     const nb::gil_scoped_release release;
     gpu::drain({device_at(device), reinterpret_cast<void*>(stream)});  // NOLINT(*-int-to-ptr)
   });
+  module.def("capture_id", [](int device, uintptr_t stream) {
+    // NOLINTNEXTLINE(*-int-to-ptr)
+    return gpu::capture_id({device_at(device), reinterpret_cast<void*>(stream)});
+  });
   module.def(
       "inspect",
       [](nb::handle framework, const char* name, nb::handle array) {

@@ -51,6 +51,9 @@ void synchronize(const Context& context);
 /// As `synchronize`, for destructors: it ignores errors, and a stream that is being captured.
 void drain(const Context& context) noexcept;
 
+/// Unique to the graph capture that the context's stream is in, or 0 outside of one.
+std::uint64_t capture_id(const Context& context);
+
 /// Captures what `enqueue` puts on the stream it is given, and times replays of that graph, in µs.
 std::vector<double> time_replays(Device device, int replays,
                                  const std::function<void(void* stream)>& enqueue);

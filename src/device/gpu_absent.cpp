@@ -22,6 +22,7 @@ std::int64_t* mapped_word() { fail(absence()); }
 std::int64_t wait_for_count(const Context&) { fail(absence()); }
 void synchronize(const Context&) { fail(absence()); }
 void drain(const Context&) noexcept {}
+std::uint64_t capture_id(const Context&) { fail(absence()); }
 
 std::vector<double> time_replays(Device, int, const std::function<void(void*)>&) {
   fail(absence());

@@ -157,6 +157,15 @@ void drain(const Context& context) noexcept {
   }
 }
 
+std::uint64_t capture_id(const Context& context) {
+  const Scope scope(context.device);
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id),
+        "query a stream");
+  return status == cudaStreamCaptureStatusActive ? id : 0;
+}
+
 std::vector<double> time_replays(Device device, int replays,
                                  const std::function<void(void* stream)>& enqueue) {
   const Scope scope(device);

@@ -8,18 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _native
+from .._arguments import dtype_name
 from .._files import weight_from
+from .._frameworks import framework_of
 from .._products import linear, spmm
 from .._quantize import quantize
+from .._rowwise import quantize_tokens
 from .._weights import Weight
 from . import _traced
+from ._shared_input import SharedInput
 from ._stored import BYTES, Grid, Stored, aligned, join, prevailing_type, shared_multiplier
-from ._subclasses import ResultType
+from ._subclasses import FLOATS, ResultType
 from ._walk import CONVOLUTIONS, Converted, is_transposed, overrides_forward, result_type_of
 from ._weight_view import WeightView, refuse_write
 
 #: A scalar of the layer's float type, stored only where most of the model has another.
 FLOAT_TYPE = "float_type"
+_TORCH = framework_of(torch.empty(0, device="cpu"))
+_TYPE_NAMES = {dtype: dtype_name(dtype) for dtype in FLOATS}
 
 
 class _NoGradient(torch.autograd.Function):
@@ -55,6 +62,7 @@ class PackedLayer(Converted):
     own_class: type | None = None
     #: The float layer's numbers and flags, which models read and may have set.
     float_attributes: Mapping[str, Any] = MappingProxyType({})
+    shared_input: SharedInput | None = None
 
     def __init__(
         self,
@@ -100,6 +108,14 @@ class PackedLayer(Converted):
         self.stored.show_in(self._buffers)
         self.device = torch.device(packed.device)
         self._float_dtype = None if "int8" in packed.dtype else getattr(torch, packed.dtype)
+        self._device_type = self.device.type
+        self._is_direct = (
+            self._float_dtype is None and self.result_type == "input" and not self.stored.is_absent
+        )
+        #: How the input is quantized. Sparse kernels transpose it as they do so, and share nothing.
+        self._input_form = (
+            None if packed.vector else (packed.rotation, self.input_scale, self.input_zero_point)
+        )
 
     @property
     def weight(self) -> Tensor:
@@ -165,6 +181,44 @@ class PackedLayer(Converted):
             y = linear(operand, self.stored.packed, bias, out_dtype=dtype)
         if given.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             y = _NoGradient.apply(given, [y])
+        return y
+
+    def _quantized_input(self, x: Tensor) -> Any:
+        """As native code takes it."""
+        if (multiplier := self._buffers["input_multiplier"]) is not None:
+            x = x * multiplier
+        if self.input_scale is None:
+            return quantize_tokens(x, self.stored.packed.rotation)._parts
+        values = _TORCH.empty(x.get_device(), x.shape, "int8")
+        parts = (values, self.input_scale, self.input_zero_point, ())
+        _native.quantize(_TORCH, x, parts, False)
+        return parts
+
+    def _multiply_eagerly(self, x: Tensor) -> Tensor:
+        """`multiply` with the layer's bias. Small models wait for the host, so the usual case goes
+        straight to native code."""
+        if (
+            type(x) is not Tensor
+            or not self._is_direct
+            or (dtype := _TYPE_NAMES.get(x.dtype)) is None
+            or (x.requires_grad and torch.is_grad_enabled())
+        ):
+            return self.multiply(x, self.bias)
+        if torch.is_autocast_enabled(self._device_type):
+            dtype = dtype_name(torch.get_autocast_dtype(self._device_type))
+        operand, multiplier = None, self._buffers["input_multiplier"]
+        if self.shared_input is not None and self._input_form is not None:
+            form = (self._input_form, id(multiplier))
+            operand = self.shared_input.quantized(x, id(self), form, self._quantized_input)
+        if operand is None:
+            if self.input_scale is not None:
+                operand = self._quantized_input(x)
+            else:
+                operand = x if multiplier is None else x * multiplier
+        w = self.stored.packed
+        y: Tensor = _native.multiply(
+            _TORCH, False, operand, w._packed, self.bias, (), False, None, dtype, w._streams
+        )
         return y
 
     def extra_repr(self) -> str:
@@ -266,7 +320,9 @@ class PackedLinear(PackedLayer, nn.Linear):
     is_plain_linear = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(input, self.bias)
+        if torch.compiler.is_compiling():
+            return self.multiply(input, self.bias)
+        return self._multiply_eagerly(input)
 
 
 class PackedConv1D(PackedLayer):
@@ -284,7 +340,9 @@ class PackedConv1D(PackedLayer):
         return matrix.T
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, self.bias)
+        if torch.compiler.is_compiling():
+            return self.multiply(x, self.bias)
+        return self._multiply_eagerly(x)
 
 
 class PackedConv(PackedLayer):
@@ -364,8 +422,10 @@ def join_siblings(model: nn.Module) -> None:
     ]
     uses = Counter(layer.stored for family in families for layer in family)
     for family in families:
+        shared, depths = SharedInput(), Counter(layer.in_features for layer in family)
         for layer in family:
             layer.siblings = []
+            layer.shared_input = shared if depths[layer.in_features] > 1 else None
         if len(untied := [layer.stored for layer in family if uses[layer.stored] == 1]) > 1:
             family[-1].siblings = untied
             join(untied)
