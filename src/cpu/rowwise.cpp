@@ -27,25 +27,54 @@ constexpr int chains = 64;
 
 using Chains = float[chains];
 
-/// The butterflies of a Hadamard transform, on `count` floats and the rest of their last vector.
-void rotate(float* values, int count, int block) {
-  const hn::CappedTag<float, 16> floats;
-  const hn::RebindToSigned<decltype(floats)> integers;
-  const int lanes = static_cast<int>(hn::Lanes(floats));
-  const float factor = hadamard_factor(block);
-  for (int i = 0; i < count; ++i) values[i] *= factor;
-  for (int distance = 1; distance < std::min(block, lanes); distance *= 2) {
+using Floats = hn::CappedTag<float, 16>;
+constexpr int lanes = static_cast<int>(hn::MaxLanes(Floats()));
+
+/// A rotation does the butterflies within this many floats in registers.
+constexpr int rotated_at_once = std::min(chains, 8 * lanes);
+
+/// The stages of a Hadamard transform from `Distance` up to the block, or to all the vectors.
+template <int Distance>
+HWY_INLINE void butterflies(hn::Vec<Floats> (&vectors)[rotated_at_once / lanes], int block) {
+  if (Distance >= block) return;
+  const Floats floats;
+  if constexpr (Distance < lanes) {
+    const hn::RebindToSigned<Floats> integers;
     const auto lane = hn::Iota(integers, 0);
-    const auto bit = hn::Set(integers, distance);
+    const auto bit = hn::Set(integers, Distance);
     const auto partners = hn::IndicesFromVec(floats, hn::Xor(lane, bit));
     const auto signs = hn::IfThenElse(hn::RebindMask(floats, hn::TestBit(lane, bit)),
                                       hn::Set(floats, -1), hn::Set(floats, 1));
-    for (int i = 0; i < count; i += lanes) {
-      const auto own = hn::Load(floats, values + i);
-      hn::Store(hn::MulAdd(own, signs, hn::TableLookupLanes(own, partners)), floats, values + i);
+    for (auto& own : vectors) {
+      own = hn::MulAdd(own, signs, hn::TableLookupLanes(own, partners));
+    }
+  } else {
+    for (int i = 0; i < rotated_at_once / lanes; ++i) {
+      if ((i & Distance / lanes) != 0) continue;
+      auto& high = vectors[i + Distance / lanes];
+      const auto sum = hn::Add(vectors[i], high);
+      high = hn::Sub(vectors[i], high);
+      vectors[i] = sum;
     }
   }
-  for (int distance = lanes; distance < block; distance *= 2) {
+  if constexpr (2 * Distance < rotated_at_once) butterflies<2 * Distance>(vectors, block);
+}
+
+/// Rotates `count` floats, and the rest of their last chains.
+void rotate(float* values, int count, int block) {
+  const Floats floats;
+  const auto factor = hn::Set(floats, hadamard_factor(block));
+  for (float* first = values; first < values + count; first += rotated_at_once) {
+    hn::Vec<Floats> vectors[rotated_at_once / lanes];
+    for (int i = 0; i < rotated_at_once; i += lanes) {
+      vectors[i / lanes] = hn::Mul(hn::Load(floats, first + i), factor);
+    }
+    butterflies<1>(vectors, block);
+    for (int i = 0; i < rotated_at_once; i += lanes) {
+      hn::Store(vectors[i / lanes], floats, first + i);
+    }
+  }
+  for (int distance = rotated_at_once; distance < block; distance *= 2) {
     for (int pair = 0; pair < count / 2; pair += lanes) {
       float* first = values + pair + (pair & -distance);
       const auto low = hn::Load(floats, first);
@@ -122,9 +151,14 @@ class RowKernel {
   template <class Combine>
   void combine_with(const RowArray& array, const Run& part, Combine combine) const {
     if (!array) return;
-    HWY_ALIGN float operands[run];
-    read(array, part, operands);
     const auto [values, first, count] = part;
+    HWY_ALIGN float converted[run];
+    const float* operands = converted;
+    if (array.dtype == DType::float32 && array.column_stride == 1) {
+      operands = static_cast<const float*>(array.data) + array.start(index_) + first;
+    } else {
+      read(array, part, converted);
+    }
     for (int i = 0; i < count; ++i) values[i] = combine(values[i], operands[i]);
   }
 
