@@ -84,6 +84,19 @@ class Graph {
   [[nodiscard]] Value scale_of(Value q) const;
   [[nodiscard]] Value zero_point_of(Value q) const;
 
+  /// `(norm(x) * weight + bias) * (1 + scale) + shift`. The values are floats that broadcast to
+  /// `x`.
+  struct NormOptions {
+    std::optional<Value> weight = {};
+    std::optional<Value> bias = {};
+    double eps = 1e-5;
+    std::optional<Value> scale = {};
+    std::optional<Value> shift = {};
+  };
+  /// Over the last axis, in float32. The result has x's type.
+  Value layer_norm(Value x, const NormOptions& options);
+  Value rms_norm(Value x, const NormOptions& options);
+
   Value softmax(Value x, int axis = -1);
   /// `shape` holds extents, the inputs' symbols, and at most one -1 for the rest.
   Value reshape(Value x, const Dimensions& shape);

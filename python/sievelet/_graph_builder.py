@@ -245,6 +245,34 @@ class Builder:
         check_byte_type("q", q.dtype)
         return self.convert(q, dtype)
 
+    def layer_norm(
+        self,
+        x: Operand,
+        weight: Operand = None,
+        bias: Operand = None,
+        *,
+        eps: float = 1e-5,
+        scale: Operand = None,
+        shift: Operand = None,
+    ) -> Value:
+        """`(norm(x) * weight + bias) * (1 + scale) + shift`, over the last axis."""
+        parameters = {"weight": weight, "bias": bias, "scale": scale, "shift": shift}
+        return self._add("layer_norm", {"x": x}, parameters, number=real("eps", eps))
+
+    def rms_norm(
+        self,
+        x: Operand,
+        weight: Operand = None,
+        bias: Operand = None,
+        *,
+        eps: float = 1e-5,
+        scale: Operand = None,
+        shift: Operand = None,
+    ) -> Value:
+        """As `layer_norm`, without subtracting the mean."""
+        parameters = {"weight": weight, "bias": bias, "scale": scale, "shift": shift}
+        return self._add("rms_norm", {"x": x}, parameters, number=real("eps", eps))
+
     def softmax(self, x: Operand, axis: int = -1) -> Value:
         return self._add("softmax", {"x": x}, axis=integer("axis", axis, bits=32))
 

@@ -6,6 +6,7 @@
 #include "formats/quoting.hpp"
 #include "graph/boxes.hpp"
 #include "graph/dimensions.hpp"
+#include "graph/rows.hpp"
 #include "graph/runner.hpp"
 
 namespace sievelet::graph {
@@ -82,6 +83,11 @@ void settle_shapes(const Definition& definition, int index, std::span<View> view
     for (int axis = 0; axis < x.rank(); ++axis) groups[axis] = 1;
     for (const int axis : node.axes) groups[axis] = x[axis];
     if (!node.symmetric) results[2].shape = groups;
+  } else if (is_norm(node.op)) {
+    for (size_t input = 1; input < norm_inputs.size(); ++input) {
+      const ValueId value = node.inputs[input];
+      if (value != none) check_broadcasts_to(norm_inputs.at(input), views[value].shape, x);
+    }
   } else if (node.op == Operator::reshape) {
     shape = reshaped(definition, first, views);
   } else if (node.op == Operator::slice) {
@@ -107,6 +113,10 @@ void Runner::bind(std::span<const View> inputs) {
   for (const int node : schedule_.nodes) {
     if (definition_.nodes()[node].inputs.empty()) continue;
     on_behalf_of(definition_, node, [&] { settle_shapes(definition_, node, views_); });
+  }
+  for (const Kernel& kernel : schedule_.kernels) {
+    if (kernel.rows && kernel.rows->quantizes_for_products)
+      settle_temporaries(*kernel.rows, views_);
   }
 }
 

@@ -12,10 +12,32 @@ namespace sievelet::graph {
 namespace {
 
 constexpr auto operator_names = std::to_array<std::string_view>({
-    "input",   "constant", "number",           "linear",    "add",        "sub",     "mul",
-    "div",     "minimum",  "maximum",          "activate",  "leaky_relu", "clamp",   "lookup",
-    "convert", "quantize", "quantize_dynamic", "quantized", "softmax",    "reshape", "slice",
-    "nms",     "onnx_nms", "detect",
+    "input",
+    "constant",
+    "number",
+    "linear",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "minimum",
+    "maximum",
+    "activate",
+    "leaky_relu",
+    "clamp",
+    "lookup",
+    "convert",
+    "quantize",
+    "quantize_dynamic",
+    "quantized",
+    "softmax",
+    "reshape",
+    "slice",
+    "layer_norm",
+    "rms_norm",
+    "nms",
+    "onnx_nms",
+    "detect",
 });
 static_assert(operator_names.size() == static_cast<size_t>(Operator::detect) + 1);
 
@@ -46,6 +68,7 @@ Definition::Definition(Device device) : device_(device) { facts_of(device); }
 
 ValueId Definition::add(Node node) {
   const ValueId first = first_results_.back();
+  values_.resize(first);  // a schedule that failed may have left temporaries
   std::vector<ValueFacts> results =
       on_behalf_of([&] { return title_of(node); }, [&] { return results_of(*this, node); });
   if (node.op == Operator::input) add_input(node, first);
@@ -57,6 +80,11 @@ ValueId Definition::add(Node node) {
   nodes_.push_back(std::move(node));
   first_results_.push_back(static_cast<ValueId>(values_.size()));
   return first;
+}
+
+ValueId Definition::add_temporary(ValueFacts facts) {
+  values_.push_back(std::move(facts));
+  return static_cast<ValueId>(values_.size() - 1);
 }
 
 void Definition::add_input(const Node& node, ValueId value) {

@@ -31,6 +31,8 @@ class Definition {
 
   /// Checks the node, and returns its first result. A node that is refused changes nothing.
   ValueId add(Node node);
+  /// A value that only a schedule knows of. These come after all the nodes' results.
+  ValueId add_temporary(ValueFacts facts);
   /// The index for `Node::weight`, which is the same each time for one weight.
   int add_weight(const Weight& weight);
   /// For one with the same values.

@@ -7,6 +7,7 @@
 #include "core/errors.hpp"
 #include "graph/dimensions.hpp"
 #include "graph/gates.hpp"
+#include "graph/rows.hpp"
 #include "graph/schedule.hpp"
 #include "ops/weight.hpp"
 
@@ -49,6 +50,7 @@ class Fusion {
     for (std::optional<Kernel>& kernel : kernels_) {
       if (!kernel) continue;
       if (kernel->weight && !kernel->weight->has_gate()) kernel->weight = weight_of(*kernel);
+      list_stored(*kernel);
       schedule.kernels.push_back(std::move(*kernel));
     }
     return schedule;
@@ -59,6 +61,14 @@ class Fusion {
   [[nodiscard]] const Node& head_of(const Kernel& kernel) const { return node_at(kernel.nodes[0]); }
   [[nodiscard]] const Weight& weight_of(const Kernel& kernel) const {
     return definition_.weights()[head_of(kernel).weight];
+  }
+
+  void list_stored(Kernel& kernel) const {
+    if (is_view(head_of(kernel).op)) return;
+    const ValueId end = definition_.first_result(kernel.nodes.back() + 1);
+    for (ValueId value = kernel.result; value < end; ++value) {
+      if (!definition_[value].number) kernel.stored.push_back(value);
+    }
   }
 
   /// Returns the nodes that an output depends on.
@@ -277,6 +287,7 @@ class Fusion {
       kernel.weight = definition_.weights()[node.weight];
       kernel.bias = node.inputs[1];
     }
+    if (is_norm(node.op)) kernel.rows = Rows{index, definition_.first_result(index)};
     const bool reduces = node.op == Operator::quantize_dynamic || node.op == Operator::softmax;
     if (fuse_ && reduces && chain_of(node.inputs[0]) != nullptr) {
       kernel.notes = {refusal(node.inputs[0], "it must see all of its input first")};
@@ -312,6 +323,7 @@ class Fusion {
 
 Schedule make_schedule(Definition& definition, std::span<const ValueId> outputs, bool fuse) {
   Schedule schedule = Fusion(definition, outputs, fuse).schedule();
+  if (fuse) fuse_rows(definition, outputs, schedule.kernels);
   assign_homes(definition, outputs, schedule);
   return schedule;
 }

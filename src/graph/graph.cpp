@@ -112,6 +112,16 @@ Value Graph::zero_point_of(Value q) const {
   return edges().part(q, &graph::ValueFacts::zero_point, 0);
 }
 
+Value Graph::layer_norm(Value x, const NormOptions& options) {
+  return edges().add({.op = Operator::layer_norm, .number = options.eps},
+                     {x, options.weight, options.bias, options.scale, options.shift});
+}
+
+Value Graph::rms_norm(Value x, const NormOptions& options) {
+  return edges().add({.op = Operator::rms_norm, .number = options.eps},
+                     {x, options.weight, options.bias, options.scale, options.shift});
+}
+
 Value Graph::softmax(Value x, int axis) {
   return edges().add({.op = Operator::softmax, .axis = axis}, {x});
 }

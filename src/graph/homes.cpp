@@ -11,21 +11,6 @@
 namespace sievelet::graph {
 namespace {
 
-template <class Visit>
-void for_each_read(const Definition& definition, const Kernel& kernel, Visit visit) {
-  const Node& head = definition.nodes()[kernel.nodes[0]];
-  if (!kernel.weight && !is_step(head.op)) {
-    return graph::for_each_read(definition, head.inputs, visit);
-  }
-  std::vector<Parts> reads = kernel.operands;
-  reads.insert(reads.end(), {kernel.x, {kernel.bias}});
-  for (const auto& [values, scale, zero_point] : reads) {
-    for (const ValueId part : {values, scale, zero_point}) {
-      if (part != none) visit(part);
-    }
-  }
-}
-
 /// An output is written in place if it is a kernel's result, or has all the elements of one.
 void place_outputs(const Definition& definition, std::span<const ValueId> outputs,
                    std::vector<Home>& homes) {
@@ -99,14 +84,10 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
   BufferPool pool;
   std::vector<std::vector<int>> freed_after(end + 1);
   for (size_t time = 0; time < end; ++time) {
-    const Kernel& kernel = schedule.kernels[time];
-    for (ValueId value = kernel.result; value < definition.first_result(kernel.nodes.back() + 1);
-         ++value) {
-      const ValueFacts& facts = definition[value];
+    for (const ValueId value : schedule.kernels[time].stored) {
       const Home& home = homes[value];
-      if (home.root != value || facts.number) continue;
       if (home.output >= 0 && outputs[home.output] == value) continue;
-      homes[value].buffer = pool.take(facts);
+      homes[value].buffer = pool.take(definition[value]);
       freed_after[std::max(last_read[value], time)].push_back(home.buffer);
     }
     for (const int buffer : freed_after[time]) pool.give_back(buffer);

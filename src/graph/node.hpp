@@ -1,6 +1,7 @@
 // A graph's nodes as plain data: what a file holds, and what the builder checks.
 #pragma once
 
+#include <array>
 #include <string_view>
 
 #include "sievelet/graph.hpp"
@@ -38,6 +39,8 @@ enum class Operator : std::uint8_t {
   softmax,           ///< (x) axis
   reshape,           ///< (x) shape
   slice,             ///< (x) axis, begin, end
+  layer_norm,        ///< (x, weight?, bias?, scale?, shift?) number, which is eps
+  rms_norm,          ///< the same
   nms,               ///< (boxes, scores, classes?, counts?) nms, max_out -> indices, count
   onnx_nms,          ///< (boxes, scores) onnx_nms -> indices, count
   /// (boxes, scores, anchors?, objectness?, counts?, image_sizes?) detect, levels, max_out
@@ -79,6 +82,11 @@ struct Node {
 /// From `add` to `quantize`: what an epilogue can do.
 constexpr bool is_step(Operator op) { return op >= Operator::add && op <= Operator::quantize; }
 constexpr bool is_binary(Operator op) { return op >= Operator::add && op <= Operator::maximum; }
+constexpr bool is_norm(Operator op) {
+  return op == Operator::layer_norm || op == Operator::rms_norm;
+}
+/// Of a norm's inputs.
+inline constexpr std::array norm_inputs = {"x", "weight", "bias", "scale", "shift"};
 /// Other names for the elements of the first input.
 constexpr bool is_view(Operator op) {
   return op == Operator::quantized || op == Operator::reshape || op == Operator::slice;

@@ -7,6 +7,7 @@
 #include "graph/boxes.hpp"
 #include "graph/definition.hpp"
 #include "graph/dimensions.hpp"
+#include "ops/rowwise.hpp"
 
 namespace sievelet::graph {
 namespace {
@@ -22,6 +23,8 @@ size_t input_count(Operator op) {
     case Operator::quantize:
     case Operator::quantized: return 3;
     case Operator::nms: return 4;
+    case Operator::layer_norm:
+    case Operator::rms_norm: return norm_inputs.size();
     case Operator::detect: return 6;
     default: return is_binary(op) ? 2 : 1;
   }
@@ -34,6 +37,18 @@ void check_dimensions(const Dimensions& shape) {
     }
   }
   (void)assuming(shape, 1).elements();
+}
+
+void check_may_broadcast_to(const char* name, const Dimensions& shape, const Dimensions& target) {
+  const auto together = broadcast(target, shape);
+  bool fits = together && together->size() == target.size();
+  for (size_t axis = 0; fits && axis < target.size(); ++axis) {
+    fits = target[axis].extent != 1 || (*together)[axis].extent <= 1;
+  }
+  if (!fits) {
+    fail(name, " has shape ", describe(shape), "; expected one that broadcasts to ",
+         describe(target));
+  }
 }
 
 class Inference {
@@ -60,6 +75,8 @@ class Inference {
       case Operator::quantized: return {with_grid(x(byte_types), x(byte_types).dtype)};
       case Operator::quantize_dynamic: return quantize_dynamic();
       case Operator::softmax: checked_axis(x(float_types), node_.axis); return {x(float_types)};
+      case Operator::layer_norm:
+      case Operator::rms_norm: return {norm()};
       case Operator::reshape: return {reshape()};
       case Operator::slice: return {slice()};
       case Operator::nms:
@@ -178,15 +195,7 @@ class Inference {
   [[nodiscard]] ValueFacts with_grid(const ValueFacts& values, DType dtype) const {
     const auto parameter = [&](const char* name, const ValueFacts& part) {
       if (part.number) return Parameter(*part.number);
-      const auto together = broadcast(values.shape, part.shape);
-      bool fits = together && together->size() == values.shape.size();
-      for (size_t axis = 0; fits && axis < values.shape.size(); ++axis) {
-        fits = values.shape[axis].extent != 1 || (*together)[axis].extent <= 1;
-      }
-      if (!fits) {
-        fail(name, " has shape ", describe(part.shape), "; expected one that broadcasts to ",
-             describe(values.shape));
-      }
+      check_may_broadcast_to(name, part.shape, values.shape);
       return Parameter(View(nullptr, part.dtype, {}));
     };
     check_grid("the result", parameter("scale", input(1)), parameter("zero_point", input(2)), dtype,
@@ -210,6 +219,19 @@ class Inference {
             {.shape = groups},
             node_.symmetric ? ValueFacts{.number = lowest_of(dtype) + 128}
                             : ValueFacts{.dtype = dtype, .shape = groups}};
+  }
+
+  [[nodiscard]] ValueFacts norm() const {
+    const ValueFacts& rows = x(float_types);
+    if (rows.shape.empty()) fail("x has shape []; expected [..., K]");
+    check_eps(node_.number);
+    for (int index = 1; index < std::ssize(norm_inputs); ++index) {
+      if (node_.inputs[index] == none) continue;
+      const char* name = norm_inputs.at(index);
+      check_dtype(name, array(name, index).dtype, float_types);
+      check_may_broadcast_to(name, input(index).shape, rows.shape);
+    }
+    return rows;
   }
 
   /// The first input, whose grid must suit any other shape.

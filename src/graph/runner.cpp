@@ -7,6 +7,7 @@
 #include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "graph/boxes.hpp"
+#include "graph/rows.hpp"
 #include "ops/active_backend.hpp"
 #include "ops/softmax.hpp"
 #include "ops/staging.hpp"
@@ -184,9 +185,9 @@ std::byte* Runner::reserve(size_t bytes) {
 void Runner::reserve_buffers() {
   std::ranges::fill(buffer_bytes_, 0);
   for (const Kernel& kernel : schedule_.kernels) {
-    ValueId value = kernel.result;
-    for (const View& view : results_of(kernel.nodes.back())) {
-      const Home& home = schedule_.homes[value++];
+    for (const ValueId value : kernel.stored) {
+      const View& view = views_[value];
+      const Home& home = schedule_.homes[value];
       const bool lies_in_output =
           home.output >= 0 && !destinations_.empty() && is_row_major(destinations_[home.output]);
       if (home.buffer < 0 || lies_in_output) continue;
@@ -252,9 +253,10 @@ size_t Runner::plan(const Kernel& kernel, Launch& launch) {
     place_view(kernel, launch);
     return 0;
   }
-  for (ValueId value = kernel.result; value < definition_.first_result(kernel.nodes.back() + 1);
-       ++value) {
-    place(value);
+  for (const ValueId value : kernel.stored) place(value);
+  if (kernel.rows) {
+    check_extents("the result", views_[kernel.rows->floats].shape);
+    return 0;
   }
   if (selects_boxes(node.op)) return BoxCall(node, views_).workspace_bytes(covers_smaller_);
   bind_operand(launch.x, kernel.x);
@@ -272,6 +274,7 @@ size_t Runner::plan_product(const Kernel& kernel, Launch& launch) {
   View& result = views_[kernel.result];
   const View& x = views_[kernel.x.values];
   ProductOptions& options = launch.options;
+  if (is_byte(x.dtype)) launch.x.rotation = kernel.weight->rotation();
   if (kernel.bias != none) options.bias = views_[kernel.bias];
   options.transpose_out = kernel.feature_major && !covers_smaller_ &&
                           as_one_matrix(launch.x, options.epilogue, leading(result.shape, -1));
@@ -320,6 +323,7 @@ void Runner::launch(const Context& context, const Kernel& kernel, const Launch& 
   const Node& node = head_of(kernel);
   const View& x = views_[kernel.x.values];
   if (launch.product) return launch.product->run(context, launch.y);
+  if (kernel.rows) return row_call(definition_, kernel, views_).run(context);
   if (is_step(node.op)) return run_pass(context, launch.x, launch.options.epilogue, launch.y);
   if (selects_boxes(node.op)) {
     return BoxCall(node, views_).run(context, results_of(kernel.nodes[0]));

@@ -12,16 +12,32 @@ struct Parts {
   ValueId zero_point = none;
 };
 
+/// What a row kernel does to `Kernel::x`.
+struct Rows {
+  int node = 0;           ///< the norm, or the activation
+  ValueId floats = none;  ///< what that gives, be it stored or not
+  ValueId residual = none;
+  ValueId up = none;
+  ValueId sum = none;  ///< of x and the residual
+  Parts quantized = {};
+  int rotation = 0;
+  /// Whether `quantized` are temporaries, which products read in place of `floats`.
+  bool quantizes_for_products = false;
+};
+
 /// A node and the steps that were folded into it. A view is one too, though it launches nothing.
 struct Kernel {
   std::vector<int> nodes = {};
-  ValueId result = none;  ///< the first, where there are several
+  ValueId result = none;             ///< of the last node; its first, where there are several
+  std::vector<ValueId> stored = {};  ///< every value that it writes
 
   Parts x = {};                       ///< of a product, or what a pass over steps starts from
   std::optional<Weight> weight = {};  ///< of a product
   ValueId bias = none;
   Epilogue epilogue = {};            ///< with stand-ins for its arrays
   std::vector<Parts> operands = {};  ///< one for each step
+
+  std::optional<Rows> rows = {};
 
   /// The result may be larger than the product, in some call.
   bool may_enlarge = false;
@@ -63,6 +79,23 @@ void for_each_read(const Definition& definition, std::span<const ValueId> inputs
   for (const ValueId input : inputs) {
     if (input == none) continue;
     for (const ValueId part : {input, definition[input].scale, definition[input].zero_point}) {
+      if (part != none) visit(part);
+    }
+  }
+}
+
+/// The same for a kernel.
+template <class Visit>
+void for_each_read(const Definition& definition, const Kernel& kernel, Visit visit) {
+  std::vector<Parts> reads = kernel.operands;
+  reads.insert(reads.end(), {kernel.x, {kernel.bias}});
+  const Node& head = definition.nodes()[kernel.rows ? kernel.rows->node : kernel.nodes[0]];
+  if (!kernel.weight && !is_step(head.op)) {
+    for_each_read(definition, std::span(head.inputs).subspan(1), visit);
+  }
+  if (kernel.rows) reads.insert(reads.end(), {{kernel.rows->residual}, {kernel.rows->up}});
+  for (const auto& [values, scale, zero_point] : reads) {
+    for (const ValueId part : {values, scale, zero_point}) {
       if (part != none) visit(part);
     }
   }

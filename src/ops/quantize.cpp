@@ -24,9 +24,7 @@ bool suits_row_kernel(const View& x, const Quantized& q, const GridSearch& searc
   if (x.shape.rank() == 0 || q.values.dtype != DType::int8 || q.zero_point.array) return false;
   const bool by_row = broadcast_stride(q.scale.array.value(), -1) == 0 &&
                       search.groups.count == leading(x.shape, -1).elements();
-  // A thread block has a row to itself, so very short or very long ones would leave threads idle.
-  const bool fills_blocks = x.shape[-1] >= 32 && x.shape[-1] <= 1 << 16;
-  return by_row && (q.rotation != 0 || (fills_blocks && x.strides[-1] == 1));
+  return by_row && (q.rotation != 0 || (fills_row_kernel(x.shape[-1]) && x.strides[-1] == 1));
 }
 
 GridSearch search_for(const View& x, const Quantized& q) {

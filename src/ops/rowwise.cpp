@@ -113,6 +113,12 @@ void check_quantized_output(const RowwiseCall& call, Device device) {
 
 }  // namespace
 
+void check_eps(double eps) {
+  if (!(eps >= 0) || !std::isfinite(static_cast<float>(eps))) {
+    fail("eps is ", eps, "; expected a finite number of at least 0");
+  }
+}
+
 void check_rotation(std::string_view name, int rotation, const Shape& shape) {
   if (rotation == 0) return;
   if (rotation < 2 || rotation > max_rotation || !std::has_single_bit(unsigned(rotation))) {
@@ -143,9 +149,7 @@ void RowwiseCall::check(Device device) const {
   check_array("x", x, float_types, device);
   if (x.shape.rank() == 0) fail("x has shape []; expected [..., K]");
   check_extents("x", x.shape);
-  if (!(eps >= 0) || !std::isfinite(static_cast<float>(eps))) {
-    fail("eps is ", eps, "; expected a finite number of at least 0");
-  }
+  check_eps(eps);
   if (!sum_out && !out && !quantized) fail("there is no output; expected out or values");
   if (sum_out && !residual) fail("sum_out is given without a residual; expected both");
   if (quantized) check_quantized_output(*this, device);

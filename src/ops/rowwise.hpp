@@ -37,6 +37,11 @@ struct RowwiseCall {
   void run(const Context& context) const;
 };
 
+/// A thread block has a row to itself, so very short or very long ones would leave threads idle.
+constexpr bool fills_row_kernel(int64_t columns) { return columns >= 32 && columns <= 1 << 16; }
+
+void check_eps(double eps);
+
 /// That `rotation` is zero, or a block size that suits the last axis of `shape`.
 void check_rotation(std::string_view name, int rotation, const Shape& shape);
 

@@ -154,6 +154,7 @@ void write_graph(const std::filesystem::path& path, const Graph& graph) {
   std::map<int, size_t> weight_entries;
   nlohmann::json nodes = nlohmann::json::array();
   for (Node node : definition.nodes()) {
+    archive.require_version(format_of(node.op));
     nlohmann::json json = {{"op", name_of(node.op)}};
     for_each_field(node, [&](const char* key, const auto& member) { json[key] = encode(member); });
     const std::string name = node.label.empty() ? join(name_of(node.op), nodes.size()) : node.label;

@@ -67,6 +67,9 @@ void for_each_field(DetectOptions& options, const Field& field) {
   field("iou_threshold", options.iou_threshold);
 }
 
+/// The oldest format that has the operator.
+constexpr int format_of(graph::Operator op) { return graph::is_norm(op) ? 2 : 1; }
+
 /// All but the operator, and the weight or array, which are entries of the file.
 template <class Field>
 void for_each_field(graph::Node& node, const Field& field) {
@@ -90,6 +93,8 @@ void for_each_field(graph::Node& node, const Field& field) {
       field("axes", node.axes);
       field("dtype", node.dtype);
       return field("symmetric", node.symmetric);
+    case layer_norm:
+    case rms_norm: return field("eps", node.number);
     case softmax: return field("axis", node.axis);
     case reshape: return field("shape", node.shape);
     case slice:

@@ -6,6 +6,7 @@ from ._lowering import is_supported
 from ._nodes import blaming, op_of
 
 _GEMM = {"alpha", "beta", "transA", "transB"}
+_NORM = {"axis", "epsilon", "stash_type"}  # the statistics are always float32
 _READ: dict[str, set[str]] = {
     "Cast": {"to", "saturate", "round_mode"},  # the last two concern only float8
     "Clip": {"min", "max"},
@@ -15,14 +16,17 @@ _READ: dict[str, set[str]] = {
     "Gather": {"axis"},
     "Gelu": {"approximate"},
     "Gemm": _GEMM,
+    "LayerNormalization": _NORM,
     "LeakyRelu": {"alpha"},
     "MatMulInteger": set(),
     "NonMaxSuppression": {"center_point_box"},
     "QLinearMatMul": set(),
     "QuantizeLinear": {"axis", "block_size", "output_dtype", "precision", "saturate"},
+    "RMSNormalization": _NORM,
     "ReduceProd": {"axes", "keepdims", "noop_with_empty_axes"},
     "Reshape": {"allowzero"},
     "Shape": {"start", "end"},
+    "SimplifiedLayerNormalization": _NORM,
     "Slice": {"axes", "starts", "ends"},
     "Softmax": {"axis"},
     "Squeeze": {"axes"},
@@ -41,6 +45,8 @@ _READ_IN_CONTRIB: dict[str, set[str]] = {
     "QLinearSoftmax": {"axis", "opset"},
     "QuantizeLinear": {"axis"},
     "QuickGelu": {"alpha"},
+    "SkipLayerNormalization": {"epsilon"},
+    "SkipSimplifiedLayerNormalization": {"epsilon"},
     "TransposeMatMul": {"alpha", "transB"},
 }
 _READ |= {f"com.microsoft.{op}": names for op, names in _READ_IN_CONTRIB.items()}

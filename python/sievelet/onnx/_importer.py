@@ -11,6 +11,7 @@ from ._attributes import check_attributes
 from ._lowering import Lowering, check_supported
 from ._model import Model, Rule
 from ._nodes import op_of
+from ._norms import rewrite_norm
 from ._optimized import OPTIMIZED_OPS, expand_optimized_node
 from ._ports import dtype_of, known_types, shape_of
 from ._tables import Tabulator
@@ -40,6 +41,7 @@ def import_model(
         _forms.expand_gemm,
         _forms.scale_integer_product,
         _forms.expand_integer_product,
+        rewrite_norm,
         ActivationFinder(),
         Tabulator(),
     ]

@@ -14,6 +14,7 @@ from .._values import Dimension, Value
 from . import _extents
 from ._model import Model
 from ._nodes import BYTE_TYPES, attribute, blaming, describe, dtype_named_by, inputs_of, op_of
+from ._norms import NORM
 from ._shapes import flattened, new_shape
 from ._weights import Weights
 
@@ -247,6 +248,20 @@ class Lowering:
             return graph.softmax(x, axis)
         return graph.reshape(graph.softmax(graph.reshape(x, flattened(x.shape, axis))), x.shape)
 
+    def _norm(self, node: NodeProto) -> Value:
+        graph, (x, *parameters) = self._graph, inputs_of(node, 3)
+        norm = graph.rms_norm if attribute(node, "rms") else graph.layer_norm
+        rows, axis, eps = self._stored(x), attribute(node, "axis"), attribute(node, "epsilon")
+        weight, bias = (self._stored(name) if name else None for name in parameters)
+        if axis in (-1, len(rows.shape) - 1):
+            return norm(rows, weight, bias, eps=eps)
+        if attribute(node, "is_last"):
+            raise ValueError(f"it is a norm over axis {axis}; expected the last axis")
+        flat = graph.reshape(rows, flattened(rows.shape, axis))
+        y = graph.reshape(norm(flat, eps=eps), rows.shape)
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
     def _reshape(self, node: NodeProto) -> _Result:
         second = inputs_of(node, 2)[1]
         argument = self._known(second) if second else None
@@ -290,6 +305,7 @@ _HANDLERS: dict[str, Callable[[Lowering, NodeProto], _Result]] = {
     "Softmax": Lowering._softmax,
     "Swish": Lowering._swish,
     LOOKUP: Lowering._lookup,
+    NORM: Lowering._norm,
 }
 
 
