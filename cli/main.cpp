@@ -99,7 +99,8 @@ template <class Command>
 CLI::App* add_tensor_command(CLI::App& app, const char* name, const char* summary, Command& command,
                              std::vector<std::string> vectors) {
   CLI::App* flags = app.add_subcommand(name, summary)->callback([&command] { command.run(); });
-  flags->add_option("input", command.input, ".safetensors, or .npy")->required();
+  flags->add_option("input", command.input, ".safetensors, .npy, or a folder of shards")
+      ->required();
   flags->add_option("-o,--output", command.output, "May be the input")->required();
   const auto add_globs = [flags](const char* flag, auto& globs, const char* help) {
     flags->add_option(flag, globs, help)->type_name("GLOB")->allow_extra_args(false);

@@ -48,16 +48,34 @@ formats::Safetensors carry_over(const std::string& path, store::ArchiveWriter& w
   return rest;
 }
 
+/// Makes the folder, and returns the file in it that `sievelet.torch.load` looks for.
+std::string model_file_in(const std::filesystem::path& folder) {
+  std::error_code error;
+  create_directories(folder, error);
+  if (error) fail(folder.string(), ": cannot be written as a folder: ", error.message());
+  const auto file = folder / "sievelet.safetensors";
+  formats::check_writable(file);
+  return file;
+}
+
+void copy_configuration(const std::filesystem::path& from, const std::filesystem::path& to) {
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    if (exists(from / name)) formats::write_file(to / name, formats::read_file(from / name));
+  }
+}
+
 }  // namespace
 
 void PackCommand::run() const {
   if (formats::is_npy(output)) fail("--output is ", output, "; expected a .safetensors file");
-  formats::check_writable(output);
+  const bool writes_folder = is_folder(input) && formats::extension_of(output) != ".safetensors";
+  if (!writes_folder) formats::check_writable(output);
   store::ArchiveWriter writer;
   formats::Safetensors file = open_tensors(input);
   StoredNames stored;
   if (store::is_archive(file)) file = carry_over(input, writer, stored);
   Selection selection(*this, file.tensors);
+  const std::filesystem::path target = writes_folder ? model_file_in(output) : output;
   for (const auto& [key, value] : file.metadata) writer.set_metadata(key, value);
   // Tied arrays stay tied if they come out alike: as they are, or packed along the same axis.
   std::map<std::string, size_t> entries;
@@ -78,7 +96,8 @@ void PackCommand::run() const {
       return format_of(weight);
     });
   }
-  writer.write(output, formats::is_npy(input) ? store::Kind::weight : store::Kind::checkpoint);
+  writer.write(target, formats::is_npy(input) ? store::Kind::weight : store::Kind::checkpoint);
+  if (writes_folder) copy_configuration(input, output);
   std::cerr << "packed " << selection.size() << " of " << file.tensors.size() << " tensors into "
             << output << '\n';
 }

@@ -7,8 +7,11 @@
 
 #include "core/checks.hpp"
 #include "formats/blaming.hpp"
+#include "formats/file.hpp"
+#include "formats/json.hpp"
 #include "formats/npy.hpp"
 #include "formats/quoting.hpp"
+#include "formats/text.hpp"
 #include "sievelet/weight.hpp"
 
 namespace sievelet::cli {
@@ -44,9 +47,56 @@ void check_globs(const char* flag, const Globs& globs, const Tensors& tensors) {
   }
 }
 
+formats::Json read_json(const std::filesystem::path& path) {
+  return formats::Json::parse(path, formats::as_utf8(path, formats::read_file(path)));
+}
+
+formats::Safetensors open_folder(const std::filesystem::path& folder) {
+  const auto config = folder / "config.json";
+  if (exists(config) && read_json(config).find("quantization_config")) {
+    fail(config.string(), ": has a quantization_config; expected a float model. ",
+         "sievelet.torch.load reads a quantized one as it is");
+  }
+  const auto single = folder / "model.safetensors";
+  const auto index = folder / "model.safetensors.index.json";
+  if (exists(single)) return formats::open_safetensors(single);
+  if (!exists(index)) {
+    fail(folder.string(), ": holds neither model.safetensors nor model.safetensors.index.json; ",
+         "expected a folder that save_pretrained wrote");
+  }
+  const formats::Json places = read_json(index)["weight_map"];
+  std::map<std::string, formats::Safetensors> shards;
+  formats::Safetensors whole;
+  for (const std::string& name : places.keys()) {
+    const std::string file = places[name].text();
+    if (std::filesystem::path(file).filename() != file) places[name].refuse("a file beside it");
+    const auto [place, is_new] = shards.try_emplace(file);
+    formats::Safetensors& shard = place->second;
+    if (is_new) shard = formats::open_safetensors(folder / file);
+    if (!shard.tensors.contains(name)) {
+      fail((folder / file).string(), ": lacks ", in_quotes(name), ", which the index places there");
+    }
+  }
+  for (auto& [file, shard] : shards) {
+    whole.tensors.merge(shard.tensors);
+    whole.metadata.merge(shard.metadata);
+    if (!shard.tensors.empty()) {
+      fail((folder / file).string(), ": holds ", in_quotes(shard.tensors.begin()->first),
+           ", as another shard does; expected each tensor once");
+    }
+  }
+  return whole;
+}
+
 }  // namespace
 
+bool is_folder(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
 formats::Safetensors open_tensors(const std::string& path) {
+  if (is_folder(path)) return open_folder(path);
   if (!formats::is_npy(path)) return formats::open_safetensors(path);
   return {.tensors = {{"weight", formats::Tensor::of(formats::read_npy(path))}}};
 }

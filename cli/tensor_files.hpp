@@ -11,7 +11,10 @@ namespace sievelet::cli {
 
 using Tensors = std::map<std::string, formats::Tensor>;
 
-/// A safetensors file, or a .npy file as one tensor named "weight".
+bool is_folder(const std::string& path);
+
+/// A safetensors file, a Hugging Face folder's shards as one, or a .npy file as one tensor named
+/// "weight".
 formats::Safetensors open_tensors(const std::string& path);
 
 /// The value of `--vector` as the library takes it.
