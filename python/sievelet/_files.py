@@ -7,7 +7,7 @@ from . import _native
 from ._arguments import Array, PathLike, check_path
 from ._frameworks import NUMPY, Framework, Torch, device_name, framework_of
 from ._graph import Graph
-from ._progress import progress
+from ._progress import in_parallel
 from ._weights import Weight
 
 
@@ -82,16 +82,16 @@ def read_into(
 def _read_entries(
     archive: _native.Archive, framework: Framework, device: str, shows_progress: bool
 ) -> dict[str, Any]:
-    entries = {}
-    objects: dict[tuple[bool, str], Any] = {}
-    for index, (name, is_weight, stored) in enumerate(
-        progress(archive.entries, "loading", shows_progress)
-    ):
-        if (is_weight, stored) not in objects:
-            objects[is_weight, stored] = (
-                Weight(*archive.read_weight(framework, index, device), framework)
-                if is_weight
-                else archive.read_array(framework, index, device)
-            )
-        entries[name] = objects[is_weight, stored]
-    return entries
+    entries = archive.entries
+    # Entries that are stored under one name are one object.
+    indices = {(is_weight, stored): n for n, (_, is_weight, stored) in enumerate(entries)}
+
+    def read_weight(index: int) -> Weight:
+        return Weight(*archive.read_weight(framework, index, device), framework)
+
+    weights = {key: index for key, index in indices.items() if key[0]}
+    packed = in_parallel(read_weight, weights.values(), "loading", shows_progress)
+    objects: dict[Any, Any] = dict(zip(weights, packed, strict=True))
+    for key in indices.keys() - weights.keys():
+        objects[key] = archive.read_array(framework, indices[key], device)
+    return {name: objects[is_weight, stored] for name, is_weight, stored in entries}

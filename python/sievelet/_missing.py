@@ -8,6 +8,7 @@ _REMEDIES = {
     "libgomp.so": "on Debian or Ubuntu: sudo apt-get install libgomp1",
     "No module named 'torch'": "to install it: pip install 'sievelet[torch]'",
     "No module named 'safetensors'": "to install it: pip install 'sievelet[torch]'",
+    "No module named 'huggingface_hub'": "to install it: pip install huggingface_hub",
     "No module named 'onnx'": "to install it: pip install 'sievelet[onnx]'",
 }
 

@@ -1,11 +1,14 @@
 """Progress of long steps, on the standard error stream."""
 
+import os
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 #: A step that is over sooner prints nothing.
 QUIET_SECONDS = 2.0
@@ -43,3 +46,13 @@ def progress(items: Collection[T], label: str, enabled: bool = True) -> Iterator
     finally:
         if shown and redraws:
             stream.write("\n")
+
+
+def in_parallel(work: Callable[[T], R], items: Collection[T], label: str, enabled: bool) -> list[R]:
+    """`work` on each item, on all cores. It is for native calls, which release the GIL."""
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        return [future.result() for future in progress(futures, label, enabled)]
+    finally:
+        pool.shutdown(cancel_futures=True)

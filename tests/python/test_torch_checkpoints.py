@@ -258,7 +258,7 @@ def test_compressed_tensors(device, w8a8, tmp_path):
 
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-ASYMMETRIC = {"num_bits": 8, "strategy": "token", "dynamic": True, "symmetric": False}
+BY_TENSOR = {"num_bits": 8, "strategy": "tensor", "dynamic": True, "symmetric": False}
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ ASYMMETRIC = {"num_bits": 8, "strategy": "token", "dynamic": True, "symmetric": 
         ({}, {"weights": INT4, "input_activations": None}, r"W4A16 \(int4 weights by group"),
         ({}, {"input_activations": None}, "W8A16"),
         ({}, {"weights": FLOAT8, "input_activations": FLOAT8}, "float8 weights by tensor"),
-        ({}, {"input_activations": ASYMMETRIC}, "dynamic asymmetric int8 activations"),
+        ({}, {"input_activations": BY_TENSOR}, "dynamic asymmetric int8 activations by tensor"),
         ({}, {"format": "pack-quantized"}, "the format is 'pack-quantized'"),
         ({}, {"targets": ["re:("]}, "malformed"),
         ({"quant_method": "gptq"}, {}, "quant_method is 'gptq'"),

@@ -1,36 +1,29 @@
 """Saving a converted model, and filling a model from a checkpoint."""
 
+import copy
 import os
-import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .. import _files
-from .._progress import progress as with_progress
+from .._arguments import choice
 from .._runtime import devices
+from ._compressed_export import write_compressed_tensors
 from ._compressed_tensors import read_checkpoint, schemes_of
 from ._edits import Edits
-from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, slots_of
-from ._layers import PackedLayer, join_siblings, mark_odd_types
-from ._shards import Shards, read_json
+from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, settle, slots_of
+from ._folders import CONFIG, FILE_NAME, GENERATION, as_path, local_path, read_json, staging
+from ._layers import PackedLayer
+from ._names import renamer
+from ._shards import Shards
 from ._stored import prevailing_type
 from ._walk import check_model, named_modules
 
-#: Not `model.safetensors`, so that saving into a float model's folder leaves that model whole.
-FILE_NAME = "sievelet.safetensors"
-#: 2 adds rotated layers, and layers of their own float type.
+#: 2 adds rotated layers, asymmetric dynamic ones, and layers of their own float type.
 _VERSIONS = (1, 2)
-_HEADER = "weight.header"
-_GENERATION = "generation_config.json"
-
-
-def _path(directory: Any) -> Path:
-    if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"directory is a {type(directory).__name__}; expected a str or a Path")
-    return Path(directory)
 
 
 def _device_for(model: nn.Module, given: Any) -> torch.device:
@@ -46,13 +39,22 @@ def _device_for(model: nn.Module, given: Any) -> torch.device:
     return device
 
 
-def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+def save(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    format: Literal["sievelet", "compressed-tensors"] = "sievelet",
+) -> None:
     """Writes the model's packed weights, parameters and buffers, for `load` on any device.
 
-    A Hugging Face model's configuration goes beside them. Old files stay until the new are whole.
+    A Hugging Face model's configuration goes beside them. `"compressed-tensors"` is for other
+    libraries, and holds only dense, unrotated int8. Old files stay until the new are whole.
     """
     check_model(model)
-    folder = _path(directory)
+    writers = {"sievelet": _write, "compressed-tensors": write_compressed_tensors}
+    choice("format", format, writers)(model, as_path(directory))
+
+
+def _write(model: nn.Module, folder: Path) -> None:
     entries: dict[str, Any] = {VERSION_KEY: torch.tensor(1, device="cpu")}
     for name, module, table, key in slots_of(model):
         if (tensor := table[key].detach()).is_meta:
@@ -71,24 +73,19 @@ def save(model: nn.Module, directory: str | os.PathLike[str]) -> None:
             entries |= {f"{prefix}weight": module.stored.packed, **module.grid_tensors(prefix)}
             if module.dtype != prevailing:
                 entries |= module.type_tensors(prefix)
-            if module.dtype != prevailing or module.stored.packed.rotation:
+            if module.dtype != prevailing or module.stored.packed.rotation or module.is_asymmetric:
                 entries[VERSION_KEY] = torch.tensor(2, device="cpu")
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".saving-")
-    except OSError as error:
-        raise ValueError(f"{folder}: cannot be written as a folder: {error.strerror}") from None
-    with scratch as staging:
+    with staging(folder) as staged:
         config = getattr(model, "config", None)
         if config is not None and hasattr(config, "save_pretrained"):
-            config.save_pretrained(staging)
+            config = copy.copy(config)
+            vars(config).pop("quantization_config", None)  # it describes files that are not these
+            config.save_pretrained(staged)
         generation: Any = getattr(model, "generation_config", None)
         if hasattr(generation, "to_json_file"):
-            generation.to_json_file(Path(staging) / _GENERATION)
+            generation.to_json_file(staged / GENERATION)
         _files.save(folder / FILE_NAME, entries)
-        for path in Path(staging).iterdir():
-            path.replace(folder / path.name)
 
 
 def load(
@@ -100,13 +97,13 @@ def load(
 ) -> Any:
     """Fills the model, which may be on the meta device, and returns it in eval mode.
 
-    `directory` holds what `save` wrote, or a W8A8 compressed-tensors checkpoint. Packed layers
-    never exist as floats. `device` is by default the model's, or the CPU. If anything fails, the
-    model is as it was.
+    `directory` is a folder or a Hub id, with what `save` or `save_pretrained` wrote, or a W8A8
+    compressed-tensors checkpoint. Packed layers never exist as floats. `device` is by default the
+    model's, or the CPU. If anything fails, the model is as it was.
     """
     check_model(model)
-    path = _path(directory)
     device = _device_for(model, device)
+    path = local_path(directory)
     with torch.inference_mode(False), torch.device("cpu"), Edits(model) as edits:
         entries = _read(path, model, device, progress)
         try:
@@ -114,9 +111,8 @@ def load(
         except ValueError as error:
             raise ValueError(f"{path} does not fit the model: {error}") from None
         del entries  # so that each weight is freed as it joins its siblings
-        join_siblings(edits.model)
-        mark_odd_types(edits.model)
-        _restore_generation(edits, path / _GENERATION)
+        _restore_generation(edits, path / GENERATION)
+        settle(edits.model)
     return edits.model.eval()
 
 
@@ -131,13 +127,8 @@ def _restore_generation(edits: Edits, path: Path) -> None:
 def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) -> dict[str, Any]:
     if (path / FILE_NAME).is_file():
         path /= FILE_NAME
-    elif (path / "config.json").is_file():
-        schemes, shards = schemes_of(path), Shards(path)
-        if any(key.endswith(_HEADER) for key in shards.unread):
-            return _read_state_dict(shards, device, progress)
-        if schemes is None:
-            raise ValueError(f"{path} holds a float model; load it as usual, and convert it")
-        return read_checkpoint(shards, schemes, model, device, progress)
+    elif (path / CONFIG).is_file():
+        return _read_pretrained(path, model, device, progress)
     elif not path.is_file():
         state = f"holds neither {FILE_NAME} nor config.json" if path.exists() else "does not exist"
         raise ValueError(f"{path} {state}; expected a saved model")
@@ -148,18 +139,23 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
     is_known = isinstance(version, Tensor) and any(version.eq(one).all() for one in _VERSIONS)
     if version is not None and not is_known:
         raise ValueError(f"{path} is of model format {version}; this release reads 1 and 2")
+    if version is None:  # a file that was packed without its model has a checkpoint's names
+        names = map(renamer(model), entries)
+        entries = {name: e for name, e in zip(names, entries.values(), strict=True) if name}
     return entries
 
 
-def _read_state_dict(shards: Shards, device: torch.device, progress: bool) -> dict[str, Any]:
-    """What `save_pretrained` wrote of a converted model."""
-    starts = [key.removesuffix("header") for key in shards.unread if key.endswith(_HEADER)]
-    entries: dict[str, Any] = {VERSION_KEY: torch.tensor(1)}
-    for start in with_progress(starts, "loading", progress):
-        keys = [key for key in shards.unread if key.startswith(start)]
-        parts = {key.removeprefix(start): shards.take(key) for key in keys}
-        try:
-            entries[start[:-1]] = _files.weight_from(parts, device)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{start[:-1]}: {error}") from None
-    return entries | shards.take_the_rest(device)
+def _read_pretrained(
+    folder: Path, model: nn.Module, device: torch.device, progress: bool
+) -> dict[str, Any]:
+    schemes = schemes_of(folder)
+    has_weights = any(folder.glob("model*.safetensors*"))
+    shards = Shards.of_folder(folder) if schemes or has_weights else Shards([])
+    shards.rename(renamer(model))
+    if shards.packed_names():  # what `save_pretrained` wrote of a converted model
+        packed = shards.take_packed(lambda _: device, progress)
+        return {VERSION_KEY: torch.tensor(1), **packed, **shards.take_the_rest(device)}
+    if schemes is not None:
+        return read_checkpoint(shards, schemes, model, device, progress)
+    state = "holds a float model" if has_weights else f"holds a float model, or lacks {FILE_NAME}"
+    raise ValueError(f"{folder} {state}; load a float model as usual, and convert it")

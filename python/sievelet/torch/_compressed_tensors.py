@@ -3,15 +3,18 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from .._progress import progress
+from .._progress import in_parallel
 from .._quantize import Quantized
 from .._weights import Weight, pack
-from ._shards import Shards, read_json
+from ._folders import CONFIG, described_quantization, read_json
+from ._pretrained import METHOD
+from ._shards import Shards
+from ._stored import Grid
 from ._walk import named_modules
 
 _FORMATS = ("int-quantized", "naive-quantized")
@@ -49,20 +52,22 @@ def _scheme_name(group: Mapping[str, Any]) -> str:
     return f"W{bits[0]}A{bits[1]} ({', '.join(words)})"
 
 
-def _is_static(group: Mapping[str, Any]) -> bool:
-    """Whether the group's activations are static. A scheme that the layers lack is refused."""
+Activations = Literal["static", "dynamic", "asymmetric"]
+
+
+def _activations(group: Mapping[str, Any]) -> Activations:
+    """A scheme that the layers lack is refused."""
     weights, inputs = group.get("weights"), group.get("input_activations")
     if weights and inputs and _is_int8(weights) and _is_int8(inputs):
         form = (bool(inputs.get("dynamic")), _strategy(inputs))
-        is_known = form == (False, "tensor") or (
-            form == (True, "token") and inputs.get("symmetric", True)
-        )
         is_plain = _strategy(weights) in ("channel", "tensor") and not weights.get("dynamic")
-        if is_known and is_plain and not group.get("output_activations"):
-            return not form[0]
+        if is_plain and not group.get("output_activations"):
+            if form == (False, "tensor"):
+                return "static"
+            if form == (True, "token"):
+                return "dynamic" if inputs.get("symmetric", True) else "asymmetric"
     raise ValueError(
-        f"the scheme is {_scheme_name(group)}; {_EXPECTED}, static by tensor or symmetric and "
-        "dynamic by token"
+        f"the scheme is {_scheme_name(group)}; {_EXPECTED}, static by tensor or dynamic by token"
     )
 
 
@@ -78,19 +83,20 @@ class Schemes:
         if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
             raise ValueError(f"sparsity_config has the format {sparse!r}; expected 'dense'")
         self._ignored: list[str] = list(config.get("ignore") or [])
-        self._static: dict[str, bool] = {}
+        self._targets: dict[str, Activations] = {}
         for name, group in config["config_groups"].items():
+            kind: Activations = "dynamic"
             if isinstance(group, list):
                 if name.upper() not in _PRESETS:
                     raise ValueError(f"the scheme is {name}; {_EXPECTED}")
-                targets, static, stored = group, False, config.get("format")
+                targets, stored = group, config.get("format")
             else:
-                targets, static = group["targets"], _is_static(group)
+                targets, kind = group["targets"], _activations(group)
                 stored = group.get("format") or config.get("format")
             if stored not in _FORMATS:
                 raise ValueError(f"the format is {stored!r}; expected 'int-quantized'")
-            self._static |= dict.fromkeys(targets, static)
-        for target in (*self._ignored, *self._static):
+            self._targets |= dict.fromkeys(targets, kind)
+        for target in (*self._ignored, *self._targets):
             if target.startswith("re:"):
                 re.compile(target[3:])
 
@@ -101,21 +107,20 @@ class Schemes:
             return 2 if re.match(target[3:], name) else 0
         return 3 if target == name else int(any(target == c.__name__ for c in type(module).__mro__))
 
-    def is_static(self, name: str, module: nn.Module) -> bool | None:
+    def activations(self, name: str, module: nn.Module) -> Activations | None:
         """None for a module that is not quantized."""
-        closeness = {target: self._closeness(target, name, module) for target in self._static}
+        closeness = {target: self._closeness(target, name, module) for target in self._targets}
         is_ignored = any(self._closeness(target, name, module) for target in self._ignored)
         if is_ignored or not any(closeness.values()):
             return None
-        return self._static[max(sorted(closeness), key=closeness.__getitem__)]
+        return self._targets[max(sorted(closeness), key=closeness.__getitem__)]
 
 
 def schemes_of(folder: Path) -> Schemes | None:
-    """None if the folder's configuration says nothing of quantization."""
-    path = folder / "config.json"
-    config = read_json(path)
-    described = config.get("quantization_config") or config.get("compression_config")
-    if not described:
+    """None if the folder's configuration says nothing of another library's quantization."""
+    path = folder / CONFIG
+    described = described_quantization(read_json(path))
+    if not described or (isinstance(described, dict) and described.get("quant_method") == METHOD):
         return None
     try:
         return Schemes(described)
@@ -126,16 +131,19 @@ def schemes_of(folder: Path) -> Schemes | None:
 
 
 def _weight(shards: Shards, key: str, device: torch.device) -> Weight:
+    path = shards.unread[f"{key}_scale"].path
     values, scale = shards.take(key), shards.take(f"{key}_scale")
     if values.dtype != torch.int8 or values.dim() != 2:
-        raise ValueError(f"{key} is {values.dtype} {list(values.shape)}; expected int8 [N, K]")
+        raise ValueError(
+            f"{path}: {key} is {values.dtype} {list(values.shape)}; expected int8 [N, K]"
+        )
     zero_point: Any = 0
     if f"{key}_zero_point" in shards.unread:
         zero_point = shards.take(f"{key}_zero_point")
     try:
         return pack(Quantized(values, scale.float(), zero_point, axis=0), device=device)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{key}: {error}") from None
+        raise ValueError(f"{path}: {key}: {error}") from None
 
 
 def read_checkpoint(
@@ -147,17 +155,23 @@ def read_checkpoint(
     quantized = [
         key.removesuffix("_scale") for key in shards.unread if key.endswith("weight_scale")
     ]
-    for key in progress(quantized, "loading", shows_progress):
-        prefix = key.removesuffix("weight")
+    for key in quantized:
+        prefix, place = key.removesuffix("weight"), shards.unread[f"{key}_scale"]
         if prefix[:-1] not in modules:
-            raise ValueError(f"the checkpoint holds {key}, which the model lacks")
-        static = schemes.is_static(prefix[:-1], modules[prefix[:-1]])
-        if static is None:
+            raise ValueError(f"{place.path} holds {key}, which the model lacks")
+        # The configuration may call a layer what the model does, or what the file does.
+        names = (prefix[:-1], place.key.removesuffix(".weight_scale"))
+        verdicts = (schemes.activations(name, modules[prefix[:-1]]) for name in names)
+        if (kind := next(filter(None, verdicts), None)) is None:
             raise ValueError(f"{key} has a scale, but quantization_config ignores that layer")
-        entries[key] = _weight(shards, key, device)
-        if static:
+        if kind == "static":
             entries[f"{prefix}input_scale"] = shards.take(f"{prefix}input_scale")
         else:
             shards.unread.pop(f"{prefix}input_scale", None)
             shards.unread.pop(f"{prefix}input_zero_point", None)
-    return entries | shards.take_the_rest(device)
+        if kind == "asymmetric":
+            entries |= Grid(None).tensors(prefix)
+    weights = in_parallel(
+        lambda k: _weight(shards, k, device), quantized, "loading", shows_progress
+    )
+    return entries | dict(zip(quantized, weights, strict=True)) | shards.take_the_rest(device)

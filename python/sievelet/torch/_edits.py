@@ -1,9 +1,10 @@
 """Changes to a model that are all undone if anything fails."""
 
+import contextlib
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -36,6 +37,19 @@ def write(tensor: Tensor, values: Tensor) -> None:
     """Changes any parameter in place, even one that was made in inference mode."""
     with torch.inference_mode():
         tensor.copy_(values)
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for a while."""
+    attributes = vars(owner)
+    old, attributes[name] = attributes.get(name, _ABSENT), value
+    try:
+        yield
+    finally:
+        attributes[name] = old
+        if old is _ABSENT:
+            del attributes[name]
 
 
 def _move(parameter: Tensor, device: torch.device) -> None:

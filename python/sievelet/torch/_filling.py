@@ -11,14 +11,23 @@ from .._quantize import Quantized, dequantize
 from .._weights import Weight
 from ._attention import leave_fused_paths, split_attention
 from ._edits import Edits
-from ._layers import FLOAT_TYPE, PackedLayer, check_weight, packed_layer
-from ._stored import BYTES, Grid, Stored, prevailing_type
+from ._layers import (
+    FLOAT_TYPE,
+    PackedLayer,
+    check_weight,
+    join_siblings,
+    mark_odd_types,
+    packed_layer,
+)
+from ._stored import BYTES, GRID_KEYS, Grid, Stored, prevailing_type, shared_multiplier
 from ._walk import form_obstacle, is_transposed, matrix_of, named_modules
 
 #: An entry of checkpoints that were saved from a model. Each weight has a version of its own.
 VERSION_KEY = "sievelet.torch.version"
 #: Ends the names of buffers that no `state_dict` holds. A model need not have those it is given.
 DERIVED = ".derived"
+#: What a checkpoint may hold of a packed layer, beside its weight and its bias.
+LAYER_KEYS = (*GRID_KEYS, "input_multiplier", FLOAT_TYPE)
 
 
 def prefixed_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -36,8 +45,14 @@ def slots_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any],
             yield from ((prefix + key, module, table, key) for key in held)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def settle(model: nn.Module) -> None:
+    """The last step of loading."""
+    join_siblings(model)
+    mark_odd_types(model)
 
 
 class Filler:
@@ -51,12 +66,12 @@ class Filler:
         split_attention(
             self.edits, lambda name: f"{name}.q_proj.weight".removeprefix(".") in self.entries
         )
-        self._replace_layers()
+        self._replace_layers(prevailing_type(self.entries.values()))
         self._compute_buffers()
         missing = self._assign_tensors()
-        faults = [f"lacks {_listed(missing)}"] if missing else []
+        faults = [f"lacks {listed(missing)}"] if missing else []
         if self.unused:
-            faults.append(f"holds {_listed(sorted(self.unused))}, which the model lacks")
+            faults.append(f"holds {listed(sorted(self.unused))}, which the model lacks")
         if faults:
             raise ValueError(f"it {'; it '.join(faults)}")
         leave_fused_paths(self.edits)
@@ -67,7 +82,21 @@ class Filler:
             if isinstance(value, Tensor) and value.is_meta
         ]
         if loose:
-            warnings.warn(f"{_listed(loose)}: not a buffer, so still on meta", stacklevel=3)
+            warnings.warn(f"{listed(loose)}: not a buffer, so still on meta", stacklevel=3)
+
+    def fill_layers(self) -> None:
+        """Only the packed layers, for a model that has its other tensors and its types already."""
+        self._replace_layers(None)
+        for prefix, layer in prefixed_modules(self.edits.model):
+            if isinstance(layer, PackedLayer) and layer.input_multiplier is not None:
+                multiplier = self.entries[name := f"{prefix}input_multiplier"]
+                if multiplier.shape != layer.input_multiplier.shape:
+                    raise ValueError(f"{name} has shape {list(multiplier.shape)}")
+                layer.input_multiplier = shared_multiplier(multiplier.to(layer.device, layer.dtype))
+                self.unused.discard(name)
+        if self.unused:
+            raise ValueError(f"no layer of the model can take {listed(sorted(self.unused))}")
+        leave_fused_paths(self.edits)
 
     def _takes(self, module: nn.Module) -> bool:
         """Whether the module becomes a packed layer if its weight comes packed."""
@@ -79,8 +108,7 @@ class Filler:
         is_upright = is_from_model or not is_transposed(module)
         return is_upright and form_obstacle(module, allows_own_forward=is_from_model) is None
 
-    def _replace_layers(self) -> None:
-        prevailing = prevailing_type(self.entries.values())
+    def _replace_layers(self, prevailing: torch.dtype | None) -> None:
         modules: Any = prefixed_modules(self.edits.model)
         read_directly = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
         stored: dict[int, Stored] = {}
@@ -89,7 +117,7 @@ class Filler:
             packed = self.entries.get(f"{prefix}weight")
             if not isinstance(packed, Weight) or module in read_directly or not self._takes(module):
                 continue
-            for key in ("weight", "input_scale", "input_zero_point", FLOAT_TYPE):
+            for key in ("weight", *GRID_KEYS, FLOAT_TYPE):
                 self.unused.discard(prefix + key)
             if module in replaced:
                 continue
@@ -119,8 +147,11 @@ class Filler:
     def _compute_buffers(self) -> None:
         """Buffers that no `state_dict` holds, such as rotary frequencies, are absent from other
         libraries' checkpoints. A Hugging Face model knows how to make them."""
-        initialize = getattr(self.edits.model, "_init_weights", None)
+        initializers: dict[str, Any] = {}
         for prefix, module in prefixed_modules(self.edits.model):
+            # A model of several parts leaves each to its own.
+            inherited = initializers.get(prefix[: prefix.rfind(".", 0, -1) + 1])
+            initialize = initializers[prefix] = getattr(module, "_init_weights", inherited)
             absent = {
                 key: buffer
                 for key in module._non_persistent_buffers_set

@@ -18,7 +18,16 @@ from .._rowwise import quantize_tokens
 from .._weights import Weight
 from . import _traced
 from ._shared_input import SharedInput
-from ._stored import BYTES, Grid, Stored, aligned, join, prevailing_type, shared_multiplier
+from ._stored import (
+    BYTES,
+    GRID_KEYS,
+    Grid,
+    Stored,
+    aligned,
+    join,
+    prevailing_type,
+    shared_multiplier,
+)
 from ._subclasses import FLOATS, ResultType
 from ._walk import CONVOLUTIONS, Converted, is_transposed, overrides_forward, result_type_of
 from ._weight_view import WeightView, refuse_write
@@ -63,6 +72,8 @@ class PackedLayer(Converted):
     #: The float layer's numbers and flags, which models read and may have set.
     float_attributes: Mapping[str, Any] = MappingProxyType({})
     shared_input: SharedInput | None = None
+    #: Whether dynamic activations have a zero point for each token, as some checkpoints ask.
+    is_asymmetric = False
 
     def __init__(
         self,
@@ -100,6 +111,7 @@ class PackedLayer(Converted):
     def _set_grid(self, grid: Grid | None) -> None:
         self.input_scale = None if grid is None else grid.scale
         self.input_zero_point = 0 if grid is None else grid.zero_point
+        self.is_asymmetric = grid is not None and grid.scale is None
 
     def _describe_weight(self) -> None:
         """Copies what `forward` asks of the weight to plain attributes, which can be traced."""
@@ -111,7 +123,7 @@ class PackedLayer(Converted):
         self._device_type = self.device.type
         self._is_direct = (
             self._float_dtype is None and self.result_type == "input" and not self.stored.is_absent
-        )
+        ) and not (self.is_asymmetric)
         #: How the input is quantized. Sparse kernels transpose it as they do so, and share nothing.
         self._input_form = (
             None if packed.vector else (packed.rotation, self.input_scale, self.input_zero_point)
@@ -167,11 +179,14 @@ class PackedLayer(Converted):
             dtype = torch.get_autocast_dtype(self.device.type)
         if (multiplier := self.input_multiplier) is not None:
             x = x * (multiplier[:, None] if feature_major else multiplier)
-        if torch.compiler.is_compiling() and self._float_dtype is None and not feature_major:
+        operand: Any = x
+        if self.is_asymmetric:
+            tokens = [axis for axis in range(x.ndim) if axis != x.ndim - 1 - feature_major]
+            operand = quantize(x, axis=tokens, symmetric=False)
+        elif torch.compiler.is_compiling() and self._float_dtype is None and not feature_major:
             static = self.input_scale, self.input_zero_point
             return _traced.layer(x, self.stored.packed, bias, dtype, *static)
-        operand: Any = x
-        if self._float_dtype is not None:
+        elif self._float_dtype is not None:
             operand = x.to(self._float_dtype)
         elif self.input_scale is not None:
             operand = quantize(x, self.input_scale, self.input_zero_point)
@@ -253,7 +268,7 @@ class PackedLayer(Converted):
         join(self.siblings)
 
     def grid_tensors(self, prefix: str) -> dict[str, Tensor]:
-        if self.input_scale is None:
+        if self.input_scale is None and not self.is_asymmetric:
             return {}
         return Grid(self.input_scale, self.input_zero_point).tensors(prefix)
 
@@ -292,7 +307,7 @@ class PackedLayer(Converted):
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}weight: {error}")
                 return
-        own = (start, f"{prefix}input_scale", f"{prefix}input_zero_point", prefix + FLOAT_TYPE)
+        own = tuple(prefix + key for key in ("weight", *GRID_KEYS, FLOAT_TYPE))
         rest = {key: tensor for key, tensor in state_dict.items() if not key.startswith(own)}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
@@ -444,6 +459,7 @@ def describe(layer: PackedLayer) -> str:
     parts = [packed.dtype]
     if "int8" in packed.dtype:
         parts.append("dynamic" if layer.input_scale is None else "static")
+        parts += ["asymmetric"] * layer.is_asymmetric
     if packed.vector:
         parts.append(f"{100 * (1 - packed.density):.3g}% sparse, V={packed.vector}")
     return ", ".join(parts)

@@ -16,17 +16,23 @@ from .._weights import Weight
 from ._sharing import share_buffer
 
 _ON_HOST = torch.empty(0, device="cpu")
+ASYMMETRIC = "input_asymmetric"
+#: What a checkpoint may hold of a `Grid`.
+GRID_KEYS = ("input_scale", "input_zero_point", ASYMMETRIC)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The int8 grid of static activations."""
+    """The quantization parameters of static activations. With no scale, each token gets its own
+    scale and zero point. A layer with no `Grid` gives each token only a scale."""
 
-    scale: float
+    scale: float | None
     zero_point: int = 0
 
     @classmethod
     def from_tensors(cls, prefix: str, tensors: Mapping[str, Any]) -> "Grid | None":
+        if prefix + ASYMMETRIC in tensors:
+            return cls(None)
         scale = tensors.get(f"{prefix}input_scale")
         if scale is None:
             return None
@@ -38,6 +44,8 @@ class Grid:
         return cls(float(scale.item()), int(zero_point.item()))
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
+        if self.scale is None:
+            return {prefix + ASYMMETRIC: _ON_HOST.new_ones((), dtype=torch.int8)}
         return {
             f"{prefix}input_scale": _ON_HOST.new_tensor(self.scale, dtype=torch.float32),
             f"{prefix}input_zero_point": _ON_HOST.new_tensor(self.zero_point, dtype=torch.int8),

@@ -44,6 +44,8 @@ class WeightView(Tensor):
     """
 
     layer: "PackedLayer"
+    #: Tells the initializers of transformers to pass over it.
+    _is_hf_initialized = True
     #: The values of a view, such as a slice or the transpose. None for the weight itself.
     part: Tensor | None
 
