@@ -103,11 +103,16 @@ struct alignas(4) Instruction {
 enum Pass : int { gate_pass, value_pass };
 
 /// The commonest programs, as a fixed sequence that a GPU runs on whole tiles without interpreting:
-/// the head, a gate or an activation, a 16-bit residual in `sources[0]`, and a last `quantize`.
+/// the head, a gate or an activation, a residual in `sources[0]`, a clamp, and a last `quantize`.
 struct Shortcut {
   bool applies = false;
   Op activation = Op::none;
   bool adds_residual = false;
+  float residual_zero_point = 0;  ///< of a residual of bytes; otherwise it has 16-bit floats
+  float residual_scale = 1;
+  bool clamps = false;  ///< as a ReLU after the residual does
+  float low = -__builtin_inff();
+  float high = __builtin_inff();
   bool quantizes = false;
   float scale = 1;
   float reciprocal = 1;

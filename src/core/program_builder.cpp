@@ -34,8 +34,15 @@ Shortcut shortcut_of(const Program& program) {
     ++next;
   }
   const Source& residual = program.sources[0];
-  if (next->op == Op::add && is_half(residual.dtype) && is_plain_matrix(residual)) {
+  if (next->op == Op::add && size_of(residual.dtype) <= 2 && is_plain_matrix(residual)) {
     shortcut.adds_residual = true;
+    shortcut.residual_zero_point = next->a;
+    shortcut.residual_scale = next++->b;
+  }
+  if (next->op == Op::relu || next->op == Op::clamp) {
+    shortcut.clamps = true;
+    shortcut.low = next->op == Op::relu ? 0 : next->a;
+    if (next->op == Op::clamp) shortcut.high = next->b;
     ++next;
   }
   if (next->op == Op::divide_and_round && is_byte(program.out.dtype)) {

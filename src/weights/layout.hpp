@@ -47,6 +47,9 @@ SIEVELET_INLINE constexpr int shuffled(int feature) {
 }
 }  // namespace blocks
 
+/// 2:4 weights for a GPU, in blocks like those. weights/two_four.hpp describes them.
+struct TwoFourLayout {};
+
 /// What the sparse formats share. Each cuts the rows into units of one height, strips or bands, and
 /// lists each unit's kept columns in K steps.
 struct SparseLayout {
@@ -104,7 +107,7 @@ inline constexpr int step_bytes = slots * features * 2;
 }  // namespace gather
 
 using FormatLayout =
-    std::variant<StripsLayout, PanelsLayout, BlocksLayout, BandsLayout, GatherLayout>;
+    std::variant<StripsLayout, PanelsLayout, BlocksLayout, BandsLayout, GatherLayout, TwoFourLayout>;
 
 /// Arrays with four bytes for each row, in a weight that has scales.
 struct QuantizationArrays {
@@ -137,7 +140,8 @@ struct Layout {
   [[nodiscard]] SIEVELET_INLINE const BandsLayout& bands() const { return as<BandsLayout>(); }
   [[nodiscard]] SIEVELET_INLINE const GatherLayout& gather() const { return as<GatherLayout>(); }
 
-  [[nodiscard]] bool is_dense() const { return type.pattern == Pattern::dense; }
+  /// Whether its kernels read every column of a token-major x, as those for 2:4 do too.
+  [[nodiscard]] bool is_dense() const { return type.pattern != Pattern::column_vectors; }
   [[nodiscard]] SIEVELET_INLINE int depth_tiles() const { return ceil_div(depth, depth_tile); }
   /// Whether `StripsLayout` has uint16 columns, in place of int32.
   [[nodiscard]] SIEVELET_INLINE bool short_indices() const { return depth <= 0x10000; }

@@ -11,6 +11,7 @@ enum class Scaling : uint8_t { none, per_row };
 enum class Pattern : uint8_t {
   dense,
   column_vectors,  ///< each strip of rows keeps some columns; CSR is strips of one row
+  two_four,        ///< a row keeps two of every four columns
 };
 
 struct OperandType {

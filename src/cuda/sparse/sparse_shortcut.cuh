@@ -9,7 +9,11 @@ namespace sievelet::cuda {
 inline bool has_sparse_shortcut(const Product& product, const Program& program) {
   const bool tokens_jump = product.features_are_columns && program.shortcut.rows_jump;
   const bool is_narrow = is_half(program.out.dtype) || program.shortcut.quantizes;
-  return program.shortcut.applies && is_narrow && program.out.row_stride >= 0 && !tokens_jump;
+  const Shortcut& shortcut = program.shortcut;
+  if (shortcut.clamps || (shortcut.adds_residual && is_byte(program.sources[0].dtype))) {
+    return false;  // which the sparse kernels have no registers for
+  }
+  return shortcut.applies && is_narrow && program.out.row_stride >= 0 && !tokens_jump;
 }
 
 /// The head's terms for a warp's features and up to 128 tokens, spread over its lanes. They are

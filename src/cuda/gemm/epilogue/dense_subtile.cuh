@@ -45,6 +45,7 @@ struct DenseSubtile {
   }
 
   SIEVELET_DEVICE void add(const Program& program, const Residual& residual) {
+    if (is_byte(program.sources[0].dtype)) return add_bytes(program, residual);
     with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto dtype) {
 #pragma unroll
       for (int i = 0; i < pieces; ++i) {
@@ -57,9 +58,31 @@ struct DenseSubtile {
     });
   }
 
-  /// Leaves each piece's bytes in its first words, and calls `store` with an element's size.
+  /// A byte becomes a float as the low bits of 2^23, which is quicker than converting it.
+  SIEVELET_DEVICE void add_bytes(const Program& program, const Residual& residual) {
+    const bool is_signed = program.sources[0].dtype == DType::int8;
+    const uint32_t to_unsigned = is_signed ? 0x80808080 : 0;
+    const float origin = 0x1p23F + (is_signed ? 128 : 0) + program.shortcut.residual_zero_point;
+#pragma unroll
+    for (int i = 0; i < pieces * piece; ++i) {
+      const uint4& words = residual[i / piece];
+      const uint32_t four = (i % piece < 4 ? words.x : words.y) ^ to_unsigned;
+      const float byte = __uint_as_float(__byte_perm(four, word(0x1p23F), 0x7650 + i % 4));
+      values[i] += (byte - origin) * program.shortcut.residual_scale;
+    }
+  }
+
+  /// Clamps, leaves each piece's bytes in its first words, and calls `store` with an element's size.
   template <class Store>
   SIEVELET_DEVICE void encode_and(const Program& program, Store store) {
+    if (program.shortcut.clamps) {
+#pragma unroll
+      for (float& value : values) value = larger(value, program.shortcut.low);
+      if (program.shortcut.high != __builtin_inff()) {
+#pragma unroll
+        for (float& value : values) value = smaller(value, program.shortcut.high);
+      }
+    }
     if (program.shortcut.quantizes) {
       requantize(program, values);
       return store(std::integral_constant<int, 1>());
@@ -93,6 +116,12 @@ class DirectStore {
   /// Pieces outside the result are left as they were.
   SIEVELET_DEVICE void fetch(typename Subtile::Residual& residual) const {
     if (!program_.shortcut.adds_residual) return;
+    if (is_byte(program_.sources[0].dtype)) {
+      return for_each_piece<1>(program_.sources[0], [&](int i, const char* address) {
+        const uint2 words = __ldcs(reinterpret_cast<const uint2*>(address));
+        residual[i].x = words.x, residual[i].y = words.y;
+      });
+    }
     for_each_piece<2>(program_.sources[0], [&](int i, const char* address) {
       residual[i] = __ldcs(reinterpret_cast<const uint4*>(address));
     });
