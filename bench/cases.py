@@ -35,6 +35,7 @@ class Layer:
     density: float = 1.0
     random: bool = False  #: its columns, in place of the pruner's
     zero_points: bool = False
+    pattern: Literal["2:4"] | None = None
 
     def as_planned(self) -> tuple[Any, ...]:
         """The last arguments of `_native.priced_plans`."""
@@ -48,13 +49,14 @@ class Case:
     op: Literal["linear", "spmm"] = "linear"
     #: All have a bias. "residual" is ReLU and a residual, "int8" is ReLU and an int8 result, and
     #: "gelu" is GELU, a residual and an int8 result.
-    epilogue: Literal["residual", "int8", "gelu"] | None = None
+    epilogue: Literal["relu", "residual", "int8", "gelu"] | None = None
     zero_points: bool = False  #: of x
 
     def __str__(self) -> str:
         layer = self.layer
         if layer.vector is None:
-            return f"{self.tokens} × {layer.features} × {layer.depth}"
+            kind = f"2:4 {layer.dtype}, " if layer.pattern else ""
+            return f"{kind}{self.tokens} × {layer.features} × {layer.depth}"
         size = f"{layer.features} × {layer.depth} × {self.tokens}"
         kind = f"{'int8 ' * (layer.dtype == 'int8')}`{self.op}`{', random columns' * layer.random}"
         return f"{kind}, V = {layer.vector}, density {layer.density}, {size}"
@@ -113,7 +115,12 @@ class PackedLayer:
     def __init__(self, layer: Layer) -> None:
         shape = (layer.features, layer.depth)
         self.values: Any
-        if layer.vector is None:
+        if layer.pattern:
+            weight = torch.randn(shape, dtype=torch.half, device=DEVICE)
+            ranks = torch.rand(shape, device=DEVICE).view(-1, 4).argsort().view(shape)
+            weight *= ranks < 2
+            self.values = sv.quantize(weight, axis=0) if layer.dtype == "int8" else weight
+        elif layer.vector is None:
             values = torch.randint(-127, 128, shape, dtype=torch.int8, device=DEVICE)
             self.values = _quantized(values, 0, layer.zero_points)
         else:
@@ -124,7 +131,7 @@ class PackedLayer:
             else:
                 weight *= sv.prune(weight, 1 - layer.density, vector=layer.vector)
             self.values = sv.quantize(weight, axis=0) if layer.dtype == "int8" else weight
-        self._copies = [sv.pack(self.values, vector=layer.vector)]
+        self._copies = [sv.pack(self.values, vector=layer.vector, pattern=layer.pattern)]
 
     def copies(self, count: int) -> list[sv.Weight]:
         self._copies += [copy.deepcopy(self._copies[0]) for _ in range(count - len(self._copies))]
@@ -154,7 +161,8 @@ class Workload:
         self.case, self.packed, layer = case, packed, case.layer
         x_bytes = layer.depth * (1 if layer.dtype == "int8" else 2)
         result_bytes = (
-            layer.features * {None: 0, "int8": 1, "gelu": 3, "residual": 4}[case.epilogue]
+            layer.features
+            * {None: 0, "relu": 0, "int8": 1, "gelu": 3, "residual": 4}[case.epilogue]
         )
         nbytes = packed.copies(1)[0].nbytes + case.tokens * (x_bytes + result_bytes)
         weights = packed.copies(rotation_count(nbytes))
@@ -183,6 +191,8 @@ class Workload:
         match self.case.epilogue:
             case "residual":
                 return {"epilogue": sv.Epilogue().relu().add(residual), "out_dtype": "float16"}
+            case "relu":
+                return {"epilogue": sv.Epilogue().relu(), "out_dtype": "float16"}
             case "int8":
                 return {"epilogue": sv.Epilogue().relu().quantize(_RESULT_SCALE)}
             case "gelu":

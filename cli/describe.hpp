@@ -11,7 +11,7 @@ namespace sievelet::cli {
 /// Such as "int8, 25.0% kept in vectors of 32".
 inline std::string format_of(const Weight& weight) {
   const std::string pattern = weight.vector() == dense_vector
-                                  ? "dense"
+                                  ? weight.pattern() == Pattern::dense ? "dense" : "2:4"
                                   : join(std::fixed, std::setprecision(1), 100 * weight.density(),
                                          "% kept in vectors of ", weight.vector());
   return join(weight.dtype(), ", ", pattern,

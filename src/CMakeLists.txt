@@ -29,8 +29,10 @@ target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbo
 
 if(SIEVELET_HAS_CUDA)
   set(hopper_kernels cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
-                     cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu)
-  set(sm80_kernels cuda/gemm/kernels/dense_sm80.cu cuda/sparse/bands_sm80.cu)
+                     cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu
+                     cuda/gemm/kernels/two_four_persistent.cu cuda/gemm/kernels/two_four_cluster.cu)
+  set(sm80_kernels cuda/gemm/kernels/dense_sm80.cu cuda/gemm/kernels/two_four_sm80.cu
+                   cuda/sparse/bands_sm80.cu)
   set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
                      cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
                      cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu

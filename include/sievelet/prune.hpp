@@ -13,15 +13,17 @@ struct PruneOptions {
   std::optional<View> scores = {};
   /// Arranges the columns as the kernels like them. Without it each strip keeps its best ones.
   bool aligned = true;
+  /// `Pattern::two_four` keeps the best two of every four entries. It takes a sparsity of 0.5.
+  Pattern pattern = Pattern::column_vectors;
 };
 
 struct Pruned {
   Array mask;       ///< boolean, on the host, true where an entry stays
-  int vector;       ///< the strip height that was used
+  int vector;       ///< the strip height that was used, or `dense_vector` for 2:4
   double sparsity;  ///< the share really removed
 };
 
-/// Chooses the column vectors of an `[N, K]` weight to keep. Synchronous.
+/// Chooses the column vectors, or the entries, of an `[N, K]` weight to keep. Synchronous.
 Pruned prune(const View& weight, double sparsity, const PruneOptions& options = {});
 
 }  // namespace sievelet

@@ -10,6 +10,7 @@
 #include "sievelet/array.hpp"
 #include "sievelet/matrix.hpp"
 #include "sievelet/operand.hpp"
+#include "sievelet/pattern.hpp"
 
 namespace sievelet {
 
@@ -25,6 +26,8 @@ struct PackOptions {
   /// Provides the buffer: on `device`, aligned to 256 bytes, and outliving the `Weight`.
   /// Without it the `Weight` owns its buffer.
   std::function<void*(std::size_t bytes)> allocate = {};
+  /// `Pattern::two_four` asks for 2:4, which is never detected. `vector` chooses among the others.
+  std::optional<Pattern> pattern = {};
 };
 
 /// An `[N, K]` matrix laid out for one device's kernels: a host descriptor over one relocatable
@@ -41,9 +44,10 @@ class Weight {
   [[nodiscard]] Shape shape() const;
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] Device device() const;
-  /// The height of a strip, or `dense_vector`.
+  [[nodiscard]] Pattern pattern() const;
+  /// The height of a strip, or `dense_vector` if it has none.
   [[nodiscard]] int vector() const;
-  /// The share of the matrix that its strips keep.
+  /// The share of the matrix that its pattern keeps.
   [[nodiscard]] double density() const;
   [[nodiscard]] bool has_gate() const;
   /// That of the `Quantized` that was packed. A product rotates a float x to match.

@@ -36,11 +36,12 @@ Matrix from_coordinates(int64_t rows, int64_t columns, const HostVector<int64_t>
 
 /// Returns the weight, and the framework's array that holds its buffer, if one does.
 nb::tuple pack_weight(nb::handle framework, nb::handle weight, int vector, nb::handle gate,
-                      Name dtype, Name device) {
+                      Name dtype, Name device, bool two_four) {
   Call call(framework);
   const Matrix* matrix = nb::isinstance<Matrix>(weight) ? nb::inst_ptr<Matrix>(weight) : nullptr;
   const Operand values = matrix != nullptr ? Operand() : call.operand("weight", weight);
   PackOptions options{.vector = vector};
+  if (two_four) options.pattern = Pattern::two_four;
   if (!gate.is_none()) options.gate = call.operand("gate", gate);
   if (dtype) options.dtype = dtype_named(*dtype);
   const Device home = matrix != nullptr ? Device::cpu() : array_of("weight", values).device;
@@ -62,10 +63,11 @@ nb::tuple unpack_weight(const Weight& weight, nb::handle framework, bool gate) {
 }
 
 nb::tuple prune_weight(nb::handle framework, nb::handle weight, double sparsity, int vector,
-                       nb::handle scores, bool aligned) {
+                       nb::handle scores, bool aligned, bool two_four) {
   Call call(framework);
   const View values = call.view("weight", weight);
-  const PruneOptions options{vector, call.optional_view("scores", scores), aligned};
+  const PruneOptions options{vector, call.optional_view("scores", scores), aligned,
+                             two_four ? Pattern::two_four : Pattern::column_vectors};
   const Pruned pruned = without_gil([&] { return prune(values, sparsity, options); });
   return nb::make_tuple(call.hand_over(pruned.mask, values.device), pruned.sparsity);
 }
@@ -91,6 +93,7 @@ void bind_weights(nb::module_& module) {
       .def_prop_ro("dtype", [](const Weight& w) { return name_of(w.dtype()); })
       .def_prop_ro("device", [](const Weight& w) { return join(w.device()); })
       .def_prop_ro("vector", &Weight::vector)
+      .def_prop_ro("is_two_four", [](const Weight& w) { return w.pattern() == Pattern::two_four; })
       .def_prop_ro("density", &Weight::density)
       .def_prop_ro("has_gate", &Weight::has_gate)
       .def_prop_ro("rotation", &Weight::rotation)
@@ -101,8 +104,8 @@ void bind_weights(nb::module_& module) {
       .def("relocated", [](const Weight& w, nb::handle framework, nb::handle buffer) {
         return w.relocated(Call(framework).view("buffer", buffer).data);
       });
-  module.def("pack", pack_weight, any, any, any, any, any, any);
-  module.def("prune", prune_weight, any, any, any, any, any, any);
+  module.def("pack", pack_weight, any, any, any, any, any, any, any);
+  module.def("prune", prune_weight, any, any, any, any, any, any, any);
 }
 
 }  // namespace sievelet::python

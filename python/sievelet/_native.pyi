@@ -54,6 +54,7 @@ class Weight:
     device: str
     vector: int
     density: float
+    is_two_four: bool
     has_gate: bool
     rotation: int
     prefers_feature_major: bool

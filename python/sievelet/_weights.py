@@ -14,6 +14,7 @@ from ._quantize import Quantized, unwrap
 from ._streams import StreamUses, handle_of
 
 Vector = int | Literal["auto"]
+Pattern = Literal["2:4"] | None
 _AUTO = -1
 _DENSE = 0
 
@@ -87,13 +88,18 @@ class Weight:
         return self._packed.device
 
     @property
+    def pattern(self) -> Pattern:
+        """As in `pack`: "2:4", or None where `vector` tells."""
+        return "2:4" if self._packed.is_two_four else None
+
+    @property
     def vector(self) -> int | None:
-        """The height of a strip: 1 for CSR, and None for a dense weight."""
+        """The height of a strip: 1 for CSR, and None for a dense or a 2:4 weight."""
         return self._packed.vector or None
 
     @property
     def density(self) -> float:
-        """The share of the matrix that its strips keep."""
+        """The share of the matrix that its pattern keeps."""
         return self._packed.density
 
     @property
@@ -133,6 +139,7 @@ class Weight:
 
     def __repr__(self) -> str:
         pattern = f"vector={self.vector}, density={self.density:.3g}" if self.vector else "dense"
+        pattern = self.pattern or pattern
         if self.rotation:
             pattern += f", rotation={self.rotation}"
         gate = ", gated" if self._packed.has_gate else ""
@@ -145,6 +152,12 @@ def _vector(vector: Vector) -> int:
     if isinstance(vector, str) or integer("vector", vector, bits=32) < 1:
         raise ValueError(f"vector is {vector!r}; expected 'auto' or a power of two from 1 to 128")
     return int(vector)
+
+
+def is_two_four(pattern: Pattern) -> bool:
+    if pattern is not None and not (isinstance(pattern, str) and pattern == "2:4"):
+        raise ValueError(f"pattern is {pattern!r}; expected '2:4', or None for column vectors")
+    return pattern is not None
 
 
 def read_matrix(path: PathLike, *, vector: int = 1) -> Matrix:
@@ -161,18 +174,26 @@ def is_missed(sparsity: float, reached: float) -> bool:
 
 
 def pruned(
-    weight: Array, sparsity: float, vector: Vector, scores: Array | None, aligned: bool
+    weight: Array,
+    sparsity: float,
+    vector: Vector,
+    scores: Array | None,
+    aligned: bool,
+    pattern: Pattern = None,
 ) -> tuple[Array, float]:
     """The mask of `prune`, and the sparsity that it reaches."""
     framework = framework_of(weight)
-    mask, reached = _native.prune(framework, weight, sparsity, _vector(vector), scores, aligned)
+    mask, reached = _native.prune(
+        framework, weight, sparsity, _vector(vector), scores, aligned, is_two_four(pattern)
+    )
     return framework.finish(mask), reached
 
 
 def prune(
     weight: Array,
-    sparsity: float,
+    sparsity: float | None = None,
     *,
+    pattern: Pattern = None,
     vector: Vector = "auto",
     scores: Array | None = None,
     aligned: bool = True,
@@ -181,10 +202,13 @@ def prune(
 
     A vector is worth the sum of its `scores`, by default the squared weights. `aligned=False`
     leaves the columns free. It warns if the pattern misses `sparsity` by more than one point.
+    `pattern="2:4"` keeps the best two of every four entries of a row, and needs no `sparsity`.
     """
+    if sparsity is None and is_two_four(pattern):
+        sparsity = 0.5
     sparsity = real("sparsity", sparsity)
-    mask, reached = pruned(weight, sparsity, vector, scores, bool(aligned))
-    if is_missed(sparsity, reached) and 0 not in weight.shape:
+    mask, reached = pruned(weight, sparsity, vector, scores, bool(aligned), pattern)
+    if pattern is None and is_missed(sparsity, reached) and 0 not in weight.shape:
         warnings.warn(f"prune reached sparsity {reached:.4g}, not {sparsity:.4g}", stacklevel=2)
     return mask
 
@@ -217,6 +241,7 @@ def pack(
     weight: Any,
     *,
     vector: Vector | None = "auto",
+    pattern: Pattern = None,
     gate: Any = None,
     dtype: DTypeLike | None = None,
     device: Any = None,
@@ -224,6 +249,7 @@ def pack(
     """Lays out an `[N, K]` array, `Quantized`, `Matrix`, or scipy or PyTorch sparse matrix.
 
     `vector` is detected from the zeros, or None for dense, 1 for CSR, or the height of a strip.
+    `pattern="2:4"` takes a weight with at most two nonzeros in every four columns of a row.
     `gate` is a second projection, for `Epilogue.gate`. No value changes unless `dtype` asks.
     """
     values, native = unwrap("weight", weight)
@@ -243,5 +269,6 @@ def pack(
         gate.to_dense() if isinstance(gate, Matrix) else unwrap("gate", gate)[1],
         None if dtype is None else dtype_name(dtype),
         None if device is None else device_name(framework, device),
+        is_two_four(pattern),
     )
     return Weight(packed, buffer, framework)

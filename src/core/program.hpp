@@ -47,6 +47,7 @@ struct Head {
   Terms rows;
   Terms columns;
   bool scales = false;  ///< turns int32 sums to floats; without it their bits go on unchanged
+  bool adds_to_floats = false;    ///< the sums are floats, and get the bias
   bool corrects_rows = false;     ///< subtracts `rows.zero_point * columns.sum`
   bool corrects_columns = false;  ///< subtracts `columns.zero_point * rows.sum`
 };

@@ -7,9 +7,10 @@
 namespace sievelet::graph {
 namespace {
 
-Quantized by_row(const Weight::Values& weight, int rotation) {
-  return {weight.values, with_new_axis(weight.scale, 1), with_new_axis(weight.zero_point, 1),
-          rotation};
+Operand by_row(const Weight::Values& weight, int rotation) {
+  if (!is_byte(weight.values.dtype)) return View(weight.values);
+  return Quantized{weight.values, with_new_axis(weight.scale, 1),
+                   with_new_axis(weight.zero_point, 1), rotation};
 }
 
 /// One projection of a dense gated weight, over the same buffer.
@@ -27,10 +28,10 @@ std::optional<std::string> GatedWeights::refusal(int up, int gate) const {
   const Weight& a = definition_.weights()[up];
   const Weight& b = definition_.weights()[gate];
   if (!a.packed().layout.is_dense() || !b.packed().layout.is_dense()) {
-    return "only dense int8 weights share a kernel";
+    return "only dense int8 and 2:4 weights share a kernel";
   }
-  if (a.shape() != b.shape() || a.dtype() != b.dtype()) {
-    return "the weights differ in shape or type";
+  if (a.shape() != b.shape() || a.dtype() != b.dtype() || a.pattern() != b.pattern()) {
+    return "the weights differ in shape, type or pattern";
   }
   if (a.rotation() != b.rotation()) return "the weights differ in their rotation";
   if (up == gate || taken_.contains(up) || taken_.contains(gate)) {
@@ -44,9 +45,11 @@ const Weight& GatedWeights::joined(int up, int gate) {
   const Weight::Values up_values = definition_.weights()[up].to_dense();
   const Weight::Values gate_values = definition_.weights()[gate].to_dense();
   const int rotation = definition_.weights()[up].rotation();
-  const Weight both = pack(by_row(up_values, rotation), {.vector = dense_vector,
-                                                         .gate = by_row(gate_values, rotation),
-                                                         .device = definition_.device()});
+  const Weight both =
+      pack(by_row(up_values, rotation), {.vector = dense_vector,
+                                         .gate = by_row(gate_values, rotation),
+                                         .device = definition_.device(),
+                                         .pattern = definition_.weights()[up].pattern()});
   definition_.replace_weight(up, half_of(both, false));
   definition_.replace_weight(gate, half_of(both, true));
   taken_.insert({up, gate});

@@ -1,10 +1,12 @@
 // From a weight as the user has it to a buffer on a device.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "matrix/pattern.hpp"
+#include "matrix/two_four.hpp"
 #include "ops/projection.hpp"
 #include "ops/rowwise.hpp"
 #include "ops/weight.hpp"
@@ -91,6 +93,7 @@ class Packer {
     check_dtype("dtype", packed_.dtype, is_byte(dtype) ? DTypes{dtype} : float_types);
     if (options.vector != auto_vector && options.vector != dense_vector)
       check_vector(options.vector);
+    check_pattern();
     packed_.rows = static_cast<int32_t>(shape[0]);
     layout().type = OperandType::of(packed_.dtype);
     layout().features = packed_.rows;
@@ -117,17 +120,14 @@ class Packer {
         check_range(name_of(*projection), *projection, packed_.dtype);
       }
     }
-    packed_.vector = options_.vector;
+    packed_.vector = is_two_four() ? dense_vector : options_.vector;
     take_rotation();
     if (packed_.vector == auto_vector) {
       packed_.vector = detect_vector(weight_);
       if (gate_) packed_.vector = std::min(packed_.vector, detect_vector(*gate_));
     }
-    if (packed_.vector == dense_vector && is_quantized()) {
-      write_dense();
-    } else {
-      write_sparse();
-    }
+    if (packed_.vector != dense_vector) packed_.pattern = Pattern::column_vectors;
+    is_two_four() ? write_two_four() : write_vectors();
     return upload(packed_, std::move(image_), options_.allocate);
   }
 
@@ -144,6 +144,21 @@ class Packer {
     return &projection == &weight_ ? "weight" : "gate";
   }
 
+  [[nodiscard]] bool is_two_four() const { return options_.pattern == Pattern::two_four; }
+
+  void check_pattern() const {
+    if (!options_.pattern) return;
+    const bool has_strips = options_.vector > dense_vector;
+    if (is_two_four() && has_strips) {
+      fail("vector is ", options_.vector, "; expected none with the pattern 2:4");
+    }
+    if (!is_two_four() && (options_.vector == auto_vector ||
+                           has_strips != (options_.pattern == Pattern::column_vectors))) {
+      fail("pattern and vector disagree; expected a strip's height for column vectors, and ",
+           "dense_vector for a dense weight");
+    }
+  }
+
   void take_rotation() {
     packed_.rotation = weight_.rotation;
     if (gate_ && gate_->rotation != weight_.rotation) {
@@ -151,6 +166,7 @@ class Packer {
            describe_rotation(weight_.rotation), "; expected the same");
     }
     if (packed_.rotation == 0) return;
+    if (is_two_four()) fail("pattern is 2:4; expected a dense weight, since it has a rotation");
     if (packed_.vector > dense_vector) {
       fail("vector is ", packed_.vector, "; expected a dense weight, since it has a rotation");
     }
@@ -223,8 +239,46 @@ class Packer {
     return static_cast<int32_t>(sum);
   }
 
-  void write_dense() {
+  /// Spells a projection's values out, in the type that is packed.
+  void round_values(Projection& projection) {
+    const Shape shape{packed_.rows, layout().depth};
+    if (!projection.strips && projection.values.dtype == packed_.dtype) return;
+    const Array& rounded = held_.emplace_back(packed_.dtype, shape);
+    if (projection.strips) {
+      spell_out(*std::exchange(projection.strips, std::nullopt), {}, rounded);
+    } else {
+      std::vector<float> numbers(shape[1]);
+      for (int64_t row = 0; row < shape[0]; ++row) {
+        read_row(projection.values, {}, row, numbers);
+        write_numbers(numbers, rounded.dtype,
+                      rounded.bytes().data() + row * shape[1] * size_of(rounded.dtype));
+      }
+    }
+    projection.values = HostArray(rounded);
+  }
+
+  void write_two_four() {
+    round_values(weight_);
+    if (gate_) round_values(*gate_);
+    if (weights::choose_two_four(layout(), architecture_)) {
+      write_values();
+    } else {
+      for (const Projection* projection : projections()) {  // only to check the pattern
+        compress_two_four(name_of(*projection), projection->values, projection->zero_points);
+      }
+      write_vectors();
+    }
+    packed_.pattern = Pattern::two_four;
+    packed_.density = 0.5;
+  }
+
+  void write_vectors() {
+    if (packed_.vector != dense_vector || !is_quantized()) return write_sparse();
     weights::choose_format(layout(), architecture_, dense_vector);
+    write_values();
+  }
+
+  void write_values() {
     std::vector projections = {weight_};
     if (gate_) projections.push_back(*gate_);
     weights::format_of(layout()).pack(projections, layout(), image_);
@@ -249,6 +303,7 @@ class Packer {
   Weight::Packed packed_;
   Projection weight_;
   std::optional<Projection> gate_;
+  std::vector<Array> held_;  ///< values that were rounded
   weights::Image image_;
 };
 

@@ -283,6 +283,7 @@ void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, 
         pass == gate_pass ? options_.epilogue.steps()[0].operand.values.array : options_.bias;
     if (bias) features.bias = of_features(*bias);
     head.scales = has_scales() && !exact;
+    head.adds_to_floats = !has_scales();
     head.corrects_rows = features_are_columns ? corrects_tokens : corrects_features;
     head.corrects_columns = features_are_columns ? corrects_features : corrects_tokens;
   }
@@ -332,7 +333,7 @@ std::string ProductCall::explain() const {
        << x_values().shape << ' ' << x_values().dtype << ", w "
        << Shape{weight_.rows, layout().depth} << ' ' << weight_.dtype;
   if (weight_.vector == dense_vector) {
-    text << " dense";
+    text << (weight_.pattern == Pattern::dense ? " dense" : " 2:4");
   } else {
     text << " in strips of " << weight_.vector << " keeping " << 100 * weight_.density << '%';
   }
@@ -344,13 +345,17 @@ std::string ProductCall::explain() const {
   if (layout().type.vector > weight_.vector && weight_.vector != dense_vector) {
     text << "strips are widened to " << layout().type.vector << " for the tensor cores\n";
   }
+  if (weight_.pattern == Pattern::two_four && !layout().is<TwoFourLayout>()) {
+    text << "2:4 runs as dense, but for 8-bit weights without zero points and 16-bit ones on a "
+            "GPU\n";
+  }
   text << "epilogue: "
        << (!finishes_apart_   ? "fused"
            : enlarged_        ? "one more kernel, since an operand enlarges the product"
            : plan_.splits > 1 ? "in the kernel that adds up the splits"
                               : "one more kernel, since the gate's strips differ from the weight's")
        << "\nworkspace: " << workspace_bytes() << " bytes\n";
-  if (!layout().is_dense()) {
+  if (layout().type.pattern != Pattern::dense) {
     const double dense = dense_microseconds(device_, layout(), size());
     text << (dense < plan_.microseconds ? "dense would be faster" : "dense would be slower")
          << "; predicted " << dense << " us\n";

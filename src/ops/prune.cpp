@@ -150,20 +150,57 @@ class Pruner {
   Array mask_{DType::boolean, scores_.shape};
 };
 
+/// Ties go to the earlier column.
+Pruned keep_two_of_four(const HostArray& scores, bool squared) {
+  const Array mask(DType::boolean, scores.shape);
+  const int64_t depth = scores.shape[1];
+  auto* keeps = static_cast<uint8_t*>(mask.data);
+  int64_t removed = 0;
+  for (int64_t row = 0; row < scores.shape[0]; ++row) {
+    const Worth worth = worth_of(scores, squared, row, 1);
+    for (int64_t column = 0; column < depth; ++column) {
+      const int64_t first = column / 4 * 4;
+      int better = 0;
+      for (int64_t other = first; other < std::min(first + 4, depth); ++other) {
+        better +=
+            int{other < column ? worth[other] >= worth[column] : worth[other] > worth[column]};
+      }
+      *keeps++ = uint8_t{better < 2};
+      removed += int{better >= 2};
+    }
+  }
+  return {mask, dense_vector, double(removed) / double(mask.shape.elements())};
+}
+
+/// The height of the strips, or `dense_vector` for 2:4.
+int checked_vector(double sparsity, const PruneOptions& options) {
+  switch (options.pattern) {
+    case Pattern::dense: fail("pattern is dense; expected column vectors or 2:4");
+    case Pattern::two_four:
+      if (sparsity != 0.5) fail("sparsity is ", sparsity, "; expected 0.5 with the pattern 2:4");
+      if (options.vector == auto_vector) return dense_vector;
+      fail("vector is ", options.vector, "; expected none with the pattern 2:4");
+    case Pattern::column_vectors: break;
+  }
+  const int vector = options.vector == auto_vector ? default_vector : options.vector;
+  check_vector(vector);
+  return vector;
+}
+
 }  // namespace
 
 Pruned prune(const View& weight, double sparsity, const PruneOptions& options) {
   check_array("weight", weight, real_types, weight.device);
   if (weight.shape.rank() != 2) fail("weight has shape ", weight.shape, "; expected [N, K]");
   if (!(sparsity >= 0 && sparsity <= 1)) fail("sparsity is ", sparsity, "; expected 0 to 1");
-  const int vector = options.vector == auto_vector ? default_vector : options.vector;
-  check_vector(vector);
+  const int vector = checked_vector(sparsity, options);
   if (options.scores) {
     check_array("scores", *options.scores, real_types, options.scores->device);
     check_shape("scores", options.scores->shape, weight.shape);
   }
   if (weight.shape.elements() == 0) return {Array(DType::boolean, weight.shape), vector, 0};
   const HostArray scores(options.scores.value_or(weight));
+  if (vector == dense_vector) return keep_two_of_four(scores, !options.scores);
   const int64_t depth = weight.shape[1];
   const int64_t wanted = std::llround((1 - sparsity) * static_cast<double>(depth));
 

@@ -30,6 +30,7 @@ Weight upload(Weight::Packed packed, weights::Image image, const Allocate& alloc
 Shape Weight::shape() const { return {packed_->rows, packed_->layout.depth}; }
 DType Weight::dtype() const { return packed_->dtype; }
 Device Weight::device() const { return packed_->device; }
+Pattern Weight::pattern() const { return packed_->pattern; }
 int Weight::vector() const { return packed_->vector; }
 double Weight::density() const { return packed_->density; }
 int Weight::rotation() const { return packed_->rotation; }

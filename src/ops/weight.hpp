@@ -14,6 +14,7 @@ struct Weight::Packed {
 
   DType dtype = DType::float32;  ///< as it was given
   int32_t rows = 0;
+  Pattern pattern = Pattern::dense;  ///< as it was asked for; the layout may be a denser one's
   int vector = dense_vector;
   double density = 1;
   bool has_gate = false;

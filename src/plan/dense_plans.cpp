@@ -1,4 +1,5 @@
 // Candidates for a dense int8 product on a GPU.
+#include "plan/cluster_tiles.hpp"
 #include "plan/persistent.hpp"
 #include "plan/planner.hpp"
 #include "plan/tiles.hpp"
@@ -12,7 +13,8 @@ class DensePlanner : Planner {
 
   void plan_persistent() {
     for (const int features : {64, 128, 192, 256}) {
-      if (size_.fused_gate != 0 && features % 128 != 0) continue;
+      const int unit = is_two_four_ ? persistent::column_unit<TwoFourLayout> : blocks::features;
+      if (features % (size_.fused_gate != 0 ? 2 * unit : unit) != 0) continue;
       for (const int cluster : {1, 2}) {
         if (cluster == 2 && size_.tokens <= persistent::tile_tokens) continue;
         for (const bool stages_result : {true, false}) {
@@ -27,8 +29,9 @@ class DensePlanner : Planner {
                                     device_.processors);
     Plan plan = raster.plan(device_.shared_bytes);
     plan.staging_bytes = stages_result ? 1 : 0;
-    const double products = layout_.depth_tiles() * depth_tile * 128.0 * features / wgmma_int8_rate;
-    const double clocks = rounds(plan.tiles) * (products + 6 * features) * (cluster == 1 ? 1.03 : 1);
+    const double products = along_k_.count * depth_tile * 128.0 * features / wgmma_int8_rate;
+    const double clocks =
+        rounds(plan.tiles) * (products + 6 * features) * (cluster == 1 ? 1.03 : 1);
     add(plan, clocks * (features == 64 ? 1.6 : features == 128 ? 1.1 : 1) + !stages_result, 1500);
   }
 
@@ -50,16 +53,16 @@ class DensePlanner : Planner {
     const Plan plan = tiled(tokens, features);
     for (const int cluster : {1, 2, 4, 8}) {
       const bool overfills = plan.tiles * cluster > cluster_slots(cluster);
-      if (cluster > 1 && (overfills || cluster > layout_.depth_tiles())) break;
+      if (cluster > 1 && (overfills || cluster > along_k_.count)) break;
       add_cluster(plan, cluster);
     }
   }
 
   /// The rates are fitted to `python -m bench.products`, and to as many other shapes.
   void add_cluster(const Plan& whole, int cluster) {
-    const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
+    const int depth_tiles = ceil_div(along_k_.count, cluster);
     const int rows = round_up(whole.tile_tokens, 64);
-    const int stage_bytes = blocks::stage_bytes(whole.tile_tokens, whole.tile_features);
+    const int stage_bytes = along_k_.stage_bytes(whole.tile_tokens, whole.tile_features);
     const auto blocks = static_cast<double>(whole.tiles * cluster);
     const double load = blocks / cluster_slots(cluster);
     const double sharing = std::ceil(load);
@@ -75,53 +78,31 @@ class DensePlanner : Planner {
     // The next kernel gets its early start only where this one leaves it room.
     const double besides = 1800 * std::clamp(2 * (load - 1), 0.0, 1.0) - 500;
     if (is_beaten(depth_tiles * std::max(gaps * step, loading) + finishing + besides)) return;
-    add(in_clusters(whole, cluster), depth_tiles * slower_of(gaps * step, loading) + finishing,
-        besides);
-  }
-
-  [[nodiscard]] Plan in_clusters(Plan plan, int cluster) const {
-    plan.cluster = cluster;
-    plan.blocks = plan.tiles * cluster;
-    const int depth_tiles = ceil_div(layout_.depth_tiles(), cluster);
-    const int stage_bytes = blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
-    // Half of a processor's shared memory leaves room for a block of the next kernel; a quarter,
-    // for that beside two of this one.
-    const int fixed_bytes = blocks::ones_bytes + blocks::terms_bytes(128) + barrier_bytes;
-    const bool crowded = plan.blocks > device_.processors && plan.tile_tokens <= 32;
-    // A block takes it all where the next kernel has processors of its own, and where it is bound
-    // by its own feed, so that no other can land beside it.
-    constexpr int long_feed_bytes = 700'000;
-    const int slots = cluster_slots(cluster);
-    const bool alone =
-        2 * plan.blocks <= slots ||
-        (plan.blocks <= slots && int64_t{depth_tiles} * stage_bytes > long_feed_bytes);
-    const int room = device_.shared_bytes / (alone ? 1 : crowded ? 4 : 2) - 1024 - fixed_bytes;
-    plan.stages = std::clamp(std::min(room / stage_bytes, depth_tiles), 2, 16);
-    const int sums_bytes = round_up(plan.tile_tokens, 64) * plan.tile_features * 4;
-    plan.shared_bytes = std::max(plan.stages * stage_bytes, sums_bytes) + fixed_bytes;
-    const double weight_bytes =
-        1.0 * plan.feature_tiles * cluster * plan.tile_features * depth_tile;
-    plan.pace = static_cast<int>(std::min(weight_bytes / device_.bytes_per_clock, 1e6));
-    return plan;
+    add(cluster_plan(device_, layout_, whole, cluster),
+        depth_tiles * slower_of(gaps * step, loading) + finishing, besides);
   }
 
   void plan_sm80() {
     for (const int rows : {32, 128}) {
       const int64_t tiles = tiled(rows, 128).tiles;
-      const int64_t depth_steps = size_.fused_gate != 0 ? 1 : layout_.depth_tiles();
+      const int64_t depth_steps = size_.fused_gate != 0 ? 1 : along_k_.count;
       for_each_split(tiles, depth_steps, 2 * device_.processors, [&](int splits) {
         Plan plan = tiled(rows, 128, splits);
         plan.stages = blocks::sm80_stages(rows);
-        plan.shared_bytes = plan.stages * blocks::stage_bytes(rows, 128);
+        plan.shared_bytes = plan.stages * along_k_.stage_bytes(rows, 128);
         const double sharing = rounds(plan.blocks);
         const double step = std::max(rows * 128 * depth_tile / mma_int8_rate,
-                                     blocks::stage_bytes(rows, 128) / feed_bytes_per_clock);
+                                     along_k_.stage_bytes(rows, 128) / feed_bytes_per_clock);
         const double alone = sharing == 1 ? 1.4 : 1;  // four warps leave gaps
-        add(plan, sharing * alone * ceil_div(layout_.depth_tiles(), splits) * step +
+        add(plan, sharing * alone * ceil_div(along_k_.count, splits) * step +
                       std::ceil(sharing / 2) * (rows == 32 ? 2 : 4) * finish_clocks);
       });
     }
   }
+
+ private:
+  const bool is_two_four_ = layout_.is<TwoFourLayout>();
+  const BlockSteps along_k_ = BlockSteps::of(layout_);
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "plan/product.hpp"
 #include "plan/tiles.hpp"
+#include "weights/blocks.hpp"
 
 namespace sievelet::persistent {
 
@@ -12,6 +13,10 @@ inline constexpr int tile_tokens = 128;
 inline constexpr int widest_tile = 256;
 /// Warpgroups take tiles of this width in turn, where a block has more than one.
 inline constexpr int ping_pong_features = 128;
+
+/// Tiles are multiples of this many columns. For 2:4 each of two warpgroups takes whole blocks.
+template <class Format>
+inline constexpr int column_unit = blocks::features << int{std::is_same_v<Format, TwoFourLayout>};
 
 /// The order of the tiles. A cluster takes one tile of features for each of its blocks' tokens.
 ///
@@ -32,6 +37,7 @@ struct Raster {
   int64_t clusters;
   int parts = 1;  ///< of each tile that is cut
   int part_columns;
+  bool is_two_four;
 
   Raster(const Layout& layout, int tokens, int fused_gate, int features, int cluster_size, int sms)
       : tile_features(features),
@@ -42,18 +48,20 @@ struct Raster {
         panel_tiles(panel_features / features),
         whole_tiles(int64_t{token_groups} * feature_tiles),
         clusters(std::min<int64_t>(whole_tiles, std::max(sms / cluster, 1))),
-        part_columns(tile_columns) {
+        part_columns(tile_columns),
+        is_two_four(layout.is<TwoFourLayout>()) {
     const int64_t last_wave = whole_tiles % clusters;
     if (last_wave == 0 || 2 * last_wave > clusters) return;
-    const int units = tile_columns / blocks::features;
-    part_columns = ceil_div(units, static_cast<int>(clusters / last_wave)) * blocks::features;
+    const int unit = is_two_four ? column_unit<TwoFourLayout> : column_unit<BlocksLayout>;
+    part_columns = ceil_div(tile_columns / unit, static_cast<int>(clusters / last_wave)) * unit;
     parts = ceil_div(tile_columns, part_columns);
     cut_tiles = last_wave;
     whole_tiles -= last_wave;
   }
 
   [[nodiscard]] bool wants_ping_pong() const {
-    return tile_features == ping_pong_features && whole_tiles + cut_tiles > clusters;
+    return !is_two_four && tile_features == ping_pong_features &&
+           whole_tiles + cut_tiles > clusters;
   }
 
   /// The launcher shares the memory out between stages and the epilogue.

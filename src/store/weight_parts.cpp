@@ -6,6 +6,7 @@
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "matrix/strips.hpp"
+#include "matrix/two_four.hpp"
 #include "ops/projection.hpp"
 #include "ops/rowwise.hpp"
 
@@ -64,10 +65,22 @@ void for_each_value(const Matrix& matrix, std::span<const int32_t> zero_points, 
   }
 }
 
+std::vector<int32_t> zero_points_in(const Arrays& parts) {
+  const auto found = parts.find("zero_point");
+  return found == parts.end() ? std::vector<int32_t>() : as_vector<int32_t>(found->second);
+}
+
 Arrays dense_parts(const Weight& weight, bool gate) {
   const auto [values, scale, zero_point] = weight.to_dense(gate);
-  if (!is_byte(weight.dtype())) return {{"values", values}};
-  return {{"values", values}, {"scale", scale}, {"zero_point", zero_point}};
+  Arrays parts = {{"values", values}};
+  if (is_byte(weight.dtype())) parts.insert({{"scale", scale}, {"zero_point", zero_point}});
+  if (weight.pattern() == Pattern::two_four) {
+    const TwoFourMatrix matrix =
+        compress_two_four("values", HostArray(values), zero_points_in(parts));
+    parts["values"] = matrix.values;
+    parts["positions"] = matrix.positions;
+  }
+  return parts;
 }
 
 Arrays sparse_parts(const Weight& weight, bool gate) {
@@ -90,13 +103,20 @@ Arrays sparse_parts(const Weight& weight, bool gate) {
 }
 
 /// An operand for `pack`; `held` keeps its arrays alive.
-Operand read_dense(const WeightParts& parts, const std::string& prefix, std::vector<Array>& held) {
-  const auto read = [&](const char* part) -> View {
-    return held.emplace_back(parts.tensors().at(prefix + part).read());
-  };
-  const View values = read("values");
+Operand read_dense(const WeightParts& parts, const std::string& prefix, Arrays& held) {
+  for (const char* part : {"values", "positions", "scale", "zero_point"}) {
+    const auto tensor = parts.tensors().find(prefix + part);
+    if (tensor != parts.tensors().end()) held[part] = tensor->second.read();
+  }
+  if (parts.is_two_four()) {
+    const Array dense(parts.dtype(), parts.shape());
+    expand_two_four(prefix + "positions", {held["values"], held["positions"]}, zero_points_in(held),
+                    dense);
+    held["values"] = dense;
+  }
+  const View values = held["values"];
   if (!is_byte(values.dtype)) return values;
-  return Quantized{values, with_new_axis(read("scale"), 1), with_new_axis(read("zero_point"), 1),
+  return Quantized{values, with_new_axis(held["scale"], 1), with_new_axis(held["zero_point"], 1),
                    parts.rotation()};
 }
 
@@ -137,7 +157,7 @@ void check_version(int64_t version) {
 }
 
 Arrays parts_of(const Weight& weight) {
-  const int64_t version = weight.rotation() == 0 ? 1 : 2;
+  const int64_t version = weight.rotation() == 0 && weight.pattern() != Pattern::two_four ? 1 : 2;
   std::vector<int64_t> header = {version,         weight.shape()[0],         weight.shape()[1],
                                  weight.vector(), weight.has_gate() ? 1 : 0, weight.rotation()};
   header.resize(fields_in(version));
@@ -203,6 +223,11 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
       expect(prefix + "scale", DType::float32, {shape_[0]});
       expect(prefix + "zero_point", dtype_, {shape_[0]});
     }
+    if (vector_ == dense_vector && version > 1 && find("positions") != nullptr) {
+      expect(prefix + "values", dtype_, {shape_[0], 2 * ceil_div(shape_[1], 4)});
+      expect(prefix + "positions", DType::uint8, {shape_[0], ceil_div(shape_[1], 8)});
+      continue;
+    }
     if (vector_ == dense_vector) {
       expect(prefix + "values", dtype_, shape_);
       continue;
@@ -220,10 +245,12 @@ Weight WeightParts::pack(const PackOptions& placement) const {
                        has_gate_ ? std::optional(read_sparse(*this, "gate_")) : std::nullopt,
                        placement);
   }
-  std::vector<Array> held;
+  Arrays held;
+  Arrays gate_held;
   PackOptions options = placement;
   options.vector = dense_vector;
-  if (has_gate_) options.gate = read_dense(*this, "gate_", held);
+  if (has_gate_) options.gate = read_dense(*this, "gate_", gate_held);
+  options.pattern = is_two_four() ? Pattern::two_four : Pattern::dense;
   return sievelet::pack(read_dense(*this, "", held), options);
 }
 

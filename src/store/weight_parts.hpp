@@ -31,6 +31,7 @@ class WeightParts {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int vector() const { return vector_; }
+  [[nodiscard]] bool is_two_four() const { return tensors_.contains("positions"); }
   [[nodiscard]] int rotation() const { return rotation_; }
   [[nodiscard]] const std::map<std::string, formats::Tensor>& tensors() const { return tensors_; }
 

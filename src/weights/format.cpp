@@ -12,6 +12,7 @@ struct FormatOf {
   const Format& operator()(const StripsLayout&) const { return strips_format; }
   const Format& operator()(const BandsLayout&) const { return bands_format; }
   const Format& operator()(const GatherLayout&) const { return gather_format; }
+  const Format& operator()(const TwoFourLayout&) const { return two_four_format; }
 };
 
 constexpr std::array quantization_arrays = {
@@ -50,6 +51,17 @@ void choose_format(Layout& layout, Architecture architecture, int vector, double
   }
   choose(BandsLayout{{}, on_hopper ? bands::per_block : 1}, std::clamp(vector, 8, bands::features),
          bands::features);
+}
+
+bool choose_two_four(Layout& layout, Architecture architecture) {
+  // What is left out counts as 0, which is no zero point but that one.
+  if (architecture == Architecture::cpu || layout.type.element == DType::float32 ||
+      layout.type.has_zero_points) {
+    return false;
+  }
+  layout.format = TwoFourLayout();
+  layout.type.pattern = Pattern::two_four;
+  return true;
 }
 
 Layout typical_layout(Architecture architecture, DType dtype, int32_t features, int32_t depth,

@@ -51,7 +51,8 @@ struct Format {
   void (*concat)(std::span<const Part> parts, Layout& layout, Image& image) = nullptr;
 };
 
-extern const Format panels_format, blocks_format, strips_format, bands_format, gather_format;
+extern const Format panels_format, blocks_format, strips_format, bands_format, gather_format,
+    two_four_format;
 
 const Format& format_of(const Layout& layout);
 
@@ -59,6 +60,10 @@ const Format& format_of(const Layout& layout);
 /// `vector` is 0 for a dense weight. `widening` is the factor by which the kept entries grow in
 /// strips of 8.
 void choose_format(Layout& layout, Architecture architecture, int vector, double widening = 1);
+
+/// Sets the format for 2:4 if the device's sparse tensor cores can multiply this type, and tells
+/// whether they can. Otherwise the weight runs as a dense one.
+bool choose_two_four(Layout& layout, Architecture architecture);
 
 /// As much of the layout as the planner reads, for a weight that does not exist yet, whose strips
 /// of `vector` rows all keep `density` of their columns.

@@ -47,7 +47,7 @@ SIEVELET_INLINE constexpr int shuffled(int feature) {
 }
 }  // namespace blocks
 
-/// 2:4 weights for a GPU, in blocks like those. weights/two_four.hpp describes them.
+/// 2:4 weights for a GPU, in blocks like those. weights/blocks.hpp describes them.
 struct TwoFourLayout {};
 
 /// What the sparse formats share. Each cuts the rows into units of one height, strips or bands, and
@@ -106,8 +106,8 @@ inline constexpr int features = 64;
 inline constexpr int step_bytes = slots * features * 2;
 }  // namespace gather
 
-using FormatLayout =
-    std::variant<StripsLayout, PanelsLayout, BlocksLayout, BandsLayout, GatherLayout, TwoFourLayout>;
+using FormatLayout = std::variant<StripsLayout, PanelsLayout, BlocksLayout, BandsLayout,
+                                  GatherLayout, TwoFourLayout>;
 
 /// Arrays with four bytes for each row, in a weight that has scales.
 struct QuantizationArrays {

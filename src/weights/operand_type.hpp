@@ -2,17 +2,12 @@
 #pragma once
 
 #include "core/numbers.hpp"
+#include "sievelet/pattern.hpp"
 
 namespace sievelet {
 
 /// The granularity of an operand's scales and zero points.
 enum class Scaling : uint8_t { none, per_row };
-
-enum class Pattern : uint8_t {
-  dense,
-  column_vectors,  ///< each strip of rows keeps some columns; CSR is strips of one row
-  two_four,        ///< a row keeps two of every four columns
-};
 
 struct OperandType {
   DType element = DType::float32;  ///< as stored: uint8 weights are shifted to int8

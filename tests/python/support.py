@@ -47,6 +47,19 @@ def strip_mask(rng, shape, vector, density):
     return np.repeat(rng.random((strips, shape[1])) < densities, vector, axis=0)[: shape[0]]
 
 
+def two_four_matrix(rng, device, shape, dtype):
+    """Random values in at most two of every four columns. The others are 0, or -0."""
+    rows, depth = shape
+    ranks = rng.random((rows, -(-depth // 4), 4)).argsort().reshape(rows, -(-depth // 4) * 4)
+    mask = (ranks[:, :depth] < 2) & (rng.random(shape) < 0.9)
+    if "int8" not in dtype:
+        return on(device, rng.normal(size=shape) * mask, dtype)
+    zero = 128 if dtype == "uint8" else 0
+    values = np.where(mask, random_bytes(rng, shape, dtype), zero).astype(dtype)
+    scale = rng.uniform(0.002, 0.01, rows).astype(np.float32)
+    return sv.Quantized(on(device, values), scale, np.full(rows, zero, dtype), axis=0)
+
+
 def misaligned(tensor):
     """The same values at an odd address, with gaps along every axis."""
     wider = tensor.new_empty([2 * n + 1 for n in tensor.shape])

@@ -1,10 +1,10 @@
-"""Dense products with more tiles than a GPU has SMs: several waves, the last of them cut up."""
+"""Dense and 2:4 products with more tiles than a GPU has SMs: several waves, the last cut up."""
 
 import pytest
 import torch
-from support import Guarded, every_plan, on, random_quantized
 
 import sievelet as sv
+from support import Guarded, every_plan, on, random_quantized, two_four_matrix
 
 pytestmark = pytest.mark.gpu
 
@@ -24,8 +24,10 @@ CASES = {
     "float32": ("float32", ("residual",)),
     "bytes": ("int8", ("relu", "quantize")),
     "bytes with a residual": ("int8", ("residual", "quantize")),
-    "gate": ("float16", ("gate", "residual")),
-    "interpreted": ("float16", ("gate", "double", "residual")),
+    "residual block": ("int8", ("bytes", "relu", "quantize")),
+    "residual of bytes": ("float16", ("bytes", "clamp")),
+    "gate": ("bfloat16", ("gate", "residual")),
+    "interpreted": ("bfloat16", ("gate", "double", "residual")),
 }
 
 STEP = 2.0**-4
@@ -38,12 +40,16 @@ def real(q):
 
 @pytest.mark.parametrize(("tokens", "features", "depth"), SHAPES)
 @pytest.mark.parametrize(("dtype", "steps"), CASES.values(), ids=CASES)
-def test_every_tiling_gives_the_layer(rng, tokens, features, depth, dtype, steps):
+@pytest.mark.parametrize("pattern", [None, "2:4"])
+def test_every_tiling_gives_the_layer(rng, tokens, features, depth, dtype, steps, pattern):
     centred = depth % 8 == 0
     kind = "int8" if centred else "uint8"
     x = random_quantized(rng, "cuda", (tokens, depth), kind, 0, not centred)
     up, gate = (
-        random_quantized(rng, "cuda", (features, depth), kind, 0, not centred) for _ in range(2)
+        two_four_matrix(rng, "cuda", (features, depth), kind)
+        if pattern
+        else random_quantized(rng, "cuda", (features, depth), kind, 0, not centred)
+        for _ in range(2)
     )
     bias, gate_bias = on("cuda", rng.normal(size=(2, features)), "float16")
     torch.manual_seed(0)
@@ -58,6 +64,12 @@ def test_every_tiling_gives_the_layer(rng, tokens, features, depth, dtype, steps
             epilogue, expected = epilogue.gate("relu", gate_bias), expected * gates.relu()
         elif step == "relu":
             epilogue, expected = epilogue.relu(), expected.relu()
+        elif step == "clamp":
+            epilogue, expected = epilogue.clamp(-1, 6), expected.clamp(-1, 6)
+        elif step == "bytes":
+            values = (residual * 60).clamp(-128, 127).char().view(getattr(torch, kind))
+            epilogue = epilogue.add(sv.Quantized(values, 0.02, 7))
+            expected = expected + (values.double() - 7) * 0.02
         elif step == "double":
             epilogue, expected = epilogue.mul(2), expected * 2
         elif step == "quantize":
@@ -69,7 +81,8 @@ def test_every_tiling_gives_the_layer(rng, tokens, features, depth, dtype, steps
     if dtype != "int8":
         error += torch.finfo(getattr(torch, dtype)).eps / 2 * (expected.abs() + error)
 
-    arguments = (x, sv.pack(up, gate=gate if "gate" in steps else None), bias, epilogue)
+    w = sv.pack(up, pattern=pattern, gate=gate if "gate" in steps else None)
+    arguments = (x, w, bias, epilogue)
     for plan in every_plan(sv.linear, *arguments):
         y = Guarded("cuda", (tokens, features), dtype)
         sv.linear(*arguments, out=y.out)

@@ -5,13 +5,27 @@ import numpy as np
 import reference
 import sievelet as sv
 from sievelet import _explain, _native
-from support import assert_rounded, every_plan, host, on, random_quantized, strip_mask
+from support import (
+    assert_rounded,
+    every_plan,
+    host,
+    on,
+    random_quantized,
+    strip_mask,
+    two_four_matrix,
+)
 
 
 def products(device, rng):
     """An operator, its operands and their exact product, for a weight of each format."""
     x, weight = (random_quantized(rng, device, (rows, 384), "int8", 0) for rows in (200, 264))
     yield sv.linear, (x, sv.pack(weight)), reference.real(x) @ reference.real(weight).T
+    weight = two_four_matrix(rng, device, (264, 384), "int8")
+    yield (
+        sv.linear,
+        (x, sv.pack(weight, pattern="2:4")),
+        reference.real(x) @ reference.real(weight).T,
+    )
     x = on(device, rng.normal(size=(384, 200)), "float16")
     for vector in (1, 32, 128):
         mask = strip_mask(rng, (264, 384), vector, 0.25)

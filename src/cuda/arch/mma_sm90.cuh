@@ -92,4 +92,30 @@ SIEVELET_DEVICE void wgmma(uint32_t (&acc)[Count], uint64_t a, uint64_t b, int a
   SIEVELET_WGMMA_OF(bfloat16, "k16.f32.bf16.bf16", ", 1, 1, 0, 1")
 }
 
+#define SIEVELET_WGMMA_SPARSE(width, count, types, selector, flags)                            \
+  if constexpr (Width == width && Selector == selector)                                        \
+  asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #width types " {" SIEVELET_NAMES_##count \
+               "}, %0, %1, %2, " #selector ", 1" flags ";"                                     \
+               : "+l"(a), "+l"(b), "+r"(positions), SIEVELET_ACC_##count(First))
+#define SIEVELET_WGMMA_SPARSE_OF(dtype, types, flags) \
+  if constexpr (X == DType::dtype) {                  \
+    SIEVELET_WGMMA_SPARSE(64, 32, types, 0, flags);   \
+    SIEVELET_WGMMA_SPARSE(64, 32, types, 1, flags);   \
+    SIEVELET_WGMMA_SPARSE(128, 64, types, 0, flags);  \
+    SIEVELET_WGMMA_SPARSE(128, 64, types, 1, flags);  \
+  }
+
+/// As `wgmma`, for 64 features of 2:4 weights `a` and `Width` tokens `b`, over 64 bytes of a token.
+/// `positions` and `Selector` are as in `mma_sparse`.
+template <DType X, int Width, int First, int Selector, int Count>
+SIEVELET_DEVICE void wgmma_sparse(uint32_t (&acc)[Count], uint64_t a, uint64_t b,
+                                  uint32_t positions) {
+  static_assert((is_byte(X) && Selector == 0) || (is_half(X) && (Selector == 0 || Selector == 1)));
+  static_assert((Width == 64 || Width == 128) && First + Width / 2 <= Count);
+  SIEVELET_WGMMA_SPARSE_OF(int8, "k64.s32.s8.s8", "")
+  SIEVELET_WGMMA_SPARSE_OF(uint8, "k64.s32.s8.u8", "")
+  SIEVELET_WGMMA_SPARSE_OF(float16, "k32.f32.f16.f16", ", 1, 1, 0, 0")
+  SIEVELET_WGMMA_SPARSE_OF(bfloat16, "k32.f32.bf16.bf16", ", 1, 1, 0, 0")
+}
+
 }  // namespace sievelet::cuda

@@ -40,10 +40,25 @@ SIEVELET_DEVICE uint32_t read_byte(uint32_t address) {
   return byte;
 }
 
+SIEVELET_DEVICE uint32_t read_half_word(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
 SIEVELET_DEVICE uint32_t read_word(uint32_t address) {
   uint32_t bits;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
   return bits;
+}
+
+SIEVELET_DEVICE uint2 read_pair(uint32_t address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 SIEVELET_DEVICE uint4 read_words(uint32_t address) {
@@ -53,6 +68,10 @@ SIEVELET_DEVICE uint4 read_words(uint32_t address) {
                : "r"(address)
                : "memory");
   return words;
+}
+
+SIEVELET_DEVICE void write_half_word(uint32_t address, uint32_t bits) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }
 
 SIEVELET_DEVICE void write_word(uint32_t address, uint32_t bits) {
@@ -82,6 +101,13 @@ SIEVELET_DEVICE void with_constant(int index, Body body) {
   if constexpr (Count > 1) {
     if (index < Count - 1) return with_constant<Count - 1>(index, body);
   }
+  body(std::integral_constant<int, Count - 1>());
+}
+
+/// Calls `body` with each number below `Count` in turn, as a compile-time constant.
+template <int Count, class Body>
+SIEVELET_DEVICE void for_constants(Body body) {
+  if constexpr (Count > 1) for_constants<Count - 1>(body);
   body(std::integral_constant<int, Count - 1>());
 }
 
@@ -168,6 +194,12 @@ SIEVELET_DEVICE void copy_or_clear_async(uint32_t to, const void* from, bool cle
       : "memory");
 }
 
+/// Starts copying the first `bytes` of 16, and writing zeros in place of the others.
+SIEVELET_DEVICE void copy_start_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 SIEVELET_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
@@ -230,6 +262,26 @@ SIEVELET_DEVICE void mma(uint32_t* sums, const uint32_t (&x)[4], uint32_t w0, ui
   SIEVELET_MMA(uint8, "m16n8k32.row.col.s32.u8.s8.s32");
   SIEVELET_MMA(float16, "m16n8k16.row.col.f32.f16.f16.f32");
   SIEVELET_MMA(bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32");
+#undef SIEVELET_MMA
+}
+
+/// Adds 16 features of 2:4 weights times 8 tokens of type `X`, over 64 bytes of a token. For floats
+/// `Selector` says which two threads of every four have the positions.
+template <DType X, int Selector>
+SIEVELET_DEVICE void mma_sparse(uint32_t* sums, const uint32_t (&w)[4], const uint32_t (&x)[4],
+                                uint32_t positions) {
+  static_assert(is_byte(X) || is_half(X));
+#define SIEVELET_MMA(dtype, spelling)                                                           \
+  if constexpr (X == DType::dtype)                                                              \
+  asm("mma.sp::ordered_metadata.sync.aligned." spelling                                         \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, %13;"                \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                              \
+      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), \
+        "r"(positions), "n"(Selector))
+  SIEVELET_MMA(int8, "m16n8k64.row.col.s32.s8.s8.s32");
+  SIEVELET_MMA(uint8, "m16n8k64.row.col.s32.s8.u8.s32");
+  SIEVELET_MMA(float16, "m16n8k32.row.col.f32.f16.f16.f32");
+  SIEVELET_MMA(bfloat16, "m16n8k32.row.col.f32.bf16.bf16.f32");
 #undef SIEVELET_MMA
 }
 

@@ -1,4 +1,4 @@
-// What the dense int8 kernels share: which weights a tile reads, and which results it owns.
+// What the dense and the 2:4 kernels share: which weights a tile reads, and which results it owns.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -6,6 +6,7 @@
 #include "cuda/common/prefetch.cuh"
 #include "cuda/common/weights.cuh"
 #include "plan/tiles.hpp"
+#include "weights/blocks.hpp"
 
 namespace sievelet::cuda {
 
@@ -66,11 +67,12 @@ struct DenseTile {
                : column + block * blocks::features;
   }
 
-  /// The first of a block's tiles of K, which follow one another.
+  /// The first of a block's K steps, which follow one another.
+  template <class Format = BlocksLayout>
   [[nodiscard]] SIEVELET_DEVICE const uint8_t* weights(const Product& product, int block) const {
     const int feature = min(first_feature(product, block), product.layout.features - 1);
     return product.weights + product.layout.values +
-           int64_t{feature / blocks::features} * product.layout.depth_tiles() * blocks::bytes;
+           BlockSteps::in<Format>(product.layout).offset(feature);
   }
 
   [[nodiscard]] SIEVELET_DEVICE int chunks() const { return columns / chunk_features; }

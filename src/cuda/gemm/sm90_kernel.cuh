@@ -50,6 +50,12 @@ struct Sm90Block {
   }
 };
 
+template <class Mainloop>
+inline constexpr int steps_in_flight = 1;
+template <class Mainloop>
+requires requires { Mainloop::steps_in_flight; }
+inline constexpr int steps_in_flight<Mainloop> = Mainloop::steps_in_flight;
+
 template <class Mainloop, class Epilogue>
 SIEVELET_DEVICE void consume_tiles(const Sm90Block& block, const Mainloop& mainloop,
                                    Epilogue& epilogue, int warp) {
@@ -70,7 +76,7 @@ SIEVELET_DEVICE void consume_tiles(const Sm90Block& block, const Mainloop& mainl
     if (block.ping_pong) block.turns().wait_for(turn);
     const int lane = kept_in_register(lane_index());
     mainloop.with_mma(tile, warpgroup, acc, [&](auto mma) {
-      consume_stages(
+      consume_stages<steps_in_flight<Mainloop>>(
           pipeline, mainloop.steps(tile), mma,
           [&](Barrier empty) {
             if (lane >= sharers) return;

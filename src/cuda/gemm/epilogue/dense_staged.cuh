@@ -1,4 +1,4 @@
-// The fused epilogue of the persistent dense kernel, which leaves all waiting for memory to the TMA.
+// The fused epilogue of the persistent kernels, which leaves all waiting for memory to the TMA.
 //
 // Each consumer warpgroup has an assistant warp, and a box in shared memory for every 64 x 64
 // results of its tile. While the tile is multiplied, the assistant loads its terms, and its
@@ -7,83 +7,35 @@
 #pragma once
 
 #include "cuda/common/program_argument.cuh"
-#include "cuda/gemm/epilogue/dense_subtile.cuh"
+#include "cuda/gemm/epilogue/box_fragments.cuh"
 #include "cuda/gemm/sm90_kernel.cuh"
 #include "plan/persistent.hpp"
 
 namespace sievelet::cuda {
 
-inline constexpr int box_side = 64;
+struct StagedBoxes {
+  using Terms = TileTerms<persistent::widest_tile>;
 
-/// A thread's subtile in a box, whose rows are swizzled for the TMA.
-class BoxStore {
- public:
-  using Subtile = DenseSubtile<2, 2>;
+  CUtensorMap result;
+  CUtensorMap residual;
+  bool stages_result;
+  bool stages_residual;
+  int box_bytes;
+  int boxes;  ///< of one warpgroup
 
-  SIEVELET_DEVICE BoxStore(uint32_t box, int row) : box_(box), row_(row) {}
-
-  SIEVELET_DEVICE void fetch(Subtile::Residual& residual) const {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const uint4 first = read_words(half_address(r, 0));
-      const uint4 second = read_words(half_address(r, 1));
-      residual[r] = is_odd() ? second : first;
-      residual[2 + r] = is_odd() ? first : second;
-    }
+  [[nodiscard]] SIEVELET_INLINE int storage_bytes() const {
+    return 2 * (boxes * box_bytes + int{sizeof(Terms)});
   }
-
-  template <int Size>
-  SIEVELET_DEVICE void store(const Subtile& subtile) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* mine = subtile.values + i * piece;
-      if constexpr (Size == 1) {
-        write_pair(byte_address(i % 2, i / 2), word(mine[0]), word(mine[1]));
-      } else {
-        const float* other = subtile.values + (i ^ 2) * piece;
-        uint32_t words[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) words[j] = word(is_odd() ? other[j] : mine[j]);
-        write_words(half_address(i % 2, i / 2), words);
-      }
-    }
-  }
-
- private:
-  /// Odd rows move their second chunk first, which keeps neighbouring rows in different banks.
-  [[nodiscard]] SIEVELET_DEVICE bool is_odd() const { return (row_ & 1) != 0; }
-
-  [[nodiscard]] SIEVELET_DEVICE uint32_t half_address(int r, int turn) const {
-    return box_ + (swizzled(row_, is_odd() * 4 + lane_index() % 4) ^ turn * 64) + r * 8 * 128;
-  }
-
-  [[nodiscard]] SIEVELET_DEVICE uint32_t byte_address(int r, int chunk) const {
-    const uint32_t column = DenseAccLayout::first_column() ^ (row_ >> 1 & 3) * 16;
-    return box_ + ((row_ * 64 + column) ^ chunk * chunk_features) + r * 8 * 64;
-  }
-
-  uint32_t box_;
-  int row_;
 };
 
-class StagedDenseEpilogue : public EpilogueDefaults {
+template <class Fragment>
+class StagedEpilogue : public EpilogueDefaults {
  public:
   using ProgramCopy = ProgramArgument<true>;
-  using Terms = TileTerms<persistent::widest_tile>;
-  struct Params {
-    CUtensorMap result;
-    CUtensorMap residual;
-    bool stages_result;
-    bool stages_residual;
-    int box_bytes;
-    int boxes;  ///< of one warpgroup
+  using Params = StagedBoxes;
+  using Terms = Params::Terms;
 
-    [[nodiscard]] SIEVELET_INLINE int storage_bytes() const {
-      return 2 * (boxes * box_bytes + int{sizeof(Terms)});
-    }
-  };
-
-  SIEVELET_DEVICE StagedDenseEpilogue(const Sm90Block& block, const Params& params)
+  SIEVELET_DEVICE StagedEpilogue(const Sm90Block& block, const Params& params)
       : block_(block), program_(block.program), params_(params) {}
 
   SIEVELET_DEVICE void initialize() const {
@@ -105,7 +57,7 @@ class StagedDenseEpilogue : public EpilogueDefaults {
       if (block_.is_others_turn(tiles.turn(), warpgroup)) continue;
       const DenseTile tile = mainloop.part_of(tiles.tile(), warpgroup);
       if (tiles.turn() < 2) wait_for_previous_kernel();
-      terms(warpgroup).load<32>(block_.product, program_, tile, lane_index());
+      terms(warpgroup).template load<32>(block_.product, program_, tile, lane_index());
       wait_for_copies<0>();
       ready(warpgroup).arrive();
       if (lane_index() == 0) refill_boxes(tile, warpgroup);
@@ -127,31 +79,34 @@ class StagedDenseEpilogue : public EpilogueDefaults {
   /// and fetching them takes longer than running them.
   SIEVELET_DEVICE void finish(const DenseTile& tile, int warp, const Accumulators& acc, Nothing) {
     const int warpgroup = warp / 4;
-    const int row = warp % 4 * 16 + DenseAccLayout::first_row();
+    const Fragment fragment(warp);
     ready(warpgroup).wait(ready_parity_);
     ready_parity_ ^= 1;
     for_each_box(tile, warpgroup, [&](const Box& box) {
-      const auto take = [&](int group) { return dequantized(acc, group, warpgroup, box.row + row); };
+      const auto take = [&](int group) {
+        return dequantized(acc, fragment, group, warpgroup, box.row);
+      };
       Subtile subtile = take(box.group + program_.gated);
       subtile.activate(program_);
       if (program_.gated) subtile.multiply(take(box.group));
 
-      const BoxStore staged(box.address, row);
-      const auto direct = [&] {
-        int from = box.row + row;
-        pin(from);  // or its addresses would be worked out for the staged path too
-        return DirectStore<2, 2>(program_, tile, from, box.column + DenseAccLayout::first_column());
-      };
+      const auto direct = [&] { return fragment.direct(program_, tile, box.row, box.column); };
       if (program_.shortcut.adds_residual) {
         Subtile::Residual residual = {};
-        params_.stages_residual ? staged.fetch(residual) : direct().fetch(residual);
+        if (!params_.stages_residual) {
+          direct().fetch(residual);
+        } else if (is_byte(program_.sources[0].dtype)) {
+          fragment.template fetch<1>(box.address, residual);
+        } else {
+          fragment.template fetch<2>(box.address, residual);
+        }
         subtile.add(program_, residual);
       }
       subtile.encode_and(program_, [&](auto size) {
         constexpr int bytes = decltype(size)::value;
         if constexpr (bytes < 4) {
           if (params_.stages_result) {
-            staged.store<bytes>(subtile);
+            fragment.template store<bytes>(box.address, subtile);
             return fence_async_proxy();
           }
         }
@@ -163,7 +118,7 @@ class StagedDenseEpilogue : public EpilogueDefaults {
   }
 
  private:
-  using Subtile = BoxStore::Subtile;
+  using Subtile = BoxSubtile;
   /// A group is the accumulators of one block of weights for 64 tokens.
   static constexpr int groups = 4;
   static constexpr int group_values = 32;
@@ -188,20 +143,22 @@ class StagedDenseEpilogue : public EpilogueDefaults {
     return reinterpret_cast<Terms*>(shared_memory() + start)[warpgroup];
   }
 
+  [[nodiscard]] SIEVELET_DEVICE bool is_tall() const { return Fragment::is_tall(block_.ping_pong); }
+
   [[nodiscard]] SIEVELET_DEVICE int block_of(int group) const {
-    return block_.ping_pong ? group & 1 : group;
+    return is_tall() ? group & 1 : group;
   }
 
   template <class Body>
   SIEVELET_DEVICE void for_each_box(const DenseTile& tile, int warpgroup, Body body) const {
     const int count = tile.weight_blocks(block_.product);
     const int step = program_.gated || count == 1 ? 2 : 1;
-    const int end = block_.ping_pong ? groups : count;
+    const int end = is_tall() ? groups : count;
     uint32_t address =
         block_.memory + block_.epilogue_storage() + warpgroup * params_.boxes * params_.box_bytes;
 #pragma unroll 1
     for (int group = 0; group < end; group += step, address += params_.box_bytes) {
-      body(Box{group, block_.ping_pong ? (group >> 1) * box_side : 0,
+      body(Box{group, is_tall() ? (group >> 1) * box_side : 0,
                (block_of(group) >> program_.gated) * box_side, address});
     }
   }
@@ -212,7 +169,9 @@ class StagedDenseEpilogue : public EpilogueDefaults {
     const Product& product = block_.product;
     auto due = static_cast<uint32_t>(clock());
     wait_for_boxes_to_leave();
-    const int bytes = params_.stages_residual ? tile.tokens * tile.columns * 2 : 0;
+    const int bytes = params_.stages_residual
+                          ? tile.tokens * tile.columns * size_of(program_.sources[0].dtype)
+                          : 0;
     expect_bytes(ready(warpgroup), bytes);
     if (bytes == 0) return;
     const int pace = product.layout.depth_tiles() * product.plan.tile_features / 2;
@@ -223,7 +182,8 @@ class StagedDenseEpilogue : public EpilogueDefaults {
     });
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Subtile dequantized(const Accumulators& acc, int group,
+  [[nodiscard]] SIEVELET_DEVICE Subtile dequantized(const Accumulators& acc,
+                                                    const Fragment& fragment, int group,
                                                     int warpgroup, int row) const {
     const Head& head = program_.heads[value_pass];
     const bool converts = Subtile::only_converts(head);
@@ -233,12 +193,11 @@ class StagedDenseEpilogue : public EpilogueDefaults {
       constexpr int at = decltype(constant)::value;
 #pragma unroll
       for (int i = 0; i < group_values; ++i) {
-        const uint32_t bits = acc[at % groups * group_values + DenseAccLayout::accumulator(i)];
+        const uint32_t bits = acc[Fragment::accumulator(at % groups, i)];
         subtile.values[i] = at < groups ? distinct_copy<at>(bits) : distinct_float<at>(bits);
       }
     });
-    subtile.dequantize(head, terms(warpgroup), row,
-                       block_of(group) * box_side + DenseAccLayout::first_column(), converts);
+    fragment.dequantize(subtile, head, terms(warpgroup), row, block_of(group) * box_side, converts);
     return subtile;
   }
 
@@ -247,5 +206,7 @@ class StagedDenseEpilogue : public EpilogueDefaults {
   const Params& params_;
   uint32_t ready_parity_ = 0;
 };
+
+using StagedDenseEpilogue = StagedEpilogue<PieceFragment>;
 
 }  // namespace sievelet::cuda

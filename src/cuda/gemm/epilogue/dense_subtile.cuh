@@ -29,8 +29,8 @@ struct DenseSubtile {
   template <class Terms>
   SIEVELET_DEVICE void dequantize(const Head& head, const Terms& terms, int row, int column,
                                   bool converted = false) {
-    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales || converted, false,
-                      converted};
+    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales || converted,
+                      head.adds_to_floats, converted};
     apply_head<PieceLayout<Rows, Chunks>>(ops, typename Terms::Reader{terms, row, column}, values);
   }
 
@@ -72,7 +72,8 @@ struct DenseSubtile {
     }
   }
 
-  /// Clamps, leaves each piece's bytes in its first words, and calls `store` with an element's size.
+  /// Clamps, leaves each piece's bytes in its first words, and calls `store` with an element's
+  /// size.
   template <class Store>
   SIEVELET_DEVICE void encode_and(const Program& program, Store store) {
     if (program.shortcut.clamps) {

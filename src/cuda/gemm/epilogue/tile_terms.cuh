@@ -28,6 +28,15 @@ struct alignas(16) TileTerms {
   Side<Features> columns;
   float biases[Features];
 
+  template <Term Which>
+  [[nodiscard]] SIEVELET_DEVICE const TermType<Which>* of_columns() const {
+    if constexpr (Which == Term::bias) {
+      return biases;
+    } else {
+      return columns.template of<Which>();
+    }
+  }
+
   /// For `apply_head`: those of a thread whose first value is at this row and column.
   struct Reader {
     const TileTerms& terms;
@@ -42,12 +51,7 @@ struct alignas(16) TileTerms {
 
     template <Term Which, int Columns>
     SIEVELET_DEVICE void of_columns(TermType<Which> (&values)[Columns]) const {
-      const TermType<Which>* all;
-      if constexpr (Which == Term::bias) {
-        all = terms.biases;
-      } else {
-        all = terms.columns.template of<Which>();
-      }
+      const TermType<Which>* all = terms.template of_columns<Which>();
 #pragma unroll
       for (int i = 0; i < Columns; i += 4) {
         const auto* four = all + column + i / piece * chunk_features + i % piece;

@@ -1,122 +1,16 @@
 // The dense int8 product on Hopper, for shapes with few tiles: few tokens, or a long K.
-//
-// A block makes one tile, with a warpgroup for each 64 tokens and two last warps that load. The
-// blocks of a cluster split K, and send each other their sums. Blocks are small enough for the next
-// kernel's to move in beside them and start on their weights. That keeps memory busy, so nothing
-// after the last product may wait for it. That is also why it has no use for the skeleton, whose
-// blocks take all of an SM's registers.
-#include "cuda/common/launch.hpp"
-#include "cuda/common/program_argument.cuh"
-#include "cuda/common/tile_map.hpp"
-#include "cuda/gemm/consumer.cuh"
-#include "cuda/gemm/split_k.cuh"
+#include "cuda/gemm/cluster_kernel.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/gemm/epilogue/dense_subtile.cuh"
 
 namespace sievelet::cuda {
 namespace {
 
-constexpr int loading_threads = 64;
-constexpr int chunk_sums = DenseAccLayout::chunk_values;
-using Terms = TileTerms<2 * blocks::features>;
-
-struct Block {
-  const Product& product;
-  const Program& program;
-  const Plan& plan = product.plan;
-  uint32_t memory = shared_base();
-  int consumers = int(blockDim.x) - loading_threads;
-  int rank = int(blockIdx.x & (plan.cluster - 1));
-  DenseTile tile = DenseTile::at(blockIdx.x / plan.cluster, product);
-  Share share{product.layout.depth_tiles(), rank, plan.cluster};
-  uint32_t barriers = memory + plan.shared_bytes - barrier_bytes;
-  /// A stage is the tokens, then the weights. With fewer than 64 tokens `wgmma` reads on into the
-  /// weights, for rows that are never stored.
-  Pipeline pipeline{memory, blocks::stage_bytes(plan.tile_tokens, plan.tile_features), plan.stages,
-                    barriers};
-
-  /// Opens when the kernel before this one has finished.
-  [[nodiscard]] SIEVELET_DEVICE Barrier started() const { return {barriers + barrier_bytes - 8}; }
-
-  [[nodiscard]] SIEVELET_DEVICE Terms& terms() const {
-    return reinterpret_cast<Terms*>(shared_memory() + plan.shared_bytes - barrier_bytes)[-1];
-  }
-
-  [[nodiscard]] SIEVELET_DEVICE uint32_t ones() const {
-    return barriers - sizeof(Terms) - blocks::ones_bytes;
-  }
-};
-
-SIEVELET_DEVICE void load_weights(Block block) {
-  const Plan& plan = block.plan;
-  Pipeline& pipeline = block.pipeline;
-  const int64_t start = int64_t{block.share.begin} * blocks::bytes;
-  const uint8_t* first = block.tile.weights(block.product, 0) + start;
-  const uint8_t* second = block.tile.weights(block.product, 1) + start;
-  const auto began = static_cast<uint32_t>(clock());
-#pragma unroll 1
-  for (int k = 0; k < block.share.size(); ++k, pipeline.advance()) {
-    // A long queue for memory would hold up the last stores of the kernel before this one.
-    while (k < plan.stages && uint32_t(clock()) - began < k * plan.pace &&
-           !block.started().has_opened()) {
-    }
-    const uint32_t to = pipeline.stage() + plan.tile_tokens * depth_tile;
-    pipeline.wait_until_empty();
-    expect_bytes(pipeline.full(), plan.tile_features * depth_tile);
-    load_bytes(to, first, blocks::bytes, pipeline.full());
-    if (plan.tile_features > blocks::features) {
-      load_bytes(to + blocks::bytes, second, blocks::bytes, pipeline.full());
-    }
-    first += blocks::bytes;
-    second += blocks::bytes;
-  }
-}
-
-SIEVELET_DEVICE void load_tokens(Block block, const CUtensorMap& x) {
-  Pipeline& pipeline = block.pipeline;
-  prefetch_map(x);
-  wait_for_previous_kernel();
-  block.started().arrive();
-#pragma unroll 1
-  for (int k = block.share.begin; k < block.share.end; ++k, pipeline.advance()) {
-    pipeline.wait_until_empty();
-    expect_bytes(pipeline.full(), block.plan.tile_tokens * depth_tile);
-    load_box(pipeline.stage(), x, k * depth_tile, block.tile.token, 0, pipeline.full());
-  }
-  let_next_kernel_start();  // any sooner, and its blocks would take processors from this one's
-}
-
-/// With `SumsTokens` a narrow product with ones gives the sums of a thread's two tokens too.
-template <DType X, int Features, bool SumsTokens>
-SIEVELET_DEVICE void multiply_share(const Block& block, int warpgroup,
-                                    uint32_t (&sums)[Features / 2], uint32_t (&token_sums)[4]) {
-  Pipeline pipeline = block.pipeline;
-  const int token_bytes = block.plan.tile_tokens * depth_tile;
-  const bool releases = lane_index() == 0;
-  const uint64_t ones = matrix_descriptor(block.ones(), 128, 128, false);
-  fence_operand(sums);
-  if constexpr (SumsTokens) fence_operand(token_sums);
-  const auto mma = [&](uint32_t stage, int) {
-    const uint64_t x = swizzled_rows(stage + warpgroup * 64 * depth_tile);
-    const uint64_t w = swizzled_rows(stage + token_bytes);
-    wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < depth_tile; k += 32) {
-      wgmma<X, Features>(sums, x + (k >> 4), w + (k >> 4), 1);
-      if constexpr (SumsTokens) wgmma<X, 8>(token_sums, x + (k >> 4), ones, 1);
-    }
-  };
-  const auto release = [&](Barrier empty) {
-    if (releases) empty.arrive();
-  };
-  consume_stages(pipeline, block.share.size(), mma, release, [] {});
-  fence_operand(sums);
-  if constexpr (SumsTokens) fence_operand(token_sums);
-}
+using cluster::Terms;
 
 template <int Count>
 SIEVELET_DEVICE void take_off_zero_points(const Terms& terms, const uint32_t (&token_sums)[4],
                                           uint32_t (&sums)[Count]) {
+  constexpr int chunk_sums = DenseAccLayout::chunk_values;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const int column = i / chunk_sums * chunk_features + lane_index() % 4 * piece + i % piece;
@@ -125,172 +19,48 @@ SIEVELET_DEVICE void take_off_zero_points(const Terms& terms, const uint32_t (&t
   }
 }
 
-/// A warp's parts for split-K are its chunks of the result. A gate's sums follow the values'.
-struct Exchange {
-  const Block& block;
-  int warp;
-  int chunks = block.tile.chunks();
-  SplitK<true> split{block.plan, block.memory, warp, chunk_sums << (block.product.fused_gate != 0)};
+struct DenseShare {
+  using Format = BlocksLayout;
+  using Block = cluster::Block<Format>;
 
-  [[nodiscard]] SIEVELET_DEVICE int first_chunk() const { return split.distance(warp * chunks); }
-
-  template <int Count>
-  SIEVELET_DEVICE void deal_out(const uint32_t (&sums)[Count]) const {
-    int kept = 0;
-#pragma unroll
-    for (int i = 0; i < Count / chunk_sums; ++i) {
-      const int part = warp * chunks + (i & (chunks - 1));
-      split.send<chunk_sums>(part, i >= chunks ? chunk_sums : 0, sums + i * chunk_sums);
-      if (split.distance(part) == 0) kept += chunk_sums;
-    }
-    if (block.plan.cluster > 1) split.receive(kept);
+  template <int Features>
+  static SIEVELET_DEVICE void multiply(const Block& block, int warp) {
+    with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
+      constexpr DType x = decltype(x_type)::value;
+      block.product.layout.type.has_zero_points ? multiply_as<x, Features, true>(block, warp)
+                                                : multiply_as<x, Features, false>(block, warp);
+    });
   }
 
-  SIEVELET_DEVICE void add_up(int chunk, int pass, float (&values)[chunk_sums]) const {
-    uint32_t totals[chunk_sums] = {};
-    split.add<chunk_sums>(warp * chunks + chunk, pass == gate_pass ? chunk_sums : 0, true, totals);
+  /// With `SumsTokens` a narrow product with ones gives the sums of a thread's two tokens too.
+  template <DType X, int Features, bool SumsTokens>
+  static SIEVELET_DEVICE void multiply_as(const Block& block, int warp) {
+    uint32_t sums[Features / 2] = {};
+    uint32_t token_sums[4] = {};
+    const uint64_t ones = matrix_descriptor(block.ones(), 128, 128, false);
+    if constexpr (SumsTokens) fence_operand(token_sums);
+    block.multiply_share<1>(warp, sums, [&](uint32_t tokens, uint32_t weights) {
+      const uint64_t x = swizzled_rows(tokens);
+      const uint64_t w = swizzled_rows(weights);
+      wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < chunk_sums; ++i) {
-      values[i] = __uint_as_float(totals[DenseAccLayout::accumulator(i)]);
+      for (int k = 0; k < depth_tile; k += 32) {
+        wgmma<X, Features>(sums, x + (k >> 4), w + (k >> 4), 1);
+        if constexpr (SumsTokens) wgmma<X, 8>(token_sums, x + (k >> 4), ones, 1);
+      }
+    });
+    if constexpr (SumsTokens) {
+      fence_operand(token_sums);
+      take_off_zero_points(block.terms(), token_sums, sums);
     }
+    cluster::Exchange<Format>{block, warp}.deal_out(sums);
   }
 };
-
-template <DType X, int Features, bool SumsTokens>
-SIEVELET_DEVICE void multiply_and_exchange(const Block& block, int warp) {
-  uint32_t sums[Features / 2] = {};
-  uint32_t token_sums[4] = {};
-  multiply_share<X, Features, SumsTokens>(block, warp / 4, sums, token_sums);
-  wait_for_copies<0>();  // the terms
-  synchronize_consumers(block.consumers);
-  if (block.plan.cluster > 1) cluster_sync();
-  if (16 * warp >= block.tile.rows(block.program)) return;
-  if constexpr (SumsTokens) take_off_zero_points(block.terms(), token_sums, sums);
-  Exchange{block, warp}.deal_out(sums);
-}
-
-template <int Features>
-SIEVELET_DEVICE void multiply(const Block& block, int warp) {
-  with_dtype<DType::int8, DType::uint8>(block.product.x.dtype, [&](auto x_type) {
-    constexpr DType x = decltype(x_type)::value;
-    block.product.layout.type.has_zero_points
-        ? multiply_and_exchange<x, Features, true>(block, warp)
-        : multiply_and_exchange<x, Features, false>(block, warp);
-  });
-}
-
-/// The zero point of the feature that this thread stages.
-SIEVELET_DEVICE int zero_point_for(const Block& block) {
-  const Product& product = block.product;
-  if (!product.layout.type.has_zero_points || threadIdx.x >= block.plan.tile_features) return 0;
-  const int first = block.tile.first_feature(product, threadIdx.x / blocks::features);
-  return weight_array<int32_t>(
-      product, product.layout.quantization.zero_points)[first + threadIdx.x % blocks::features];
-}
-
-/// `Blocks` is 0 to interpret the program, 1 for its shortcut, and 2 for that with a gate.
-template <int Blocks>
-SIEVELET_DEVICE void consume(const Block& block, int warp) {
-  using Store = DirectStore<2, 1>;
-  const Program& program = block.program;
-  const DenseTile& tile = block.tile;
-  const int cluster = block.plan.cluster;
-  const auto row = [&] { return warp * 16 + lane_index() / 4; };
-  const auto column = [](int chunk) {
-    return chunk * chunk_features + DenseAccLayout::first_column();
-  };
-  const auto store_for = [&](int chunk) { return Store(program, tile, row(), column(chunk)); };
-  if (warp == 1 && block.rank == 0) prefetch_operands(program, tile.patch());
-  const int zero_point = zero_point_for(block);
-  wait_for_previous_kernel();
-  // Residuals are fetched two chunks ahead, but for a gate, which has no registers for them.
-  Store::Subtile::Residual residuals[2] = {};
-  const auto fetch_ahead = [&](int ahead) {
-    const int chunk = Exchange{block, warp}.first_chunk() + ahead * cluster;
-    if constexpr (Blocks == 1) store_for(chunk).fetch(residuals[ahead]);
-  };
-  fetch_ahead(0);
-  if (block.plan.tile_features == blocks::features) fetch_ahead(1);
-  if (threadIdx.x < 128) {
-    if (Blocks > 0) block.terms().load<128>(block.product, program, tile, threadIdx.x);
-    block.terms().columns.zero_point[threadIdx.x] = zero_point;
-  }
-  if (Blocks < 2 && block.plan.tile_features == blocks::features) {
-    multiply<blocks::features>(block, warp);
-  } else {  // which has no registers to spare for the second residual
-    multiply<2 * blocks::features>(block, warp);
-    residuals[1][0] = residuals[1][1] = {};
-    fetch_ahead(1);
-  }
-  const Exchange exchange{block, warp};
-  if (row() >= tile.rows(program)) return;
-
-#pragma unroll 1
-  for (int chunk = exchange.first_chunk(); chunk < tile.chunks(); chunk += cluster) {
-    if constexpr (Blocks == 0) {
-      const Place place{tile.token + row(), 8, tile.token + tile.rows(program),
-                        tile.column_of(chunk)};
-      finish<2, true>(program, place, [&](int pass, float(&values)[chunk_sums]) {
-        exchange.add_up(chunk, pass, values);
-      });
-    } else {
-      Store::Subtile::Residual later = {};
-      store_for(Blocks == 1 ? chunk + 2 * cluster : chunk).fetch(later);
-      const auto take = [&](int pass) {
-        Store::Subtile subtile;
-        exchange.add_up(chunk, pass, subtile.values);
-        subtile.dequantize(program.heads[value_pass], block.terms(), row(),
-                           column(DenseTile::chunk_for(pass, chunk)));
-        return subtile;
-      };
-      Store::Subtile subtile = take(Blocks > 1 ? gate_pass : value_pass);
-      subtile.activate(program);
-      if constexpr (Blocks > 1) subtile.multiply(take(value_pass));
-      store_for(chunk).finish(subtile, Blocks == 1 ? residuals[0] : later);
-#pragma unroll
-      for (int r = 0; r < 2; ++r) residuals[0][r] = residuals[1][r], residuals[1][r] = later[r];
-    }
-  }
-}
-
-template <int Blocks>
-__global__ void __launch_bounds__(2 * 128 + loading_threads, 2)
-    dense_cluster_kernel(const __grid_constant__ CUtensorMap x,
-                         const __grid_constant__ Product product,
-                         const __grid_constant__ ProgramArgument<(Blocks > 0)> program) {
-  const Block block{product, *program};
-  if (threadIdx.x == 0) {
-    block.pipeline.initialize(2, block.consumers / 32);
-    block.started().initialize(1);
-    SplitK<true>::initialize(product.plan, block.memory);
-    publish_barriers();
-  }
-  if (product.layout.type.has_zero_points && threadIdx.x < blocks::ones_bytes / 4) {
-    write_word(block.ones() + 4 * threadIdx.x, 0x01010101);
-    fence_async_proxy();
-  }
-  __syncthreads();
-  const int warp = warp_index();
-  if (warp < block.consumers / 32) return consume<Blocks>(block, warp);
-  if (lane_index() != 0) return;
-  warp == block.consumers / 32 ? load_weights(block) : load_tokens(block, x);
-}
 
 }  // namespace
 
 void dense_cluster(const Context& context, const Product& product, const Program& program) {
-  const Plan& plan = product.plan;
-  const Geometry geometry{plan.blocks, 128 * ceil_div(plan.tile_tokens, 64) + loading_threads,
-                          plan.shared_bytes, plan.cluster};
-  const CUtensorMap x = tile_map(product.x, plan.tile_tokens);
-  if (!has_dense_shortcut(program)) {
-    return launch<dense_cluster_kernel<0>>(context, geometry, x, product,
-                                           ProgramArgument<false>(program));
-  }
-  const ProgramArgument<true> shortcut(program);
-  if (program.gated)
-    return launch<dense_cluster_kernel<2>>(context, geometry, x, product, shortcut);
-  launch<dense_cluster_kernel<1>>(context, geometry, x, product, shortcut);
+  cluster::launch_shares<DenseShare>(context, product, program);
 }
 
 }  // namespace sievelet::cuda

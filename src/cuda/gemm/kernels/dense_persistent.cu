@@ -1,7 +1,6 @@
 // The dense int8 product on Hopper, for shapes with many tiles.
-#include "cuda/common/tile_map.hpp"
-#include "cuda/gemm/epilogue/dense_staged.cuh"
 #include "cuda/gemm/mainloop/dense_sm90.cuh"
+#include "cuda/gemm/persistent_launch.cuh"
 #include "cuda/kernels.hpp"
 #include "device/facts.hpp"
 
@@ -43,51 +42,6 @@ struct InterpretedDenseEpilogue : EpilogueDefaults {
     }
   }
 };
-
-/// Whether the TMA can address a matrix of the result's shape, with a map for it if so.
-bool map_boxes(const Program& program, const Source& matrix, CUtensorMap& map) {
-  const int size = size_of(matrix.dtype);
-  const int64_t pitch = matrix.row_stride * size;
-  const auto address = reinterpret_cast<int64_t>(matrix.data);
-  if (size > 2 || matrix.row_stride < program.columns ||
-      (address | pitch | int64_t{program.columns} * size) % 16 != 0) {
-    return false;
-  }
-  map = tile_map({static_cast<const uint8_t*>(matrix.data), matrix.dtype, 1, program.rows,
-                  program.columns, pitch, pitch},
-                 box_side, box_side * size);
-  return true;
-}
-
-StagedDenseEpilogue::Params boxes_for(const Program& program, const persistent::Raster& raster,
-                                      bool stages) {
-  StagedDenseEpilogue::Params params{};
-  params.stages_residual = stages && program.shortcut.adds_residual &&
-                           map_boxes(program, program.sources[0], params.residual);
-  // Bytes would land on the residual of other warps' rows.
-  params.stages_result = stages && !(params.stages_residual && program.shortcut.quantizes) &&
-                         map_boxes(program, program.out, params.result);
-  const int size = params.stages_residual ? 2
-                   : params.stages_result ? size_of(program.out.dtype)
-                                          : 0;
-  params.box_bytes = box_side * box_side * size;
-  params.boxes = (raster.wants_ping_pong() ? 2 : 1) * raster.tile_columns / box_side;
-  return params;
-}
-
-/// The stages get the shared memory that the epilogue leaves.
-template <class Mainloop, class Epilogue>
-void launch_tiles(const Context& context, Product product, const Program& program,
-                  const persistent::Raster& raster, const typename Epilogue::Params& stores,
-                  int epilogue_bytes) {
-  Plan& plan = product.plan;
-  plan = raster.plan(plan.shared_bytes);
-  plan.stages = (plan.shared_bytes - epilogue_bytes - barrier_bytes) /
-                blocks::stage_bytes(plan.tile_tokens, plan.tile_features);
-  launch_sm90<Mainloop, Epilogue>(
-      context, {tile_map(product.x, plan.tile_tokens), raster}, stores,
-      product, program);
-}
 
 }  // namespace
 
