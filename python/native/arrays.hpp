@@ -24,6 +24,15 @@ class Call {
  public:
   explicit Call(nb::handle framework) : framework_(framework) {}
 
+  /// Another call with this one's framework and stream, and none of its memory.
+  [[nodiscard]] Call sibling() const {
+    Call call(framework_);
+    call.has_viewed_ = has_viewed_;
+    call.exchange_ = exchange_;
+    call.stream_ = stream_;
+    return call;
+  }
+
   View view(const char* name, nb::handle array, bool writes = false);
   std::optional<View> optional_view(const char* name, nb::handle array);
   /// A number or an array.
@@ -96,6 +105,7 @@ void bind_layouts(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_rowwise(nb::module_& module);
+void bind_layers(nb::module_& module);
 void bind_nms(nb::module_& module);
 void bind_costs(nb::module_& module);
 void bind_fitting(nb::module_& module);

@@ -41,6 +41,7 @@ NB_MODULE(_native, module) {
   bind_files(module);
   bind_products(module);
   bind_rowwise(module);
+  bind_layers(module);
   bind_nms(module);
   bind_costs(module);
   bind_fitting(module);

@@ -11,7 +11,7 @@ from typing import Any
 from . import _native
 from ._arguments import Array, DTypeLike, choice, dtype_name
 from ._frameworks import framework_of
-from ._quantize import Quantized, block_of
+from ._quantize import block_of
 
 _ACTIVATIONS = {None: None, **_native.Activation.__members__}
 
@@ -66,17 +66,3 @@ def rotate(x: Array, block: int, dtype: DTypeLike | None = None) -> Array:
     rotated = framework.empty(device, shape, own if dtype is None else dtype_name(dtype))
     activate(x, rotation=block, values=rotated)
     return framework.finish(rotated)
-
-
-def quantize_tokens(x: Array, rotation: int | None = None) -> Quantized:
-    """`x` as `linear` quantizes it for a weight with this rotation, in the least host time."""
-    framework = framework_of(x)
-    device, shape, _ = _native.inspect(framework, "x", x)
-    values = framework.empty(device, shape, "int8")
-    scales = framework.empty(device, shape[:-1], "float32")
-    block = block_of(rotation)
-    _native.activate_rows(framework, x, None, None, None, block, values, scales, None)
-    axes = tuple(range(len(shape) - 1))
-    return Quantized._trusting(
-        (framework.finish(values), framework.finish(scales), 0, axes), axes, block
-    )

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import reference
+import sievelet as sv
 from sievelet import _rowwise
 from support import ROUNDING, Guarded, assert_rounded, host, misaligned, on
 
@@ -197,7 +198,7 @@ def test_extreme_rows_spoil_no_others(device, rng, dtype, rotation):
     rows = rng.uniform(0.9, 1, (6, 128)) * [[1], [1], [0], [largest], [limits.tiny * 256], [1]]
     rows[0, 5], rows[1, 100] = np.nan, np.inf
     x = on(device, rows, dtype)
-    q = _rowwise.quantize_tokens(x, rotation)
+    q = sv.quantize(x, axis=0, rotation=rotation)
     assert q.scale[:2].isnan().all()
     assert not q.values[:2].any()
     assert_quantized(host(q.values)[2:], host(q.scale)[2:], host(x)[2:], rotation)
@@ -213,8 +214,11 @@ def test_a_large_mean_costs_no_precision(device, rng, width):
 
 
 def test_empty_arrays(device):
-    assert _rowwise.quantize_tokens(torch.empty(0, 64, device=device), 64).scale.shape == (0,)
-    assert _rowwise.quantize_tokens(torch.empty(2, 0, device=device), 64).scale.tolist() == [1, 1]
+    assert sv.quantize(torch.empty(0, 64, device=device), axis=0, rotation=64).scale.shape == (0,)
+    assert sv.quantize(torch.empty(2, 0, device=device), axis=0, rotation=64).scale.tolist() == [
+        1,
+        1,
+    ]
 
 
 X = np.ones((2, 96), np.float32)

@@ -54,7 +54,13 @@ def operands(monkeypatch):
         seen.append(arguments[2])
         return multiply(*arguments)
 
+    class Rows(_native.QuantizedRows):
+        def multiply(self, *arguments):
+            seen.append(self)
+            return super().multiply(*arguments)
+
     monkeypatch.setattr(_native, "multiply", recording)
+    monkeypatch.setattr(_native, "QuantizedRows", Rows)
     return seen
 
 
@@ -69,7 +75,7 @@ def test_siblings_quantize_once(device, operands, options, shape):
     assert torch.equal(model(x), expected)
     q, k, v, o = operands
     assert q is k is v is not o
-    assert q[0].dtype == torch.int8
+    assert isinstance(q, _native.QuantizedRows)
 
 
 CHANGES = {
@@ -100,11 +106,11 @@ def test_each_call_of_the_parent_quantizes_anew(device, model):
 def test_no_copy_outlives_its_use(device, model, operands):
     x = torch.randn(4, 128, device=device)
     model(x)
-    after_followers = weakref.ref(operands[0][0])
+    after_followers = weakref.ref(operands[0])
     operands.clear()
     assert after_followers() is None
     model.q(x)
-    without_followers = weakref.ref(operands.pop()[0])
+    without_followers = weakref.ref(operands.pop())
     del x
     assert without_followers() is None
 

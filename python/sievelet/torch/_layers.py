@@ -14,7 +14,6 @@ from .._files import weight_from
 from .._frameworks import framework_of
 from .._products import linear, spmm
 from .._quantize import quantize
-from .._rowwise import quantize_tokens
 from .._weights import Weight
 from . import _traced
 from ._shared_input import SharedInput
@@ -123,11 +122,10 @@ class PackedLayer(Converted):
         self._device_type = self.device.type
         self._is_direct = (
             self._float_dtype is None and self.result_type == "input" and not self.stored.is_absent
-        ) and not (self.is_asymmetric)
-        #: How the input is quantized. Sparse kernels transpose it as they do so, and share nothing.
-        self._input_form = (
-            None if packed.vector else (packed.rotation, self.input_scale, self.input_zero_point)
-        )
+        ) and not self.is_asymmetric
+        self._quantization = (packed.rotation or 0, self.input_scale, self.input_zero_point)
+        #: Sparse kernels transpose the input as they quantize it, and share nothing.
+        self._shares_input = not packed.vector
 
     @property
     def weight(self) -> Tensor:
@@ -198,16 +196,10 @@ class PackedLayer(Converted):
             y = _NoGradient.apply(given, [y])
         return y
 
-    def _quantized_input(self, x: Tensor) -> Any:
-        """As native code takes it."""
+    def _quantized_input(self, x: Tensor) -> _native.QuantizedRows:
         if (multiplier := self._buffers["input_multiplier"]) is not None:
             x = x * multiplier
-        if self.input_scale is None:
-            return quantize_tokens(x, self.stored.packed.rotation)._parts
-        values = _TORCH.empty(x.get_device(), x.shape, "int8")
-        parts = (values, self.input_scale, self.input_zero_point, ())
-        _native.quantize(_TORCH, x, parts, False)
-        return parts
+        return _native.QuantizedRows(_TORCH, x, *self._quantization)
 
     def _multiply_eagerly(self, x: Tensor) -> Tensor:
         """`multiply` with the layer's bias. Small models wait for the host, so the usual case goes
@@ -215,25 +207,29 @@ class PackedLayer(Converted):
         if (
             type(x) is not Tensor
             or not self._is_direct
+            or "bias" not in self._parameters
             or (dtype := _TYPE_NAMES.get(x.dtype)) is None
             or (x.requires_grad and torch.is_grad_enabled())
         ):
             return self.multiply(x, self.bias)
         if torch.is_autocast_enabled(self._device_type):
             dtype = dtype_name(torch.get_autocast_dtype(self._device_type))
-        operand, multiplier = None, self._buffers["input_multiplier"]
-        if self.shared_input is not None and self._input_form is not None:
-            form = (self._input_form, id(multiplier))
-            operand = self.shared_input.quantized(x, id(self), form, self._quantized_input)
-        if operand is None:
-            if self.input_scale is not None:
-                operand = self._quantized_input(x)
-            else:
-                operand = x if multiplier is None else x * multiplier
-        w = self.stored.packed
-        y: Tensor = _native.multiply(
-            _TORCH, False, operand, w._packed, self.bias, (), False, None, dtype, w._streams
-        )
+        # Through `self`, each of these would take a microsecond.
+        bias, multiplier = self._parameters["bias"], self._buffers["input_multiplier"]
+        w, rows = self.stored.packed, None
+        if self.shared_input is not None and self._shares_input:
+            form = (self._quantization, id(multiplier))
+            rows = self.shared_input.quantized(x, id(self), form, self._quantized_input)
+        if rows is None and self.input_scale is not None:
+            rows = self._quantized_input(x)
+        y: Tensor
+        if rows is not None:
+            y = rows.multiply(w._packed, bias, dtype, w._streams)
+        else:
+            x = x if multiplier is None else x * multiplier
+            y = _native.multiply(
+                _TORCH, False, x, w._packed, bias, (), False, None, dtype, w._streams
+            )
         return y
 
     def extra_repr(self) -> str:
