@@ -133,3 +133,18 @@ def test_the_report_lists_every_large_matrix():
     assert (report["experts"].shape, report["experts"].bytes) == ((4, 128, 128), 4 * 4 * 128 * 128)
     assert "bare parameter" in report["experts"].reason
     assert "words.weight" in str(report)
+
+
+def test_a_small_error_of_sharp_logits_is_warned_of():
+    class Sharp(nn.Sequential):
+        def forward(self, x):
+            return {"logits": 20_000 * super().forward(x)}
+
+    model, x = Sharp(*mlp()), torch.randn(300, 128)
+    exact = model(x)["logits"].log_softmax(1)
+    with pytest.warns(UserWarning, match="off by .*KL divergence"):
+        _, report = convert(model, calibration=[x])
+    found = model(x)["logits"].log_softmax(1)
+    expected = nn.functional.kl_div(found, exact, reduction="batchmean", log_target=True)
+    assert report.error < 0.02
+    assert report.divergence == pytest.approx(expected.item(), rel=0.01)

@@ -14,8 +14,8 @@ from ._conversion import Conversion
 from ._edits import Edits
 from ._layers import PackedLayer, join_siblings, mark_odd_types
 from ._options import Options, checked_options
-from ._output_error import output_error, sample_outputs
-from ._report import LARGE_ERROR, Report, model_bytes, other_matrices
+from ._output_error import output_errors, sample_outputs
+from ._report import Report, model_bytes, other_matrices
 from ._stored_forms import adopt_stored_forms
 from ._walk import check_model, matches, named_modules, warn_of_unmatched
 
@@ -70,12 +70,12 @@ def convert(
     adopt_stored_forms(edits.model, options.min_speedup)
     if not any(row.converted for row in report):
         warnings.warn("convert changed no layer; the report says why", stacklevel=2)
-    elif report.error is not None and not report.error <= LARGE_ERROR:
+    elif report.error is not None and report._is_far_off():
         worst = max((row for row in report if row.converted), key=lambda row: row.error or 0)
         warnings.warn(
-            f"the converted model's output is off by {report.error:.1%} on the calibration inputs; "
-            f"the worst layer is {worst.name!r}, at {worst.error:.1%}. Skip such layers, prune "
-            "less, or use dynamic activations",
+            f"the converted model's output is off by {report._errors()} on the calibration "
+            f"inputs; the worst layer is {worst.name!r}, at {worst.error:.1%}. Skip such layers, "
+            "prune less, or use dynamic activations",
             stacklevel=2,
         )
     return edits.model, report
@@ -97,6 +97,7 @@ def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
     leave_fused_paths(edits)
     join_siblings(edits.model)
     mark_odd_types(edits.model)
+    error, divergence = output_errors(expected, sample_outputs(edits.model, batches))
     return Report(
         sorted(rows, key=lambda row: order[row.name]),
         bool(batches),
@@ -105,5 +106,6 @@ def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
         embeddings=embeddings,
         original_bytes=original_bytes,
         bytes=model_bytes(edits.model),
-        error=output_error(expected, sample_outputs(edits.model, batches)),
+        error=error,
+        divergence=divergence,
     )

@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 from .._arguments import dtype_name
 from ._walk import Layer, address_of, matrix_of, named_modules
 
-#: An error of the whole model's output above this is warned of.
-LARGE_ERROR = 0.1
+#: An error of the whole model's output above these is warned of. A few percent of a language
+#: model's logits can be much of its perplexity, which the divergence shows.
+_LARGE_ERROR, _LARGE_DIVERGENCE = 0.1, 0.05
 #: A parameter of no layer is listed if it has this many values, or this share of the model's bytes.
 _LARGE_MATRIX = 1 << 16
 _LARGE_SHARE = 0.05
@@ -125,6 +126,7 @@ class Report(Sequence[Row]):
         original_bytes: int = 0,
         bytes: int = 0,
         error: float | None = None,
+        divergence: float | None = None,
         speedup: float | None = None,
         tokens: int | None = None,
     ) -> None:
@@ -135,6 +137,8 @@ class Report(Sequence[Row]):
         self.original_bytes, self.bytes = original_bytes, bytes
         #: Of the whole model's output on calibration inputs, or None if it was not measured.
         self.error = error
+        #: Kullback-Leibler, from the float model's predictions, if the output is logits.
+        self.divergence = divergence
         #: Of the whole model, predicted for calls of `tokens` rows.
         self.speedup, self.tokens = speedup, tokens
 
@@ -184,5 +188,14 @@ class Report(Sequence[Row]):
         elif self.error is None:
             yield "errors are on calibration inputs; the model's outputs could not be compared"
         else:
-            error = f"{self.error:.2%}" + ("" if self.error <= LARGE_ERROR else ", which is large")
+            error = self._errors() + ", which is large" * self._is_far_off()
             yield f"errors are on calibration inputs; the whole model's is {error}"
+
+    def _is_far_off(self) -> bool:
+        return not (
+            (self.error or 0) <= _LARGE_ERROR and (self.divergence or 0) <= _LARGE_DIVERGENCE
+        )
+
+    def _errors(self) -> str:
+        divergence = "" if self.divergence is None else f" (KL divergence {self.divergence:.2g})"
+        return f"{self.error:.2%}{divergence}"
