@@ -34,6 +34,10 @@ inline StagedBoxes boxes_for(const Program& program, const persistent::Raster& r
   const int size = params.stages_residual ? residual_size : params.stages_result ? result_size : 0;
   params.box_bytes = box_side * box_side * size;
   params.boxes = (raster.wants_ping_pong() ? 2 : 1) * raster.tile_columns / box_side;
+  params.term_sets = raster.wants_ping_pong() ? 2 : 1;
+  const bool is_staged =
+      params.stages_result && params.stages_residual == program.shortcut.adds_residual;
+  params.recipe = is_staged ? recipe_of(program) : Recipe::general;
   return params;
 }
 

@@ -19,6 +19,8 @@ SIEVELET_DEVICE uint32_t byte_swizzled(int row, int column) {
 /// Tokens along the accumulators' rows: two pieces in each of two tokens.
 class PieceFragment {
  public:
+  static constexpr bool has_integer_sums = true;
+
   /// Whether a warpgroup has 128 tokens and up to two blocks, and not 64 and up to four.
   static SIEVELET_DEVICE bool is_tall(bool ping_pong) { return ping_pong; }
   static SIEVELET_DEVICE constexpr int accumulator(int group, int i) {
@@ -30,9 +32,10 @@ class PieceFragment {
 
   /// `row` and `column` are the box's, here within `terms` and below within the tile.
   template <class Terms>
-  SIEVELET_DEVICE void dequantize(BoxSubtile& subtile, const Head& head, const Terms& terms,
-                                  int row, int column, bool converted) const {
-    subtile.dequantize(head, terms, row + row_, column + DenseAccLayout::first_column(), converted);
+  SIEVELET_DEVICE void run_head(BoxSubtile& subtile, const HeadOps& ops, const Terms& terms,
+                                int row, int column) const {
+    const typename Terms::Reader reader{terms, row + row_, column + DenseAccLayout::first_column()};
+    apply_head<PieceLayout<2, 2>>(ops, reader, subtile.values);
   }
 
   [[nodiscard]] SIEVELET_DEVICE DirectStore<2, 2> direct(const Program& program,

@@ -6,6 +6,7 @@
 // while they go on to their next tile. What the TMA cannot address moves directly.
 #pragma once
 
+#include "cuda/arch/tma_l2.cuh"
 #include "cuda/common/program_argument.cuh"
 #include "cuda/gemm/epilogue/box_fragments.cuh"
 #include "cuda/gemm/sm90_kernel.cuh"
@@ -22,9 +23,13 @@ struct StagedBoxes {
   bool stages_residual;
   int box_bytes;
   int boxes;  ///< of one warpgroup
+  /// With two sets of terms, the next tile's come while the consumers finish this one.
+  int term_sets;
+  Recipe recipe;
+  bool streams;  ///< the result and the residual, so that they do not push the operands out of the L2
 
   [[nodiscard]] SIEVELET_INLINE int storage_bytes() const {
-    return 2 * (boxes * box_bytes + int{sizeof(Terms)});
+    return 2 * (boxes * box_bytes + term_sets * int{sizeof(Terms)});
   }
 };
 
@@ -53,67 +58,51 @@ class StagedEpilogue : public EpilogueDefaults {
   SIEVELET_DEVICE void assist(const Mainloop& mainloop, int warpgroup) const {
     if (warpgroup >= 2) return;
     uint32_t parities = 0;  // of the `done` barriers, which narrow tiles do not all use
+    DenseTile previous = {};
+    int set = 0;
     for (TileScheduler tiles(mainloop); tiles.advance();) {
       if (block_.is_others_turn(tiles.turn(), warpgroup)) continue;
       const DenseTile tile = mainloop.part_of(tiles.tile(), warpgroup);
       if (tiles.turn() < 2) wait_for_previous_kernel();
-      terms(warpgroup).template load<32>(block_.product, program_, tile, lane_index());
+      if (params_.term_sets == 1) store_boxes(previous, warpgroup, parities);
+      terms(warpgroup, set).template load<32>(block_.product, program_, tile, lane_index());
+      if (params_.term_sets == 2) store_boxes(previous, warpgroup, parities);
       wait_for_copies<0>();
       ready(warpgroup).arrive();
       if (lane_index() == 0) refill_boxes(tile, warpgroup);
       __syncwarp();
-      for_each_box(tile, warpgroup, [&](const Box& box) {
-        done(warpgroup, box.group).wait(parities >> box.group & 1);
-        parities ^= 1 << box.group;
-        if (!params_.stages_result || lane_index() != 0) return;
-        store_box(box.address, params_.result, tile.column + box.column, tile.token + box.row, 0);
-        commit_boxes();
-      });
+      previous = tile;
+      set ^= params_.term_sets - 1;
     }
+    store_boxes(previous, warpgroup, parities);
     if (lane_index() == 0) wait_for_boxes_to_leave();
   }
 
   static SIEVELET_DEVICE Nothing prepare(const DenseTile&, int) { return {}; }
 
-  /// The boxes go through the same instructions. Four copies would outgrow the instruction cache,
-  /// and fetching them takes longer than running them.
-  SIEVELET_DEVICE void finish(const DenseTile& tile, int warp, const Accumulators& acc, Nothing) {
+  SIEVELET_DEVICE void finish(const DenseTile& tile, int warp, Accumulators& acc, Nothing) {
     const int warpgroup = warp / 4;
+    const Terms& mine = terms(warpgroup, ready_parity_ & (params_.term_sets - 1));
     const Fragment fragment(warp);
     ready(warpgroup).wait(ready_parity_);
     ready_parity_ ^= 1;
-    for_each_box(tile, warpgroup, [&](const Box& box) {
-      const auto take = [&](int group) {
-        return dequantized(acc, fragment, group, warpgroup, box.row);
-      };
-      Subtile subtile = take(box.group + program_.gated);
-      subtile.activate(program_);
-      if (program_.gated) subtile.multiply(take(box.group));
-
-      const auto direct = [&] { return fragment.direct(program_, tile, box.row, box.column); };
-      if (program_.shortcut.adds_residual) {
-        Subtile::Residual residual = {};
-        if (!params_.stages_residual) {
-          direct().fetch(residual);
-        } else if (is_byte(program_.sources[0].dtype)) {
-          fragment.template fetch<1>(box.address, residual);
-        } else {
-          fragment.template fetch<2>(box.address, residual);
-        }
-        subtile.add(program_, residual);
-      }
-      subtile.encode_and(program_, [&](auto size) {
-        constexpr int bytes = decltype(size)::value;
-        if constexpr (bytes < 4) {
-          if (params_.stages_result) {
-            fragment.template store<bytes>(box.address, subtile);
-            return fence_async_proxy();
-          }
-        }
-        direct().template store<bytes>(subtile);
+    take_off_zero_points(acc, fragment, mine);
+    with_constant<int(Recipe::count)>(int(params_.recipe), [&](auto recipe) {
+      const FusedOps ops =
+          settled<Recipe(decltype(recipe)::value), Fragment::has_integer_sums>(program_);
+      // The boxes go through the same instructions. Four copies would outgrow the instruction
+      // cache, and fetching them takes longer than running them.
+      for_each_box(tile, warpgroup, [&](const Box& box) {
+        const auto take = [&](int group) {
+          return dequantized(ops, acc, fragment, mine, group, box.row);
+        };
+        Subtile subtile = take(box.group + ops.gated);
+        subtile.activate(ops);
+        if (ops.gated) subtile.multiply(take(box.group));
+        add_and_store(ops, subtile, fragment, tile, box);
+        __syncwarp();
+        if (lane_index() == 0) done(warpgroup, box.group).arrive();
       });
-      __syncwarp();
-      if (lane_index() == 0) done(warpgroup, box.group).arrive();
     });
   }
 
@@ -138,12 +127,16 @@ class StagedEpilogue : public EpilogueDefaults {
     return block_.epilogue_barrier(warpgroup * groups + group);
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Terms& terms(int warpgroup) const {
+  [[nodiscard]] SIEVELET_DEVICE Terms& terms(int warpgroup, int set) const {
     const uint32_t start = block_.epilogue_storage() + 2 * params_.boxes * params_.box_bytes;
-    return reinterpret_cast<Terms*>(shared_memory() + start)[warpgroup];
+    return reinterpret_cast<Terms*>(shared_memory() + start)[2 * set + warpgroup];
   }
 
   [[nodiscard]] SIEVELET_DEVICE bool is_tall() const { return Fragment::is_tall(block_.ping_pong); }
+
+  [[nodiscard]] SIEVELET_DEVICE int row_of(int group) const {
+    return is_tall() ? (group >> 1) * box_side : 0;
+  }
 
   [[nodiscard]] SIEVELET_DEVICE int block_of(int group) const {
     return is_tall() ? group & 1 : group;
@@ -158,8 +151,7 @@ class StagedEpilogue : public EpilogueDefaults {
         block_.memory + block_.epilogue_storage() + warpgroup * params_.boxes * params_.box_bytes;
 #pragma unroll 1
     for (int group = 0; group < end; group += step, address += params_.box_bytes) {
-      body(Box{group, is_tall() ? (group >> 1) * box_side : 0,
-               (block_of(group) >> program_.gated) * box_side, address});
+      body(Box{group, row_of(group), (block_of(group) >> program_.gated) * box_side, address});
     }
   }
 
@@ -174,31 +166,99 @@ class StagedEpilogue : public EpilogueDefaults {
                           : 0;
     expect_bytes(ready(warpgroup), bytes);
     if (bytes == 0) return;
-    const int pace = product.layout.depth_tiles() * product.plan.tile_features / 2;
+    const int pace =
+        product.layout.depth_tiles() * product.plan.tile_features / 2;
     for_each_box(tile, warpgroup, [&](const Box& box) {
       for (due += pace; int(due - uint32_t(clock())) > 0;) __nanosleep(40);
       load_box(box.address, params_.residual, tile.column + box.column, tile.token + box.row, 0,
-               ready(warpgroup));
+               ready(warpgroup), cache_policy(params_.streams));
     });
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Subtile dequantized(const Accumulators& acc,
-                                                    const Fragment& fragment, int group,
-                                                    int warpgroup, int row) const {
+  /// Stores each box once the consumers have filled it. An empty tile has none.
+  SIEVELET_DEVICE void store_boxes(const DenseTile& tile, int warpgroup, uint32_t& parities) const {
+    if (tile.columns == 0) return;
+    for_each_box(tile, warpgroup, [&](const Box& box) {
+      done(warpgroup, box.group).wait(parities >> box.group & 1);
+      parities ^= 1 << box.group;
+      if (!params_.stages_result || lane_index() != 0) return;
+      fence_async_proxy();  // for the consumers' writes, which the barrier has ordered before it
+      store_box(box.address, params_.result, tile.column + box.column, tile.token + box.row, 0,
+                cache_policy(params_.streams));
+      commit_boxes();
+    });
+  }
+
+  SIEVELET_DEVICE void take_off_zero_points(Accumulators& acc, const Fragment& fragment,
+                                            const Terms& terms) const {
+    const auto correct = [&](const HeadOps& ops) {
+#pragma unroll
+      for (int group = 0; group < groups; ++group) {
+        Subtile sums;
+#pragma unroll
+        for (int i = 0; i < group_values; ++i)
+          sums.values[i] = __uint_as_float(acc[Fragment::accumulator(group, i)]);
+        fragment.run_head(sums, ops, terms, row_of(group), block_of(group) * box_side);
+#pragma unroll
+        for (int i = 0; i < group_values; ++i)
+          acc[Fragment::accumulator(group, i)] = word(sums.values[i]);
+      }
+    };
     const Head& head = program_.heads[value_pass];
-    const bool converts = Subtile::only_converts(head);
+    if (head.corrects_rows) correct({.corrects_rows = true});
+    if (head.corrects_columns) correct({.corrects_columns = true});
+  }
+
+  [[nodiscard]] SIEVELET_DEVICE Subtile dequantized(const FusedOps& ops, const Accumulators& acc,
+                                                    const Fragment& fragment, const Terms& terms,
+                                                    int group, int row) const {
     Subtile subtile;
     // Registers cannot be indexed, so a branch copies the group out. Converting is such a copy.
-    with_constant<2 * groups>(groups * converts + group, [&](auto constant) {
+    const auto copy = [&](auto converts, auto constant) {
       constexpr int at = decltype(constant)::value;
 #pragma unroll
       for (int i = 0; i < group_values; ++i) {
-        const uint32_t bits = acc[Fragment::accumulator(at % groups, i)];
-        subtile.values[i] = at < groups ? distinct_copy<at>(bits) : distinct_float<at>(bits);
+        const uint32_t bits = acc[Fragment::accumulator(at, i)];
+        subtile.values[i] = converts ? distinct_float<at>(bits) : distinct_copy<at>(bits);
       }
+    };
+    with_constant<2>(ops.converts, [&](auto converts) {
+      with_constant<2>(group >> 1, [&](auto upper) {
+        with_constant<2>(group & 1, [&](auto odd) {
+          copy(converts,
+               std::integral_constant<int, 2 * decltype(upper)::value + decltype(odd)::value>());
+        });
+      });
     });
-    fragment.dequantize(subtile, head, terms(warpgroup), row, block_of(group) * box_side, converts);
+    const bool adds_bias = !Fragment::has_integer_sums && program_.heads[value_pass].adds_to_floats;
+    fragment.run_head(subtile, {.scales = ops.converts, .adds_bias = adds_bias, .converted = true},
+                      terms, row, block_of(group) * box_side);
     return subtile;
+  }
+
+  SIEVELET_DEVICE void add_and_store(const FusedOps& ops, Subtile& subtile,
+                                     const Fragment& fragment, const DenseTile& tile,
+                                     const Box& box) const {
+    const auto direct = [&] { return fragment.direct(program_, tile, box.row, box.column); };
+    if (ops.adds_residual) {
+      Subtile::Residual residual = {};
+      if (!ops.is_staged && !params_.stages_residual) {
+        direct().fetch(residual);
+      } else if (is_byte(ops.residual)) {
+        fragment.template fetch<1>(box.address, residual);
+      } else {
+        fragment.template fetch<2>(box.address, residual);
+      }
+      subtile.add(ops, residual);
+    }
+    subtile.encode_and(ops, [&](auto size) {
+      constexpr int bytes = decltype(size)::value;
+      if constexpr (bytes < 4) {
+        if (ops.is_staged || params_.stages_result)
+          return fragment.template store<bytes>(box.address, subtile);
+      }
+      direct().template store<bytes>(subtile);
+    });
   }
 
   const Sm90Block& block_;

@@ -3,12 +3,26 @@
 #pragma once
 
 #include "cuda/common/requantize.cuh"
+#include "cuda/gemm/epilogue/fused_ops.cuh"
 #include "cuda/gemm/epilogue/tile_terms.cuh"
 
 namespace sievelet::cuda {
 
 inline bool has_dense_shortcut(const Program& program) {
   return program.shortcut.applies && !program.shortcut.rows_jump;
+}
+
+/// A ReLU and then `requantize`, with no zero point. Unsigned saturation does the ReLU, even for a
+/// quotient that overflows to NaN.
+template <int Count>
+SIEVELET_DEVICE void requantize_relu(const Shortcut& shortcut, DType out, float (&values)[Count]) {
+  const float highest = (out == DType::int8 ? 127 : 255) * shortcut.scale;
+#pragma unroll
+  for (float& value : values) {
+    value = exact_quotient(smaller(value, highest), shortcut.scale, shortcut.reciprocal);
+  }
+#pragma unroll
+  for (int i = 0; i < Count; i += piece) encode<DType::uint8>(values + i);
 }
 
 /// A thread's pieces in `Rows` rows, 8 apart, of `Chunks` chunks. They go by chunk, then by row.
@@ -19,24 +33,15 @@ struct DenseSubtile {
 
   float values[pieces * piece];
 
-  /// Whether the accumulators become floats as they are.
-  static SIEVELET_DEVICE bool only_converts(const Head& head) {
-    return head.scales && !head.corrects_rows && !head.corrects_columns;
-  }
-
-  /// From the accumulators' bits, or from their values if they are `converted`. `row` and `column`
-  /// are those of the first value within `terms`.
+  /// From the accumulators' bits. `row` and `column` are those of the first value within `terms`.
   template <class Terms>
-  SIEVELET_DEVICE void dequantize(const Head& head, const Terms& terms, int row, int column,
-                                  bool converted = false) {
-    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales || converted,
-                      head.adds_to_floats, converted};
+  SIEVELET_DEVICE void dequantize(const Head& head, const Terms& terms, int row, int column) {
+    const HeadOps ops{head.corrects_rows, head.corrects_columns, head.scales, head.adds_to_floats};
     apply_head<PieceLayout<Rows, Chunks>>(ops, typename Terms::Reader{terms, row, column}, values);
   }
 
-  SIEVELET_DEVICE void activate(const Program& program) {
-    if (program.shortcut.activation == Op::none) return;
-    activate_common(program.shortcut.activation, values);
+  SIEVELET_DEVICE void activate(const FusedOps& ops) {
+    if (ops.activation != Op::none) activate_common(ops.activation, values);
   }
 
   SIEVELET_DEVICE void multiply(const DenseSubtile& other) {
@@ -44,9 +49,9 @@ struct DenseSubtile {
     for (int i = 0; i < pieces * piece; ++i) values[i] *= other.values[i];
   }
 
-  SIEVELET_DEVICE void add(const Program& program, const Residual& residual) {
-    if (is_byte(program.sources[0].dtype)) return add_bytes(program, residual);
-    with_dtype<DType::float16, DType::bfloat16>(program.sources[0].dtype, [&](auto dtype) {
+  SIEVELET_DEVICE void add(const FusedOps& ops, const Residual& residual) {
+    if (is_byte(ops.residual)) return add_bytes(ops, residual);
+    with_dtype<DType::float16, DType::bfloat16>(ops.residual, [&](auto dtype) {
 #pragma unroll
       for (int i = 0; i < pieces; ++i) {
         Piece decoded = {__uint_as_float(residual[i].x), __uint_as_float(residual[i].y),
@@ -59,38 +64,39 @@ struct DenseSubtile {
   }
 
   /// A byte becomes a float as the low bits of 2^23, which is quicker than converting it.
-  SIEVELET_DEVICE void add_bytes(const Program& program, const Residual& residual) {
-    const bool is_signed = program.sources[0].dtype == DType::int8;
+  SIEVELET_DEVICE void add_bytes(const FusedOps& ops, const Residual& residual) {
+    const bool is_signed = ops.residual == DType::int8;
     const uint32_t to_unsigned = is_signed ? 0x80808080 : 0;
-    const float origin = 0x1p23F + (is_signed ? 128 : 0) + program.shortcut.residual_zero_point;
+    const float origin = 0x1p23F + (is_signed ? 128 : 0) + ops.numbers.residual_zero_point;
 #pragma unroll
     for (int i = 0; i < pieces * piece; ++i) {
       const uint4& words = residual[i / piece];
       const uint32_t four = (i % piece < 4 ? words.x : words.y) ^ to_unsigned;
       const float byte = __uint_as_float(__byte_perm(four, word(0x1p23F), 0x7650 + i % 4));
-      values[i] += (byte - origin) * program.shortcut.residual_scale;
+      values[i] += (byte - origin) * ops.numbers.residual_scale;
     }
   }
 
   /// Clamps, leaves each piece's bytes in its first words, and calls `store` with an element's
   /// size.
   template <class Store>
-  SIEVELET_DEVICE void encode_and(const Program& program, Store store) {
-    if (program.shortcut.clamps) {
+  SIEVELET_DEVICE void encode_and(const FusedOps& ops, Store store) {
+    if (ops.clamps) {
 #pragma unroll
-      for (float& value : values) value = larger(value, program.shortcut.low);
-      if (program.shortcut.high != __builtin_inff()) {
+      for (float& value : values) value = larger(value, ops.numbers.low);
+      if (ops.numbers.high != __builtin_inff()) {
 #pragma unroll
-        for (float& value : values) value = smaller(value, program.shortcut.high);
+        for (float& value : values) value = smaller(value, ops.numbers.high);
       }
     }
-    if (program.shortcut.quantizes) {
-      requantize(program, values);
+    if (ops.quantizes) {
+      ops.saturates_at_zero ? requantize_relu(ops.numbers, ops.out, values)
+                            : requantize(ops.program, values);
       return store(std::integral_constant<int, 1>());
     }
     // Sums that stay int32 leave as float32 does: bit for bit.
-    if (!is_half(program.out.dtype)) return store(std::integral_constant<int, 4>());
-    with_dtype<DType::float16, DType::bfloat16>(program.out.dtype, [&](auto dtype) {
+    if (!is_half(ops.out)) return store(std::integral_constant<int, 4>());
+    with_dtype<DType::float16, DType::bfloat16>(ops.out, [&](auto dtype) {
 #pragma unroll
       for (int i = 0; i < pieces; ++i) encode<decltype(dtype)::value>(values + i * piece);
     });

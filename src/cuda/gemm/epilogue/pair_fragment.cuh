@@ -78,6 +78,8 @@ class PairFragment {
     int rows_left_;
   };
 
+  static constexpr bool has_integer_sums = false;
+
   static SIEVELET_DEVICE bool is_tall(bool) { return true; }
   static SIEVELET_DEVICE constexpr int accumulator(int group, int i) {
     return group % 2 * 64 + group / 2 * 32 + i / 4 * 4 + i % 2 * 2 + i / 2 % 2;
@@ -87,10 +89,8 @@ class PairFragment {
       : row_(lane_index() % 4 * 2), column_(warp % 4 * 16 + lane_index() / 4 * 2) {}
 
   template <class Terms>
-  SIEVELET_DEVICE void dequantize(BoxSubtile& subtile, const Head& head, const Terms& terms,
-                                  int row, int column, bool converted) const {
-    const HeadOps ops{head.corrects_rows, false, head.scales || converted, head.adds_to_floats,
-                      converted};
+  SIEVELET_DEVICE void run_head(BoxSubtile& subtile, const HeadOps& ops, const Terms& terms,
+                                int row, int column) const {
     apply_head<AccLayout>(ops, Reader<Terms>{terms, row + row_, column + column_}, subtile.values);
   }
 
