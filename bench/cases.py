@@ -39,7 +39,8 @@ class Layer:
 
     def as_planned(self) -> tuple[Any, ...]:
         """The last arguments of `_native.priced_plans`."""
-        return self.dtype, self.features, self.depth, self.vector or 0, self.density
+        weight = self.dtype, self.features, self.depth, self.vector or 0, self.density
+        return (*weight, True) if self.pattern else weight
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Case:
     tokens: int
     op: Literal["linear", "spmm"] = "linear"
     #: All have a bias. "residual" is ReLU and a residual, "int8" is ReLU and an int8 result, and
-    #: "gelu" is GELU, a residual and an int8 result.
+    #: "gelu" is GELU, a residual and an int8 result. "relu" is that alone.
     epilogue: Literal["relu", "residual", "int8", "gelu"] | None = None
     zero_points: bool = False  #: of x
 

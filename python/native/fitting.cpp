@@ -28,9 +28,14 @@ Costs costs_of(const std::vector<double>& values) {
 /// `vector` and `density` are as `typical_layout` takes them.
 std::vector<Plan> priced_plans(const DeviceFacts& device, const ProductSize& size,
                                const std::vector<double>& costs, std::string_view dtype,
-                               int32_t features, int32_t depth, int vector, double density) {
-  const Layout layout = weights::typical_layout(device.architecture, dtype_named(dtype), features,
-                                                depth, vector, density);
+                               int32_t features, int32_t depth, int vector, double density,
+                               bool two_four) {
+  Layout layout = weights::typical_layout(device.architecture, dtype_named(dtype), features, depth,
+                                          vector, density);
+  if (two_four) {
+    weights::choose_two_four(layout, device.architecture);
+    weights::format_of(layout).estimate(layout, depth);
+  }
   return candidate_plans(device, layout, size, costs_of(costs));
 }
 
@@ -60,7 +65,9 @@ void bind_fitting(nb::module_& module) {
       .def_rw("result_bytes", &ProductSize::result_bytes)
       .def_rw("x_alignment", &ProductSize::x_alignment);
   module.def("device_facts", [](int index) { return facts_of(device_at(index)); });
-  module.def("priced_plans", priced_plans);
+  const auto any = nb::arg();
+  module.def("priced_plans", priced_plans, any, any, any, any, any, any, any, any,
+             nb::arg() = false);
 }
 
 }  // namespace sievelet::python

@@ -9,6 +9,35 @@
 namespace sievelet {
 
 struct Costs {
+  // A K step of 128 tokens and 64 features on Hopper's tensor cores.
+  double dense_block = 300;
+  double two_four_block = 200;
+
+  // The persistent kernels for those.
+  double persistent_start = 200;
+  double pair_start = 1200;
+  double sm_feed = 66;  ///< the most bytes that the L2 gives one SM in a clock
+  double l2_feed = 46;  ///< and each SM, when all load at once
+  double cold_weights = 2.8;
+  double box_op = 120;  ///< of the epilogue, on 64 x 64 results
+  double box_byte = 290;
+  double cooperative_tile = 900;
+  double ping_pong_tile = 800;
+  double ping_pong_tail = 1;  ///< the share of the last epilogue that nothing hides
+
+  // The kernels whose clusters split K.
+  double dense_least_step = 150;
+  double two_four_least_step = 300;
+  double cluster_sm_feed = 75;
+  double cluster_l2_feed = 39.4;
+  double cluster_gaps = 1.3;  ///< between blocks that follow one another
+  double cluster_chunk = 1600;
+  double cluster_chunk_op = 100;
+  double exchange_block = 300;
+  double exchange_sum = 0.25;
+  double cluster_early_start = 500;
+  double cluster_late_start = 1800;
+
   // A pass that copies or transposes x for a sparse kernel.
   double pass_start = 3300;
   double pass_traffic = 2;  ///< bytes moved for each byte of x

@@ -1,4 +1,4 @@
-// Candidates for a dense int8 product on a GPU.
+// Candidates for a product on a GPU whose weights are in blocks: dense int8, or 2:4.
 #include "plan/cluster_tiles.hpp"
 #include "plan/persistent.hpp"
 #include "plan/planner.hpp"
@@ -12,27 +12,12 @@ class DensePlanner : Planner {
   explicit DensePlanner(const Request& request) : Planner(request) {}
 
   void plan_persistent() {
-    for (const int features : {64, 128, 192, 256}) {
-      const int unit = is_two_four_ ? persistent::column_unit<TwoFourLayout> : blocks::features;
-      if (features % (size_.fused_gate != 0 ? 2 * unit : unit) != 0) continue;
-      for (const int cluster : {1, 2}) {
-        if (cluster == 2 && size_.tokens <= persistent::tile_tokens) continue;
-        for (const bool stages_result : {true, false}) {
-          if (stages_result || features == 256) add_persistent(features, cluster, stages_result);
-        }
-      }
+    const int unit = is_two_four_ ? persistent::column_unit<TwoFourLayout> : blocks::features;
+    const int step = size_.fused_gate != 0 ? 2 * unit : unit;
+    for (int features = step; features <= persistent::widest_tile; features += step) {
+      add_persistent(features, 1);
+      if (size_.tokens > persistent::tile_tokens) add_persistent(features, 2);
     }
-  }
-
-  void add_persistent(int features, int cluster, bool stages_result) {
-    const persistent::Raster raster(layout_, size_.tokens, size_.fused_gate, features, cluster,
-                                    device_.processors);
-    Plan plan = raster.plan(device_.shared_bytes);
-    plan.staging_bytes = stages_result ? 1 : 0;
-    const double products = along_k_.count * depth_tile * 128.0 * features / wgmma_int8_rate;
-    const double clocks =
-        rounds(plan.tiles) * (products + 6 * features) * (cluster == 1 ? 1.03 : 1);
-    add(plan, clocks * (features == 64 ? 1.6 : features == 128 ? 1.1 : 1) + !stages_result, 1500);
   }
 
   void plan_cluster() {
@@ -47,52 +32,19 @@ class DensePlanner : Planner {
     }
   }
 
-  /// The tiles share the tokens evenly, since the fullest sets the pace.
-  void plan_cluster(int token_tiles, int features) {
-    const int tokens = round_up(ceil_div(size_.tokens, token_tiles), 8);
-    const Plan plan = tiled(tokens, features);
-    for (const int cluster : {1, 2, 4, 8}) {
-      const bool overfills = plan.tiles * cluster > cluster_slots(cluster);
-      if (cluster > 1 && (overfills || cluster > along_k_.count)) break;
-      add_cluster(plan, cluster);
-    }
-  }
-
-  /// The rates are fitted to `python -m bench.products`, and to as many other shapes.
-  void add_cluster(const Plan& whole, int cluster) {
-    const int depth_tiles = ceil_div(along_k_.count, cluster);
-    const int rows = round_up(whole.tile_tokens, 64);
-    const int stage_bytes = along_k_.stage_bytes(whole.tile_tokens, whole.tile_features);
-    const auto blocks = static_cast<double>(whole.tiles * cluster);
-    const double load = blocks / cluster_slots(cluster);
-    const double sharing = std::ceil(load);
-    const double step =
-        std::max({sharing * rows * whole.tile_features * (depth_tile / wgmma_int8_rate),
-                  sharing * stage_bytes * (1 / 75.0), 150.0});
-    const double gaps = sharing > 2 ? 1.3 : 1;  // between blocks that follow one another
-    const double loading = blocks * stage_bytes * (1 / 5200.0);
-    const int chunks = ceil_div(whole.tile_features / 32, cluster);
-    const double exchange =
-        cluster == 1 ? 0 : 300.0 * (cluster - 1) + whole.tile_tokens * whole.tile_features / 4.0;
-    const double finishing = std::ceil(sharing / 2) * (2 * chunks * finish_clocks + exchange);
-    // The next kernel gets its early start only where this one leaves it room.
-    const double besides = 1800 * std::clamp(2 * (load - 1), 0.0, 1.0) - 500;
-    if (is_beaten(depth_tiles * std::max(gaps * step, loading) + finishing + besides)) return;
-    add(cluster_plan(device_, layout_, whole, cluster),
-        depth_tiles * slower_of(gaps * step, loading) + finishing, besides);
-  }
-
   void plan_sm80() {
     for (const int rows : {32, 128}) {
       const int64_t tiles = tiled(rows, 128).tiles;
-      const int64_t depth_steps = size_.fused_gate != 0 ? 1 : along_k_.count;
-      for_each_split(tiles, depth_steps, 2 * device_.processors, [&](int splits) {
+      const int64_t steps = size_.fused_gate != 0 ? 1 : along_k_.count;
+      for_each_split(tiles, steps, 2 * device_.processors, [&](int splits) {
+        const int stage_bytes = along_k_.stage_bytes(rows, 128);
         Plan plan = tiled(rows, 128, splits);
         plan.stages = blocks::sm80_stages(rows);
-        plan.shared_bytes = plan.stages * along_k_.stage_bytes(rows, 128);
+        plan.shared_bytes = plan.stages * stage_bytes;
         const double sharing = rounds(plan.blocks);
-        const double step = std::max(rows * 128 * depth_tile / mma_int8_rate,
-                                     along_k_.stage_bytes(rows, 128) / feed_bytes_per_clock);
+        const double rate = (is_two_four_ ? 1.5 : 1) * mma_int8_rate;
+        const double step =
+            std::max(rows * 128 * depth_tile / rate, stage_bytes / feed_bytes_per_clock);
         const double alone = sharing == 1 ? 1.4 : 1;  // four warps leave gaps
         add(plan, sharing * alone * ceil_div(along_k_.count, splits) * step +
                       std::ceil(sharing / 2) * (rows == 32 ? 2 : 4) * finish_clocks);
@@ -101,6 +53,90 @@ class DensePlanner : Planner {
   }
 
  private:
+  /// A K step of one block of weights and 128 tokens.
+  [[nodiscard]] double block_clocks() const {
+    return is_two_four_ ? costs_.two_four_block : costs_.dense_block;
+  }
+
+  /// A warpgroup's epilogue for 64 x 64 results.
+  [[nodiscard]] double box_clocks() const {
+    return costs_.box_op * size_.epilogue_ops + costs_.box_byte * size_.result_bytes;
+  }
+
+  /// The mainloop of a tile with `count` blocks of weights, while `busy` SMs load.
+  [[nodiscard]] double mainloop_clocks(const persistent::Raster& raster, int count,
+                                       int64_t busy) const {
+    // Weights that few tiles read come from the device's memory, and more slowly.
+    const double coldness = 1 + costs_.cold_weights / (raster.token_groups * raster.cluster);
+    const double bytes = persistent::tile_tokens * depth_tile +
+                         coldness * count * along_k_.block_bytes / raster.cluster;
+    const double feed =
+        std::min(costs_.sm_feed, costs_.l2_feed * device_.processors / double(busy));
+    return along_k_.count * slower_of(count * block_clocks(), bytes / feed);
+  }
+
+  void add_persistent(int features, int cluster) {
+    const persistent::Raster raster(layout_, size_.tokens, size_.fused_gate, features, cluster,
+                                    device_.processors);
+    const bool ping_pongs = raster.wants_ping_pong();
+    const auto epilogue = [&](int columns) {
+      return (ping_pongs ? 2 : 1) * columns / blocks::features * box_clocks();
+    };
+    const auto wave = [&](int columns, int64_t tiles) {
+      const int count = columns / blocks::features * (features / raster.tile_columns);
+      const double mainloop = mainloop_clocks(raster, count, tiles * cluster);
+      if (!ping_pongs) return mainloop + epilogue(columns) + costs_.cooperative_tile;
+      return slower_of(mainloop, (mainloop + epilogue(columns) + costs_.ping_pong_tile) / 2);
+    };
+    const int64_t whole_waves = raster.whole_tiles / raster.clusters;
+    const int64_t rest = raster.whole_tiles % raster.clusters + raster.cut_tiles * raster.parts;
+    const int last_columns = rest > 0 ? raster.part_columns : raster.tile_columns;
+    const double clocks = double(whole_waves) * wave(raster.tile_columns, raster.clusters) +
+                          (rest > 0 ? wave(last_columns, rest) : 0) +
+                          (ping_pongs ? costs_.ping_pong_tail * epilogue(last_columns) : 0);
+    add(raster.plan(device_.shared_bytes), clocks,
+        costs_.persistent_start + (cluster - 1) * costs_.pair_start);
+  }
+
+  /// The tiles share the tokens evenly, since the fullest sets the pace.
+  void plan_cluster(int token_tiles, int features) {
+    const int tokens = round_up(ceil_div(size_.tokens, token_tiles), 8);
+    const Plan plan = block_tiles(layout_, size_.tokens, size_.fused_gate, tokens, features);
+    for (const int cluster : {1, 2, 4, 8}) {
+      const bool overfills = plan.tiles * cluster > cluster_slots(cluster);
+      if (cluster > 1 && (overfills || cluster > along_k_.count)) break;
+      add_cluster(plan, cluster);
+    }
+  }
+
+  void add_cluster(const Plan& whole, int cluster) {
+    const int steps = ceil_div(along_k_.count, cluster);
+    const int stage_bytes = along_k_.stage_bytes(whole.tile_tokens, whole.tile_features);
+    const auto blocks = static_cast<double>(whole.tiles * cluster);
+    const double load = blocks / cluster_slots(cluster);
+    const double sharing = std::ceil(load);
+    const double products =
+        round_up(whole.tile_tokens, 64) * whole.tile_features / (128.0 * blocks::features);
+    const double least_step = is_two_four_ ? costs_.two_four_least_step : costs_.dense_least_step;
+    const double step = std::max({sharing * products * block_clocks(),
+                                  sharing * stage_bytes / costs_.cluster_sm_feed, least_step});
+    const double gaps = sharing > 2 ? costs_.cluster_gaps : 1;
+    const double loading = blocks * stage_bytes / (costs_.cluster_l2_feed * device_.processors);
+    const int chunks = ceil_div(whole.tile_features / 32, cluster);
+    const double chunk = costs_.cluster_chunk + costs_.cluster_chunk_op * size_.epilogue_ops;
+    const double exchange = cluster == 1
+                                ? 0
+                                : costs_.exchange_block * (cluster - 1) +
+                                      costs_.exchange_sum * whole.tile_tokens * whole.tile_features;
+    const double finishing = std::ceil(sharing / 2) * (chunks * chunk + exchange);
+    // The next kernel gets its early start only where this one leaves it room.
+    const double besides = costs_.cluster_late_start * std::clamp(2 * (load - 1), 0.0, 1.0) -
+                           costs_.cluster_early_start;
+    if (is_beaten(steps * std::max(gaps * step, loading) + finishing + besides)) return;
+    add(cluster_plan(device_, layout_, whole, cluster),
+        steps * slower_of(gaps * step, loading) + finishing, besides);
+  }
+
   const bool is_two_four_ = layout_.is<TwoFourLayout>();
   const BlockSteps along_k_ = BlockSteps::of(layout_);
 };

@@ -25,6 +25,7 @@ float ops_of(const Epilogue::Step& step) {
     case Kind::add: return 1;
     case Kind::activate: return ops_of(step.activation);
     case Kind::gate: return ops_of(step.activation) + 1;
+    case Kind::clamp: return 2;
     case Kind::quantize: return 5;
     case Kind::sub:
     case Kind::mul:
@@ -32,7 +33,6 @@ float ops_of(const Epilogue::Step& step) {
     case Kind::minimum:
     case Kind::maximum:
     case Kind::leaky_relu:
-    case Kind::clamp:
     case Kind::lookup: break;
   }
   return 1 + interpreted;

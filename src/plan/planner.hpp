@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/cluster_tiles.hpp"
 #include "plan/costs.hpp"
 #include "plan/kernels.hpp"
 
@@ -89,10 +90,8 @@ class Planner {
     if (most >= 4) body(most / 2);
   }
 
-  /// Blocks that have an SM each. Clusters do not span the groups that SMs come in,
-  /// and so leave some of them idle.
   [[nodiscard]] int cluster_slots(int cluster) const {
-    return device_.processors * (cluster <= 2 ? 100 : 86) / 100;
+    return sievelet::cluster_slots(device_, cluster);
   }
 
   /// `besides` is time in which memory is idle.
@@ -135,7 +134,8 @@ class Planner {
   const Costs& costs_ = request_.costs;
   const int element_ = layout_.type.element_bytes();
   const double memory_clocks_ =
-      (static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ + sums() * 2) /
+      (static_cast<double>(layout_.bytes) + tokens() * layout_.depth * element_ +
+       sums() * size_.result_bytes) /
       (device_.bytes_per_clock * memory_efficiency);
 };
 

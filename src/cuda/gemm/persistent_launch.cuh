@@ -3,6 +3,7 @@
 
 #include "cuda/common/tile_map.hpp"
 #include "cuda/gemm/epilogue/dense_staged.cuh"
+#include "device/facts.hpp"
 
 namespace sievelet::cuda {
 
@@ -21,8 +22,8 @@ inline bool map_boxes(const Program& program, const Source& matrix, CUtensorMap&
   return true;
 }
 
-inline StagedBoxes boxes_for(const Program& program, const persistent::Raster& raster,
-                             bool stages) {
+inline StagedBoxes boxes_for(const Context& context, const Program& program,
+                             const persistent::Raster& raster, bool stages = true) {
   StagedBoxes params{};
   const int residual_size = size_of(program.sources[0].dtype);
   const int result_size = size_of(program.out.dtype);
@@ -38,6 +39,9 @@ inline StagedBoxes boxes_for(const Program& program, const persistent::Raster& r
   const bool is_staged =
       params.stages_result && params.stages_residual == program.shortcut.adds_residual;
   params.recipe = is_staged ? recipe_of(program) : Recipe::general;
+  const int64_t moved = int64_t{program.rows} * program.columns *
+                        (result_size + (program.shortcut.adds_residual ? residual_size : 0));
+  params.streams = moved > facts_of(context.device).l2_bytes * int64_t{3} / 4;
   return params;
 }
 

@@ -26,7 +26,8 @@ struct StagedBoxes {
   /// With two sets of terms, the next tile's come while the consumers finish this one.
   int term_sets;
   Recipe recipe;
-  bool streams;  ///< the result and the residual, so that they do not push the operands out of the L2
+  bool streams;  ///< the result and the residual, so that they do not push the operands out of the
+                 ///< L2
 
   [[nodiscard]] SIEVELET_INLINE int storage_bytes() const {
     return 2 * (boxes * box_bytes + term_sets * int{sizeof(Terms)});
@@ -166,8 +167,7 @@ class StagedEpilogue : public EpilogueDefaults {
                           : 0;
     expect_bytes(ready(warpgroup), bytes);
     if (bytes == 0) return;
-    const int pace =
-        product.layout.depth_tiles() * product.plan.tile_features / 2;
+    const int pace = product.layout.depth_tiles() * product.plan.tile_features / 2;
     for_each_box(tile, warpgroup, [&](const Box& box) {
       for (due += pace; int(due - uint32_t(clock())) > 0;) __nanosleep(40);
       load_box(box.address, params_.residual, tile.column + box.column, tile.token + box.row, 0,

@@ -57,7 +57,7 @@ void dense_persistent(const Context& context, const Product& product, const Prog
         raster_of(persistent::ping_pong_features, facts_of(context.device).processors), {}, 0);
   }
   const persistent::Raster raster = raster_of(plan.tile_features, plan.blocks);
-  const auto stores = boxes_for(program, raster, plan.staging_bytes > 0);
+  const auto stores = boxes_for(context, program, raster);
   const auto launcher = raster.wants_ping_pong()
                             ? launch_tiles<DenseMainloop<true>, StagedDenseEpilogue>
                             : launch_tiles<DenseMainloop<false>, StagedDenseEpilogue>;

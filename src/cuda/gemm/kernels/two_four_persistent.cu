@@ -18,7 +18,7 @@ void two_four_persistent(const Context& context, const Product& product, const P
   }
   const persistent::Raster raster(product.layout, product.x.rows, product.fused_gate,
                                   plan.tile_features, plan.cluster, static_cast<int>(plan.blocks));
-  const auto stores = boxes_for(program, raster, plan.staging_bytes > 0);
+  const auto stores = boxes_for(context, program, raster);
   launch_tiles<TwoFourMainloop, StagedEpilogue<PairFragment>>(context, product, program, raster,
                                                               stores, stores.storage_bytes());
 }
