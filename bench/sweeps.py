@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class Product:
-    #: The last arguments of `_native.priced_plans`: the type, N, K, V or 0, the density, and true for 2:4.
+    #: The last arguments of `_native.priced_plans`: the type, N, K, V or 0, the density, and
+    #: true for 2:4.
     weight: tuple[Any, ...]
     size: _native.ProductSize
     times: dict[str, float]
