@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sievelet/array.hpp"
+#include "sievelet/conv.hpp"
 #include "sievelet/detect.hpp"
 #include "sievelet/error.hpp"
 #include "sievelet/graph.hpp"

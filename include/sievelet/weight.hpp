@@ -30,7 +30,7 @@ struct PackOptions {
   std::optional<Pattern> pattern = {};
 };
 
-/// An `[N, K]` matrix laid out for one device's kernels: a host descriptor over one relocatable
+/// A matrix or a convolution's filter, laid out for one device: a descriptor over one relocatable
 /// buffer. Immutable, cheap to copy, and safe to use from many threads and streams.
 class Weight {
  public:

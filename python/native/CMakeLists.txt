@@ -11,7 +11,7 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     arrays.cpp costs.cpp files.cpp fitting.cpp graph.cpp layouts.cpp module.cpp nms.cpp
-                    layers.cpp products.cpp rowwise.cpp weights.cpp)
+                    images.cpp layers.cpp products.cpp rowwise.cpp weights.cpp)
 target_link_libraries(_native PRIVATE sievelet_internals)
 set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/sievelet"

@@ -45,16 +45,17 @@ void visit_format(FormatLayout& format, Visit visit) {
 /// struct gains a field, which would otherwise let two different weights pass for one.
 template <class Visit>
 void visit_fields(Weight::Packed& packed, Visit visit) {
-  auto& [layout, device, data, owned, dtype, rows, asked, vector, density, has_gate, rotation] =
-      packed;
+  auto& [layout, device, data, owned, dtype, rows, asked, vector, density, has_gate, rotation,
+         filter] = packed;
   auto& [type, features, depth, bytes, values, quantization, format] = layout;
   auto& [element, scaling, has_zero_points, pattern, strip] = type;
+  auto& [channels, height, width] = filter;
   auto& [scales, zero_points, sums] = quantization;
   [&](auto&... fields) {
     (visit(fields), ...);
   }(rows, depth, dtype, asked, vector, density, has_gate, rotation, device.kind, device.index,
     element, scaling, has_zero_points, pattern, strip, features, bytes, values, scales, zero_points,
-    sums);
+    sums, channels, height, width);
   visit_format(format, visit);
 }
 

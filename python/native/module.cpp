@@ -1,9 +1,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
-#include "arrays.hpp"
 #include "core/errors.hpp"
 #include "plan/backend.hpp"
+#include "products.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
   bind_layouts(module);
   bind_files(module);
   bind_products(module);
+  bind_images(module);
   bind_rowwise(module);
   bind_layers(module);
   bind_nms(module);

@@ -4,12 +4,12 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "arrays.hpp"
 #include "core/checks.hpp"
 #include "core/views.hpp"
 #include "ops/product_call.hpp"
 #include "ops/rowwise.hpp"
 #include "plan/kernels.hpp"
+#include "products.hpp"
 #include "sievelet/quantize.hpp"
 
 namespace sievelet::python {
@@ -43,11 +43,7 @@ Epilogue extended(Call& call, const Epilogue& chain, const nb::tuple& step) {
 }
 
 ProductOptions options_of(Call& call, nb::handle bias, const nb::tuple& steps, bool transpose_out) {
-  ProductOptions options{.bias = call.optional_view("bias", bias), .transpose_out = transpose_out};
-  for (const nb::handle step : steps) {
-    options.epilogue = extended(call, options.epilogue, nb::borrow<nb::tuple>(step));
-  }
-  return options;
+  return {call.optional_view("bias", bias), epilogue_of(call, steps), transpose_out};
 }
 
 /// `streams` is the weight's `StreamUses`, if its memory belongs to a framework.
@@ -145,6 +141,12 @@ void check_quantized(nb::handle framework, nb::handle q) {
 }
 
 }  // namespace
+
+Epilogue epilogue_of(Call& call, const nb::tuple& steps) {
+  Epilogue chain;
+  for (const nb::handle step : steps) chain = extended(call, chain, nb::borrow<nb::tuple>(step));
+  return chain;
+}
 
 void bind_products(nb::module_& module) {
   nb::enum_<Kind>(module, "Step")

@@ -9,6 +9,7 @@ with _missing.remedies():
     from . import _native
 
 from . import _pickling  # noqa: F401 (registers with pickle)
+from ._conv import conv2d
 from ._detect import Detections, detect
 from ._epilogue import Epilogue
 from ._explain import explain
@@ -32,6 +33,7 @@ __all__ = [
     "Weight",
     "batched_nms",
     "box_nms",
+    "conv2d",
     "dequantize",
     "detect",
     "devices",

@@ -26,6 +26,10 @@ class Framework:
             raise TypeError("the result's dtype is bfloat16, which numpy lacks; expected another")
         return np.empty(shape, dtype)
 
+    def empty_channels_last(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        """A `[B, C, H, W]` array whose axes lie in memory in the order B, H, W, C."""
+        return self.empty(device, (shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+
     def stream(self, device: int) -> int:
         return 0
 
@@ -91,10 +95,18 @@ class Torch(Framework):
                 0, dtype=getattr(self._torch, dtype), device=self._device(device)
             )
 
-    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
-        if self._is_recording():  # it would keep this allocation, and miss the kernel that fills it
+    def _source(self, device: int, dtype: str) -> Array:
+        if self._is_recording():  # it would keep the allocation, and miss the kernel that fills it
             raise TypeError("torch.jit.trace cannot record sievelet; expected torch.compile")
-        return self._model(device, dtype).new_empty(shape)
+        return self._model(device, dtype)
+
+    def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        return self._source(device, dtype).new_empty(shape)
+
+    def empty_channels_last(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        _, channels, height, width = shape
+        strides = (height * width * channels, 1, width * channels, channels)
+        return self._source(device, dtype).new_empty_strided(shape, strides)
 
     def stream(self, device: int) -> int:
         return int(self._torch._C._cuda_getCurrentRawStream(device))
@@ -160,6 +172,10 @@ class Immutable(Framework):
 
     def empty(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
         return _native.new_buffer(device, shape, dtype)
+
+    def empty_channels_last(self, device: int, shape: tuple[int, ...], dtype: str) -> Array:
+        """These libraries have no strides to speak of."""
+        return self.empty(device, shape, dtype)
 
     def finish(self, result: Array) -> Array:
         _native.synchronize(_native.inspect(self, "the result", result)[0])

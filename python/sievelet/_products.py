@@ -31,6 +31,12 @@ def _as_quantized(values: Array, scale: Any, zero_point: Any) -> Quantized:
     return Quantized._trusting((values, scale, zero_point, axes), axis)
 
 
+def as_returned(result: Array, steps: tuple[Any, ...]) -> Any:
+    if steps and steps[-1][0] is _QUANTIZE:
+        return _as_quantized(result, steps[-1][1], steps[-1][2])
+    return result
+
+
 def _multiply(
     feature_major: bool,
     x: Any,
@@ -57,9 +63,7 @@ def _multiply(
             result = framework.finish(result)
         else:
             framework_of(out).mark_written(out)
-    if steps and steps[-1][0] is _QUANTIZE:
-        return _as_quantized(result, steps[-1][1], steps[-1][2])
-    return result
+    return as_returned(result, steps)
 
 
 def linear(

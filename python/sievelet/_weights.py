@@ -58,7 +58,7 @@ def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
 
 
 class Weight:
-    """An immutable `[N, K]` matrix laid out for one device, from `pack`."""
+    """An immutable `[N, K]` matrix or `[N, C, R, S]` filter for one device, from `pack`."""
 
     __slots__ = ("_buffer", "_framework", "_layout", "_nbytes", "_packed", "_streams", "_tensor")
 
@@ -76,7 +76,7 @@ class Weight:
         self._streams = StreamUses(buffer, int(index)) if is_lent else None
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         return self._packed.shape
 
     @property
@@ -251,6 +251,7 @@ def pack(
     `vector` is detected from the zeros, or None for dense, 1 for CSR, or the height of a strip.
     `pattern="2:4"` takes a weight with at most two nonzeros in every four columns of a row.
     `gate` is a second projection, for `Epilogue.gate`. No value changes unless `dtype` asks.
+    An `[N, C, R, S]` `Quantized` becomes the dense weight of `conv2d`.
     """
     values, native = unwrap("weight", weight)
     framework = framework_of(values)

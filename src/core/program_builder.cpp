@@ -5,7 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/checks.hpp"
-#include "core/views.hpp"
+#include "core/image_views.hpp"
 
 namespace sievelet {
 namespace {
@@ -88,7 +88,17 @@ Source ProgramBuilder::source(const Parameter& parameter) {
   return source(*parameter.array);
 }
 
+ProgramBuilder ProgramBuilder::of_images(const View& out) {
+  ProgramBuilder builder(by_channel_last(out));
+  builder.of_images_ = true;
+  return builder;
+}
+
 Source ProgramBuilder::source(const View& view) {
+  return of_images_ ? source_in_order(by_channel_last(view)) : source_in_order(view);
+}
+
+Source ProgramBuilder::source_in_order(const View& view) {
   program_.reads_arrays = true;
   Source source{.data = view.data,
                 .column_stride = broadcast_stride(view, transposed_ ? -2 : -1),

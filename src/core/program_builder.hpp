@@ -12,6 +12,8 @@ class ProgramBuilder {
  public:
   /// With `transposed` the kernel's columns run along the last axis of `out` but one.
   explicit ProgramBuilder(const View& out, bool transposed = false);
+  /// For a `[B, N, H, W]` result, whose channels are the kernel's columns.
+  static ProgramBuilder of_images(const View& out);
 
   Source source(const View& view);
   Source source(const Parameter& parameter);
@@ -26,6 +28,8 @@ class ProgramBuilder {
   const Program& build();
 
  private:
+  /// For a view whose axes are in the order of `shape_`, but for `transposed_`.
+  Source source_in_order(const View& view);
   void emit(const Instruction& instruction);
   void emit(Instruction instruction, const Source& read);
   void append(const Epilogue::Step& step, bool last);
@@ -37,6 +41,7 @@ class ProgramBuilder {
   Program program_;
   Shape shape_;  ///< of the result, as the kernel sees it
   bool transposed_;
+  bool of_images_ = false;
   uint8_t carry_count_ = 0;
   bool has_long_strides_ = false;
 };

@@ -9,6 +9,7 @@
 #include "cpu/kernels.hpp"
 #include "cpu/lookahead.hpp"
 #include "cpu/tiles.hpp"
+#include "cpu/windows.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/dense.cpp"
@@ -27,12 +28,14 @@ constexpr int most_sums = 50 << 10;
 constexpr int padding = 16;  // keeps the rows of sums out of each other's cache sets
 constexpr int quad_bytes = panels::features * panels::depth;
 
-/// With a fused gate, a token's sums for the gate follow those for the weight.
+/// With a fused gate, a token's sums for the gate follow those for the weight. With a `conv`,
+/// the tokens are its windows.
 template <class Method>
 class DenseTask {
  public:
-  DenseTask(const Product& product, const Tile& tile)
+  DenseTask(const Product& product, const Convolution* conv, const Tile& tile)
       : product_(product),
+        conv_(conv),
         layout_(product.layout),
         tile_(tile),
         passes_(product.fused_gate != 0 ? 2 : 1),
@@ -41,7 +44,9 @@ class DenseTask {
 
   void run(const Program& program) {
     const int stretch = stretch_for(tile_.tokens.count);
-    for (int row = 0; row < tile_.tokens.count; ++row) prefetch(token_at(row), stretch);
+    for (int row = 0; row < tile_.tokens.count && conv_ == nullptr; ++row) {
+      prefetch(token_at(row), stretch);
+    }
     for (int pass = 0; pass < passes_; ++pass) find_excesses(pass);
     std::fill_n(token_excesses_, tile_.tokens.count, 0);
     const Patches patches(tile_.tokens.count, Method::most_rows);
@@ -108,9 +113,13 @@ class DenseTask {
   void arrange_patch(Span rows, int64_t depth, int bytes) {
     const uint32_t flip = product_.x.dtype == Method::token_type ? 0 : 0x80808080;
     for (int64_t row = 0; row < rows.count; ++row) {
-      const uint8_t* __restrict from = token_at(rows.first + row) + depth;
+      const uint8_t* __restrict from =
+          conv_ == nullptr
+              ? token_at(rows.first + row) + depth
+              : read_window(*conv_, static_cast<int32_t>(tile_.tokens.first + rows.first + row),
+                            depth, bytes, window_);
       int32_t* __restrict to = tokens_ + row * token_pitch(rows.count);
-      if (depth + bytes < layout_.depth) prefetch(from + bytes, bytes);
+      if (conv_ == nullptr && depth + bytes < layout_.depth) prefetch(from + bytes, bytes);
       WordVector excess = hn::Zero(Words());
       const auto arrange = [&](int64_t quad, int size) HWY_ATTR {
         uint32_t word = 0;
@@ -189,7 +198,9 @@ class DenseTask {
   // What the method adds to the sums beyond the products.
   alignas(64) uint32_t feature_excesses_[most_features];
   uint32_t token_excesses_[most_sums / feature_step];
+  uint8_t window_[4 * Method::stretch];
   const Product& product_;
+  const Convolution* conv_;
   const Layout& layout_;
   const Tile tile_;
   const int passes_;
@@ -198,7 +209,7 @@ class DenseTask {
 };
 
 template <class Method>
-void multiply_by(const Product& product, const Program& program) {
+void multiply_by(const Product& product, const Convolution* conv, const Program& program) {
   static_assert(sizeof(DenseTask<Method>) <= most_task_bytes);
   const int passes = product.fused_gate != 0 ? 2 : 1;
   // A tile's weights for one stretch take at most this much of the L2.
@@ -210,12 +221,12 @@ void multiply_by(const Product& product, const Program& program) {
   // Even a single token has to stream the weights.
   const double work = (program.rows + 2.0) * product.layout.features * product.layout.depth / 32;
   for_each_tile(1, tokens, features, threads_for(work),
-                [&](const Tile& tile) { DenseTask<Method>(product, tile).run(program); });
+                [&](const Tile& tile) { DenseTask<Method>(product, conv, tile).run(program); });
 }
 
-void multiply_dense(const Product& product, const Program& program) {
-  if (has_dot_products(HWY_TARGET)) return multiply_by<PreferredMethod>(product, program);
-  multiply_by<FallbackMethod>(product, program);
+void multiply_dense(const Product& product, const Convolution* conv, const Program& program) {
+  if (has_dot_products(HWY_TARGET)) return multiply_by<PreferredMethod>(product, conv, program);
+  multiply_by<FallbackMethod>(product, conv, program);
 }
 
 }  // namespace
@@ -228,7 +239,12 @@ namespace sievelet::cpu {
 HWY_EXPORT(multiply_dense);
 
 void dense(const Context&, const Product& product, const Program& program) {
-  HWY_DYNAMIC_DISPATCH(multiply_dense)(product, program);
+  HWY_DYNAMIC_DISPATCH(multiply_dense)(product, nullptr, program);
+}
+
+void convolve(const Context&, const Product& product, const Convolution& conv,
+              const Program& program) {
+  HWY_DYNAMIC_DISPATCH(multiply_dense)(product, &conv, program);
 }
 
 }  // namespace sievelet::cpu

@@ -2,9 +2,11 @@
 #include "core/errors.hpp"
 #include "device/gpu.hpp"
 #include "plan/backend.hpp"
+#include "plan/images.hpp"
 
 namespace sievelet::cuda {
 
 const Backend& backend() { fail(gpu::absence()); }
+const ImageBackend& image_backend() { fail(gpu::absence()); }
 
 }  // namespace sievelet::cuda

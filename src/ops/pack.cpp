@@ -15,11 +15,14 @@ namespace sievelet {
 namespace {
 
 template <class T>
-std::vector<T> per_row(const char* name, const Parameter& parameter, int64_t rows) {
+std::vector<T> per_row(const char* name, const Parameter& parameter, const Shape& shape) {
+  const int rank = shape.rank();
+  const int64_t rows = shape[0];
   std::vector<T> values(rows, static_cast<T>(parameter.number));
   if (!parameter.array) return values;
   const Array host = Array::copy_of(*parameter.array);
-  if (host.shape.rank() > 0 && host.shape[-1] > 1) {
+  const int64_t along_rows = host.shape.rank() == rank ? host.shape[0] : 1;
+  if (host.shape.elements() > along_rows) {
     fail(name, " has a scale or zero_point of shape ", host.shape,
          ", which varies along K; expected one for the whole, or one for each row (axis=0)");
   }
@@ -35,18 +38,19 @@ void check_sides(const char* name, const Shape& shape) {
   }
 }
 
-Projection fetch(const char* name, const Operand& operand) {
+/// `matrix` holds a filter's values as `[N, C R S]`.
+Projection fetch(const char* name, const Operand& operand, const std::optional<View>& matrix = {}) {
   const View& values = array_of(name, operand);
   check_operand(
       name, operand,
       {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::int8, DType::uint8},
       values.device);
-  check_sides(name, values.shape);
+  check_sides(name, matrix.value_or(values).shape);
   check_rotated(name, operand);
-  Projection projection{.values = HostArray(values), .rotation = operand.rotation};
+  Projection projection{.values = HostArray(matrix.value_or(values)), .rotation = operand.rotation};
   if (!is_byte(values.dtype)) return projection;
-  projection.scales = per_row<float>(name, operand.scale, values.shape[0]);
-  projection.zero_points = per_row<int32_t>(name, operand.zero_point, values.shape[0]);
+  projection.scales = per_row<float>(name, operand.scale, values.shape);
+  projection.zero_points = per_row<int32_t>(name, operand.zero_point, values.shape);
   for (int64_t row = 0; row < values.shape[0]; ++row) {
     if (!std::isfinite(projection.scales[row])) {
       fail("row ", row, " of ", name, " has scale ", projection.scales[row],
@@ -128,6 +132,27 @@ class Packer {
     }
     if (packed_.vector != dense_vector) packed_.pattern = Pattern::column_vectors;
     is_two_four() ? write_two_four() : write_vectors();
+    return upload(packed_, std::move(image_), options_.allocate);
+  }
+
+  /// The terms of a row are those of the filter's own entries. Its values then go in the device's
+  /// order, with stored zeros between them.
+  Weight pack(Projection weight, const Filter& filter) {
+    weight_ = std::move(weight);
+    write_quantization();
+    const FilterOrder order = FilterOrder::of(filter, architecture_);
+    const std::vector<int32_t> columns = order.columns(filter);
+    const Array ordered(packed_.dtype, {packed_.rows, order.depth()});
+    std::ranges::fill(ordered.as<uint8_t>(), shift());
+    for (int64_t row = 0; row < packed_.rows; ++row) {
+      const uint8_t* from = weight_.values.row(row);
+      const std::span to = ordered.as<uint8_t>().subspan(row * order.depth());
+      for (const int32_t column : columns) to[column] = *from++;
+    }
+    weight_.values = HostArray(ordered);
+    layout().depth = static_cast<int32_t>(order.depth());
+    packed_.filter = filter;
+    write_vectors();
     return upload(packed_, std::move(image_), options_.allocate);
   }
 
@@ -307,9 +332,25 @@ class Packer {
   weights::Image image_;
 };
 
+Weight pack_filter(const Operand& weight, const PackOptions& options) {
+  const View& values = array_of("weight", weight);
+  const Filter filter = Filter::of("weight", values.shape);
+  check_dtype("weight, which has four axes,", values.dtype, byte_types);
+  if (options.gate || options.vector > dense_vector || weight.rotation != 0 ||
+      options.pattern.value_or(Pattern::dense) != Pattern::dense) {
+    fail("weight has shape ", values.shape, " and a gate, rotation, vector or pattern; expected ",
+         "none, since a convolution's weight is dense");
+  }
+  const Array host = Array::copy_of(values);
+  const View matrix(host.data, host.dtype, {values.shape[0], filter.entries()});
+  Packer packer(matrix.shape, values.dtype, values.device, options);
+  return packer.pack(fetch("weight", weight, matrix), filter);
+}
+
 }  // namespace
 
 Weight pack(const Operand& weight, const PackOptions& options) {
+  if (array_of("weight", weight).shape.rank() == 4) return pack_filter(weight, options);
   Projection host = fetch("weight", weight);
   Packer packer(host.values.shape, host.values.dtype, weight.values.array->device, options);
   return packer.pack(std::move(host));

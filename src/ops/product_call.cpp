@@ -11,52 +11,6 @@
 #include "plan/kernels.hpp"
 
 namespace sievelet {
-namespace {
-
-using Kind = Epilogue::Step::Kind;
-
-/// Calls `visit` with each array that broadcasts against the result.
-template <class Visit>
-void for_each_array(const Epilogue& epilogue, Visit visit) {
-  for (const Epilogue::Step& step : epilogue.steps()) {
-    if (step.kind == Kind::gate) continue;
-    const Operand& operand = step.operand;
-    for (const Parameter* parameter : {&operand.values, &operand.scale, &operand.zero_point}) {
-      if (parameter->array) visit(*parameter->array);
-    }
-  }
-}
-
-const Epilogue::Step* last_quantize(const Epilogue& epilogue) {
-  const auto steps = epilogue.steps();
-  return !steps.empty() && steps.back().kind == Kind::quantize ? &steps.back() : nullptr;
-}
-
-void check_bias(const char* name, const std::optional<View>& bias, const Weight::Packed& weight) {
-  if (!bias) return;
-  check_array(name, *bias, float_types, weight.device);
-  check_shape(name, bias->shape, {weight.rows});
-}
-
-void check_epilogue(const Epilogue& epilogue, const Weight::Packed& weight) {
-  const auto steps = epilogue.steps();
-  const bool gates = !steps.empty() && steps[0].kind == Kind::gate;
-  if (gates && !weight.has_gate) fail("epilogue has a gate; expected a w packed with one");
-  if (!gates && weight.has_gate)
-    fail("w was packed with a gate; expected an epilogue that starts with gate");
-  for (const Epilogue::Step& step : steps) {
-    if (step.kind == Kind::gate) {
-      check_bias("the gate's bias", step.operand.values.array, weight);
-    } else if (step.kind == Kind::quantize) {
-      check_grid("the epilogue's quantize", step.operand.scale, step.operand.zero_point, step.dtype,
-                 weight.device);
-    } else if (step.operand.values.array) {
-      check_operand("an operand of the epilogue", step.operand, operand_types, weight.device);
-    }
-  }
-}
-
-}  // namespace
 
 ProductCall::ProductCall(const Operand& x, const Weight& w, const ProductOptions& options,
                          bool feature_major, PlannedStream stream)
@@ -73,6 +27,10 @@ ProductCall::ProductCall(const Operand& x, const Weight& w, const ProductOptions
 
 void ProductCall::check_arguments() const {
   const View& x = array_of("x", x_);
+  if (const Filter& filter = weight_.filter; filter.is_given()) {
+    fail("w has shape ", Shape{weight_.rows, filter.channels, filter.height, filter.width},
+         "; expected a matrix, since a filter is for conv2d");
+  }
   if (x.device != weight_.device) {
     fail("x is on ", x.device, " and w on ", weight_.device, "; expected them on one device");
   }
@@ -100,8 +58,7 @@ void ProductCall::check_arguments() const {
   if (x_.rotation != 0 && (depth_axis != -1 || !is_byte(x.dtype))) {
     fail("x has rotation ", x_.rotation, "; expected that only of bytes whose last axis is K");
   }
-  check_bias("bias", options_.bias, weight_);
-  check_epilogue(options_.epilogue, weight_);
+  arguments().check_bias_and_epilogue();
 }
 
 View ProductCall::by_token(const View& view) const {
@@ -212,39 +169,6 @@ size_t ProductCall::most_workspace_bytes() const {
   return regions.workspace_bytes();
 }
 
-DType ProductCall::default_dtype() const {
-  if (const Epilogue::Step* step = last_quantize(options_.epilogue)) return step->dtype;
-  return is_byte(x_values().dtype) ? DType::float32 : x_values().dtype;
-}
-
-void ProductCall::check_result(const Context& context, const View& y) const {
-  if (context.device != weight_.device) {
-    fail("the context is on ", context.device, "; expected ", weight_.device, ", as w is");
-  }
-  if (const Epilogue::Step* step = last_quantize(options_.epilogue)) {
-    check_dtype("out, after a last quantize step,", y.dtype, {step->dtype});
-  } else if (y.dtype == DType::int32) {
-    if (!is_byte(x_values().dtype) || options_.bias || !options_.epilogue.steps().empty()) {
-      fail_type("out is int32, for the exact sums; expected a quantized x and w with neither bias ",
-                "nor epilogue, or a float type");
-    }
-  } else {
-    check_dtype("out, without a last quantize step,", y.dtype, float_types);
-  }
-  check_output("out", y, {y.dtype}, weight_.device, result_shape_);
-  for (const Parameter* parameter : {&x_.values, &x_.scale, &x_.zero_point}) {
-    if (parameter->array) check_apart("x", *parameter->array, y, false);
-  }
-  if (options_.bias) check_apart("bias", *options_.bias, y, false);
-  if (weight_.has_gate) {
-    const auto& bias = options_.epilogue.steps()[0].operand.values.array;
-    if (bias) check_apart("the gate's bias", *bias, y, false);
-  }
-  for_each_array(options_.epilogue, [&](const View& operand) {
-    check_apart("an operand of the epilogue", operand, y, true);
-  });
-}
-
 void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, bool exact,
                             std::byte* workspace) const {
   const auto of_tokens = [&](const Parameter& parameter) {
@@ -290,7 +214,7 @@ void ProductCall::set_heads(ProgramBuilder& builder, bool features_are_columns, 
 }
 
 void ProductCall::run(const Context& context, const View& y) const {
-  check_result(context, y);
+  arguments().check_result(context, y, result_shape_);
   std::byte* workspace = regions_.base_in(context.workspace);
   if (result_shape_.elements() == 0) return;
 

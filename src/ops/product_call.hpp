@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/partition.hpp"
+#include "ops/product_checks.hpp"
 #include "ops/staging.hpp"
-#include "ops/weight.hpp"
 #include "sievelet/linear.hpp"
 
 namespace sievelet {
@@ -19,7 +19,7 @@ class ProductCall {
 
   [[nodiscard]] const Shape& result_shape() const { return result_shape_; }
   /// What the result is unless the caller asks for something else.
-  [[nodiscard]] DType default_dtype() const;
+  [[nodiscard]] DType default_dtype() const { return arguments().default_dtype(); }
 
   /// For this very call; and for any like it with fewer tokens.
   [[nodiscard]] size_t workspace_bytes() const { return regions_.workspace_bytes(); }
@@ -34,11 +34,13 @@ class ProductCall {
 
  private:
   void check_arguments() const;
-  void check_result(const Context& context, const View& y) const;
   void settle_shapes();
   void settle_needs();
   void plan();
 
+  [[nodiscard]] ProductArguments arguments() const {
+    return {x_, weight_, options_.bias, options_.epilogue};
+  }
   [[nodiscard]] const View& x_values() const { return *x_.values.array; }
   [[nodiscard]] const Layout& layout() const { return weight_.layout; }
   [[nodiscard]] bool is_integer() const { return layout().type.accumulator() == DType::int32; }

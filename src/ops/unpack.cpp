@@ -27,6 +27,20 @@ Projection unpack(const Weight::Packed& packed, bool gate, const HostArray& dens
   return projection;
 }
 
+/// As `unpack`, to `[N, C, R, S]` values.
+Projection unpack_filter(const Weight::Packed& packed, const Array& values) {
+  const Array ordered(packed.dtype, {packed.rows, packed.layout.depth});
+  Projection projection = unpack(packed, false, HostArray(ordered));
+  const std::vector<int32_t> columns =
+      FilterOrder::of(packed.filter, facts_of(packed.device).architecture).columns(packed.filter);
+  auto to = values.as<uint8_t>().begin();
+  for (int64_t row = 0; row < packed.rows; ++row) {
+    for (const int32_t column : columns) *to++ = projection.values.row(row)[column];
+  }
+  projection.values = {};
+  return projection;
+}
+
 }  // namespace
 
 Projection sparse_projection(const Weight& weight, bool gate) {
@@ -41,7 +55,9 @@ Projection sparse_projection(const Weight& weight, bool gate) {
 Weight::Values Weight::to_dense(bool gate) const {
   if (gate && !has_gate()) fail("gate is asked for, but the weight was packed without one");
   Values result{.values = Array(dtype(), shape()), .scale = {}, .zero_point = {}};
-  const Projection unpacked = unpack(*packed_, gate, HostArray(result.values));
+  const Projection unpacked = packed_->filter.is_given()
+                                  ? unpack_filter(*packed_, result.values)
+                                  : unpack(*packed_, gate, HostArray(result.values));
   if (unpacked.strips) spell_out(*unpacked.strips, unpacked.zero_points, result.values);
   if (!packed_->layout.type.has_scales()) return result;
   result.scale = Array(DType::float32, {packed_->rows});

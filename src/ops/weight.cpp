@@ -27,7 +27,12 @@ Weight upload(Weight::Packed packed, weights::Image image, const Allocate& alloc
   return Weight(std::make_shared<const Weight::Packed>(std::move(packed)));
 }
 
-Shape Weight::shape() const { return {packed_->rows, packed_->layout.depth}; }
+Shape Weight::shape() const {
+  const Filter& filter = packed_->filter;
+  if (!filter.is_given()) return {packed_->rows, packed_->layout.depth};
+  return {packed_->rows, filter.channels, filter.height, filter.width};
+}
+
 DType Weight::dtype() const { return packed_->dtype; }
 Device Weight::device() const { return packed_->device; }
 Pattern Weight::pattern() const { return packed_->pattern; }

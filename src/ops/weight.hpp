@@ -2,6 +2,7 @@
 
 #include "plan/planning.hpp"
 #include "sievelet/weight.hpp"
+#include "weights/filter.hpp"
 #include "weights/image.hpp"
 
 namespace sievelet {
@@ -19,6 +20,8 @@ struct Weight::Packed {
   double density = 1;
   bool has_gate = false;
   int rotation = 0;  ///< as in `Quantized`; only a dense weight has one
+  /// Of a convolution's weight, whose `layout.depth` is then its `FilterOrder`'s.
+  Filter filter = {};
 
   /// Where the gate's rows start in the layout.
   [[nodiscard]] int32_t gate_row() const { return round_up(rows, feature_padding); }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/errors.hpp"
+#include "plan/conv_plans.hpp"
 #include "plan/planner.hpp"
 #include "weights/format.hpp"
 
@@ -11,7 +12,7 @@ namespace {
 
 using namespace planning;
 
-thread_local int forced_candidate = -1;
+thread_local int forced_index = -1;
 
 constexpr Costs fitted;
 
@@ -42,12 +43,14 @@ std::vector<Plan> candidate_plans(const DeviceFacts& device, const Layout& layou
 }
 
 Plan plan_product(const DeviceFacts& device, const Layout& layout, const ProductSize& size) {
-  if (forced_candidate < 0) return best_plan(device, layout, size);
+  if (forced_index < 0) return best_plan(device, layout, size);
   const std::vector<Plan> plans = candidate_plans(device, layout, size);
-  return plans[forced_candidate % plans.size()];
+  return plans[forced_index % plans.size()];
 }
 
-void force_candidate(int index) { forced_candidate = index; }
+void force_candidate(int index) { forced_index = index; }
+
+int forced_candidate() { return forced_index; }
 
 int64_t most_split_sums(const DeviceFacts& device) {
   // Splits never do more than fill the device, with tiles of at most 32 K sums to an SM.
@@ -77,6 +80,9 @@ std::string describe(const Plan& plan) {
   if (plan.tile_tokens == 0) return text;
   text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");
   if (plan.transposes_x) text += ", transposing x";
+  if (plan.kernel->name == "conv_sm90") {
+    text += plan.stage_depth > 1 ? ", a slab for each filter row" : ", a slab for each tap";
+  }
   if (plan.splits > 1) text += join(", K split ", plan.splits, " ways");
   if (plan.cluster > 1) text += join(", clusters of ", plan.cluster);
   text += join(", ", plan.blocks, plan.blocks == 1 ? " block" : " blocks");

@@ -9,6 +9,7 @@
 #include "matrix/two_four.hpp"
 #include "ops/projection.hpp"
 #include "ops/rowwise.hpp"
+#include "weights/filter.hpp"
 
 namespace sievelet::store {
 namespace {
@@ -116,8 +117,11 @@ Operand read_dense(const WeightParts& parts, const std::string& prefix, Arrays& 
   }
   const View values = held["values"];
   if (!is_byte(values.dtype)) return values;
-  return Quantized{values, with_new_axis(held["scale"], 1), with_new_axis(held["zero_point"], 1),
-                   parts.rotation()};
+  const auto by_row = [&](View vector) {
+    while (vector.shape.rank() < values.shape.rank()) vector = with_new_axis(vector, 1);
+    return vector;
+  };
+  return Quantized{values, by_row(held["scale"]), by_row(held["zero_point"]), parts.rotation()};
 }
 
 Projection read_sparse(const WeightParts& parts, const std::string& prefix) {
@@ -157,9 +161,13 @@ void check_version(int64_t version) {
 }
 
 Arrays parts_of(const Weight& weight) {
-  const int64_t version = weight.rotation() == 0 && weight.pattern() != Pattern::two_four ? 1 : 2;
-  std::vector<int64_t> header = {version,         weight.shape()[0],         weight.shape()[1],
-                                 weight.vector(), weight.has_gate() ? 1 : 0, weight.rotation()};
+  const Shape shape = weight.shape();
+  const bool is_filter = shape.rank() == 4;
+  const int64_t version =
+      weight.rotation() != 0 || weight.pattern() == Pattern::two_four || is_filter ? 2 : 1;
+  const int64_t depth = is_filter ? shape[1] * shape[2] * shape[3] : shape[1];
+  std::vector<int64_t> header = {
+      version, shape[0], depth, weight.vector(), weight.has_gate() ? 1 : 0, weight.rotation()};
   header.resize(fields_in(version));
   Arrays parts = {{"header", as_array(DType::int64, header)}};
   const auto take_apart = weight.vector() == dense_vector ? dense_parts : sparse_parts;
@@ -211,12 +219,23 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
     fail("is empty, with shape ", shape_, "; expected no side longer than ", longest_empty_side);
   }
 
-  dtype_ = take("values", operand_types).dtype;
+  const View values = take("values", operand_types);
+  dtype_ = values.dtype;
   rotation_ = static_cast<int>(field(rotation_field, "rotation", max_rotation));
   check_rotation("values", rotation_, shape_);
   if (rotation_ != 0 && (vector_ != dense_vector || !is_byte(dtype_))) {
     fail("the header's rotation is ", rotation_,
          "; expected 0, but for dense int8 or uint8 values");
+  }
+  if (version > 1 && values.shape.rank() == 4) {
+    const Filter filter = Filter::of("values", values.shape);
+    if (Shape{values.shape[0], filter.entries()} != shape_ || !is_byte(dtype_) || has_gate_ ||
+        vector_ != dense_vector || rotation_ != 0 || find("positions") != nullptr) {
+      fail("values has shape ", values.shape,
+           "; expected a dense int8 or uint8 filter without gate ",
+           "or rotation, whose N and C R S are the header's ", shape_);
+    }
+    shape_ = values.shape;
   }
   for (const std::string& prefix : prefixes(has_gate_)) {
     if (is_byte(dtype_)) {

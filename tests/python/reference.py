@@ -106,3 +106,17 @@ def soft_nms(boxes, scores, threshold, method, sigma, least):
         scores[left] *= linear if method == "linear" else np.exp(-(overlap**2) / np.float32(sigma))
         left = left[scores[left] > least]
     return np.array(keep, np.int64), scores[keep]
+
+
+def windows(x, kernel, stride, padding, dilation, fill):
+    """`[B, C, OH, OW, R, S]`, for padding `((top, bottom), (left, right))`."""
+    padded = np.pad(x, ((0, 0), (0, 0), *padding), constant_values=fill)
+    reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilation, strict=True)]
+    every = np.lib.stride_tricks.sliding_window_view(padded, reach, axis=(2, 3))
+    return every[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+
+
+def conv2d(x, w, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
+    """In float64, which holds integer sums exactly."""
+    taken = windows(x.astype(float), w.shape[2:], stride, padding, dilation, 0)
+    return np.tensordot(taken, w.astype(float), ((1, 4, 5), (1, 2, 3))).transpose(0, 3, 1, 2)
