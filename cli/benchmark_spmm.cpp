@@ -35,7 +35,7 @@ void declare(CLI::App& app, Flags& flags) {
   };
   const CLI::Range extent(int64_t{1}, int64_t{1} << 24);
   app.option_defaults()->always_capture_default();
-  app.add_option("--sparsity-type", flags.sparsity_type)->transform(one_of({"cvs", "csr"}));
+  app.add_option("--sparsity-type", flags.sparsity_type)->transform(one_of({"cvs", "csr", "2:4"}));
   app.add_option("--spmm", flags.spmm, "The name to print")
       ->transform(one_of({"CLASP", "sputnik"}));
   app.add_option("--gemm", flags.gemm)->transform(one_of({"cuBlas"}));
@@ -56,19 +56,25 @@ void declare(CLI::App& app, Flags& flags) {
 int run(const Flags& flags) {
   const Device device = choose_device(flags.device);
   const bool csr = flags.sparsity_type == "csr";
-  const int vector = csr ? 1 : flags.block_size;
+  const bool two_four = flags.sparsity_type == "2:4";
+  const int vector = csr || two_four ? 1 : flags.block_size;
   check_vector(vector);
   if (!(flags.density >= 0)) fail("--d is ", flags.density, "; expected 0 to 1");
   const DType dtype = flags.precision == "half" ? DType::float16 : DType::float32;
   Inputs inputs(flags.seed);
-  Matrix matrix = flags.pattern.empty() ? inputs.pattern(flags.m, flags.k, vector, flags.density)
-                                        : read_matrix(flags.pattern, vector);
+  const auto draw = [&] {
+    return two_four ? inputs.two_four(flags.m, flags.k)
+                    : inputs.pattern(flags.m, flags.k, vector, flags.density);
+  };
+  Matrix matrix = flags.pattern.empty() ? draw() : read_matrix(flags.pattern, vector);
   inputs.randomize(matrix);
   std::cerr << "benchmark_spmm: the kernels are sievelet's, on " << describe(device) << '\n';
   std::cout << matrix.rows << ' ' << matrix.columns << ' ' << flags.n << '\n';
 
   const Array x = inputs.array(dtype, {matrix.columns, flags.n});
-  const Weight packed = pack(matrix, {.vector = vector, .dtype = dtype, .device = device});
+  PackOptions options{.vector = two_four ? dense_vector : vector, .dtype = dtype, .device = device};
+  if (two_four) options.pattern = Pattern::two_four;
+  const Weight packed = pack(matrix, options);
   const int sets = sets_for(device, packed.buffer().size() + x.bytes().size());
   const WeightCopies w(packed, sets);
   const auto xs = copies(x, device, sets);

@@ -45,6 +45,7 @@ struct ExplainCommand {
   std::string dtype = "int8";
   double sparsity = 0;
   int vector = 32;
+  std::optional<std::string> pattern;
 
   void run() const;
 };
@@ -74,10 +75,11 @@ struct TensorFlags {
   std::vector<std::string> skip;
   std::vector<std::string> transposed;
   std::string vector = "auto";
+  std::optional<std::string> pattern;  ///< "2:4", if any
 };
 
 struct PruneCommand : TensorFlags {
-  double sparsity = 0;
+  std::optional<double> sparsity;
   bool unaligned = false;
 
   void run() const;

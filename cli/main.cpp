@@ -62,6 +62,12 @@ void add_spmm(CLI::App& app, SpmmCommand& spmm) {
   flags->add_option("-o,--output", spmm.output, "Write the product as .npy");
 }
 
+CLI::Option* add_pattern(CLI::App& flags, std::optional<std::string>& pattern) {
+  return flags.add_option("--pattern", pattern, "Two of every four entries, in place of strips")
+      ->check(CLI::IsMember({"2:4"}))
+      ->excludes("--vector");
+}
+
 void add_explain(CLI::App& app, ExplainCommand& explain) {
   CLI::App* flags =
       add_command(app, "explain", "Say which kernel a product would take, and why", explain);
@@ -76,6 +82,7 @@ void add_explain(CLI::App& app, ExplainCommand& explain) {
   flags->add_option("--sparsity", explain.sparsity, "In the pruner's pattern")
       ->capture_default_str();
   flags->add_option("--vector", explain.vector)->capture_default_str();
+  add_pattern(*flags, explain.pattern)->excludes("--sparsity");
 }
 
 void add_run(CLI::App& app, RunCommand& run) {
@@ -112,14 +119,18 @@ CLI::App* add_tensor_command(CLI::App& app, const char* name, const char* summar
   flags->add_option("--vector", command.vector, "The height of a strip")
       ->capture_default_str()
       ->check(CLI::IsMember(vectors));
+  add_pattern(*flags, command.pattern);
   return flags;
 }
 
 void add_prune(CLI::App& app, PruneCommand& prune) {
   CLI::App* flags = add_tensor_command(
-      app, "prune", "Zero the smallest column vectors of a file's matrices", prune, {"auto"});
-  flags->add_option("--sparsity", prune.sparsity, "The share to remove, from 0 to 1")->required();
-  flags->add_flag("--unaligned", prune.unaligned, "Leave the columns free, which runs more slowly");
+      app, "prune", "Zero the smallest column vectors or entries of a file's matrices", prune,
+      {"auto"});
+  flags->add_option("--sparsity", prune.sparsity,
+                    "The share to remove, from 0 to 1; 2:4 needs none");
+  flags->add_flag("--unaligned", prune.unaligned, "Leave the columns free, which runs more slowly")
+      ->excludes("--pattern");
 }
 
 void add_pack(CLI::App& app, PackCommand& pack) {

@@ -11,20 +11,21 @@
 namespace sievelet::cli {
 namespace {
 
-Weight pack_as_int8(const View& matrix, int vector) {
+Weight pack_as_int8(const View& matrix, const PackOptions& options) {
   const Array floats = workbench::converted(matrix, DType::float32, Device::cpu());
   const Array values(DType::int8, matrix.shape);
   const Array scales(DType::float32, {matrix.shape[0], 1});
   const Array workspace(DType::uint8, {int64_t(quantize_dynamic_workspace(floats))});
   const Quantized quantized{values, scales};
   quantize_dynamic({.workspace = workspace.bytes()}, floats, quantized);
-  return pack(quantized, {.vector = vector});
+  return pack(quantized, options);
 }
 
-Weight pack_as(const std::optional<std::string>& dtype, const View& matrix, int vector) {
-  if (dtype == "int8") return pack_as_int8(matrix, vector);
+Weight pack_as(const std::optional<std::string>& dtype, const View& matrix, PackOptions options) {
+  if (dtype == "int8") return pack_as_int8(matrix, options);
   if (!dtype && matrix.dtype == DType::float64) fail("is float64; expected --dtype, to round it");
-  return pack(matrix, {.vector = vector, .dtype = dtype ? dtype_named(*dtype) : matrix.dtype});
+  options.dtype = dtype ? dtype_named(*dtype) : matrix.dtype;
+  return pack(matrix, options);
 }
 
 /// The name that each array is stored under, which tied ones share.
@@ -85,13 +86,15 @@ void PackCommand::run() const {
         entries.try_emplace(join(form, ':', stored.contains(name) ? stored[name] : name));
     entry->second = is_new ? writer.add(name, contents) : writer.add_alias(name, entry->second);
   };
+  PackOptions options{.vector = vector_named(vector)};
+  if (pattern) options.pattern = Pattern::two_four;
   for (const auto& [name, tensor] : file.tensors) {
     if (!selection.contains(name)) {
       add_once(name, "", tensor);
       continue;
     }
     selection.process(name, tensor.read(), [&, &name = name](const View& matrix) {
-      const Weight weight = pack_as(dtype, matrix, vector_named(vector));
+      const Weight weight = pack_as(dtype, matrix, options);
       add_once(name, join(matrix.shape, matrix.strides), store::parts_of(weight));
       return format_of(weight);
     });

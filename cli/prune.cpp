@@ -12,7 +12,7 @@
 namespace sievelet::cli {
 namespace {
 
-/// Zeroes the vectors that the pruner lets go, in place, and says what that cost.
+/// Zeroes what the pruner lets go, in place, and says what that cost.
 std::string thin_out(const View& matrix, double sparsity, const PruneOptions& options) {
   const Pruned pruned = prune(matrix, sparsity, options);
   const uint8_t* keeps = pruned.mask.as<uint8_t>().data();
@@ -28,17 +28,21 @@ std::string thin_out(const View& matrix, double sparsity, const PruneOptions& op
       store_as(matrix.data, matrix.dtype, at, 0);
     }
   }
-  return join(std::fixed, std::setprecision(1), 100 * pruned.sparsity, "% removed in vectors of ",
-              pruned.vector, ", relative error ", std::setprecision(3),
-              all > 0 ? std::sqrt(removed / all) : 0);
+  const std::string manner =
+      options.pattern == Pattern::two_four ? "as 2:4" : join("in vectors of ", pruned.vector);
+  return join(std::fixed, std::setprecision(1), 100 * pruned.sparsity, "% removed ", manner,
+              ", relative error ", std::setprecision(3), all > 0 ? std::sqrt(removed / all) : 0);
 }
 
 }  // namespace
 
 void PruneCommand::run() const {
-  if (!(sparsity >= 0 && sparsity <= 1)) {
-    fail("--sparsity is ", sparsity, "; expected a share from 0 to 1, such as 0.75");
+  if (!sparsity && !pattern) fail("--sparsity is required, unless --pattern is 2:4");
+  const double share = sparsity.value_or(0.5);
+  if (!(share >= 0 && share <= 1)) {
+    fail("--sparsity is ", share, "; expected a share from 0 to 1, such as 0.75");
   }
+  if (pattern && share != 0.5) fail("--sparsity is ", share, "; expected 0.5 with --pattern 2:4");
   if (formats::is_npy(input) != formats::is_npy(output)) {
     fail("--output is ", output, "; expected a ", formats::is_npy(input) ? ".npy" : ".safetensors",
          " file, as the input is");
@@ -47,14 +51,16 @@ void PruneCommand::run() const {
   formats::Safetensors file = open_tensors(input);
   if (store::is_archive(file)) fail(input, ": is already packed; expected a float checkpoint");
   Selection selection(*this, file.tensors);
-  const PruneOptions options{.vector = vector_named(vector), .aligned = !unaligned};
+  const PruneOptions options{.vector = vector_named(vector),
+                             .aligned = !unaligned,
+                             .pattern = pattern ? Pattern::two_four : Pattern::column_vectors};
   // Each is pruned as it is written, so that only one is in memory at a time.
   for (auto& [name, tensor] : file.tensors) {
     if (!selection.contains(name)) continue;
     tensor.fetch = [&, name = name, whole = tensor] {
       Array values = whole.read();
       selection.process(name, values,
-                        [&](const View& matrix) { return thin_out(matrix, sparsity, options); });
+                        [&](const View& matrix) { return thin_out(matrix, share, options); });
       return values;
     };
   }

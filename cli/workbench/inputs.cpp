@@ -31,6 +31,22 @@ Matrix Inputs::pattern(int64_t rows, int64_t columns, int vector, double density
   return matrix;
 }
 
+Matrix Inputs::two_four(int64_t rows, int64_t columns) {
+  Matrix matrix{.rows = rows, .columns = columns, .vector = 1};
+  std::vector<int32_t> all(columns);
+  std::iota(all.begin(), all.end(), 0);
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t first = 0; first < columns; first += 4) {
+      std::sample(all.begin() + first, all.begin() + std::min(first + 4, columns),
+                  std::back_inserter(matrix.indices), 2, random_);
+    }
+    matrix.offsets.push_back(std::ssize(matrix.indices));
+  }
+  matrix.values.resize(matrix.indices.size());
+  randomize(matrix);
+  return matrix;
+}
+
 void Inputs::randomize(Matrix& matrix) {
   for (float& value : matrix.values) value = from_float16(to_float16(uniform(-1, 1)));
 }

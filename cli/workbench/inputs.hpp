@@ -16,6 +16,8 @@ class Inputs {
 
   /// Strips that each keep random columns, with values that float16 holds exactly.
   Matrix pattern(std::int64_t rows, std::int64_t columns, int vector, double density);
+  /// The same, with two random entries in every four of a row.
+  Matrix two_four(std::int64_t rows, std::int64_t columns);
   void randomize(Matrix& matrix);
 
   /// `[count, 5]` on the host: corners that crowd round a few objects, then a score.

@@ -69,6 +69,11 @@ def test_explain(device):
     assert "dense would be" in text
 
 
+def test_explain_2_4(device):
+    line = f"explain linear 64 256 512 --pattern 2:4 --device {device}"
+    assert " 2:4" in run("sievelet", *line.split()).stdout
+
+
 def test_bench(device):
     results = json.loads(run("sievelet", "bench", "--json", "--device", device).stdout)["results"]
     assert {"int8", "spmm,", "nms,"} <= {result["work"].split()[0] for result in results}
@@ -79,6 +84,7 @@ def test_bench(device):
     [
         ("--sparsity-type cvs --spmm CLASP --precision half --block-size 16", "CLASP"),
         ("--sparsity-type csr --spmm sputnik --precision single --random", "Sputnik"),
+        ("--sparsity-type 2:4 --precision half", "CLASP"),
     ],
 )
 def test_benchmark_spmm_speaks_as_clasp_does(device, flags, name):

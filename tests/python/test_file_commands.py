@@ -194,9 +194,24 @@ def test_from_a_npy_file_to_a_product(rng, device):
     np.testing.assert_allclose(np.load("y.npy"), x @ pruned.T, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_pruning_and_packing_as_2_4(rng, dtype):
+    weight = rng.standard_normal((48, 64), np.float32)
+    np.save("w.npy", weight)
+    assert "50.0% removed as 2:4" in sievelet("prune w.npy -o p.npy --pattern 2:4").stderr
+    assert np.array_equal(np.load("p.npy"), weight * sv.prune(weight, pattern="2:4"))
+    sievelet(f"pack p.npy -o w.safetensors --pattern 2:4 --dtype {dtype}")
+    w = sv.load("w.safetensors")
+    assert (w.pattern, w.dtype) == ("2:4", dtype)
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
+        ("prune", "--sparsity is required"),
+        ("prune --sparsity 0.75 --pattern 2:4", "expected 0.5 with --pattern 2:4"),
+        ("pack --pattern 2:4 --vector 8", "--vector excludes --pattern"),
+        ("pack --pattern 2:4", "row 0 of weight has 4 nonzeros"),
         ("prune --sparsity 75", "--sparsity is 75; expected a share from 0 to 1"),
         ("prune --sparsity 0.5 --only fc1", '--only "fc1" matches no tensor'),
         ("pack --only *.bias", "none of its 6 tensors is chosen"),
