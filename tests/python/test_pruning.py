@@ -96,10 +96,10 @@ def test_poor_calibration_does_no_harm(inputs, sparsity):
 
 
 def test_only_tall_float_strips_are_free():
-    assert pattern_for("auto", "int8") == pattern_for(32, "float16") == (32, True)
-    assert pattern_for("auto", "float16") == (64, False)
-    assert pattern_for(64, "bfloat16") == (64, False)
-    assert pattern_for(64, "int8") == (64, True)
+    assert pattern_for("auto", "int8") == pattern_for(32, "float16") == Pattern(32, True)
+    assert pattern_for("auto", "float16") == Pattern(64, False)
+    assert pattern_for(64, "bfloat16") == Pattern(64, False)
+    assert pattern_for(64, "int8") == Pattern(64, True)
 
 
 def kept_share(weight, pattern):

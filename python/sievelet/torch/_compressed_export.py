@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._weights import pack
 from ._attention import MultiheadAttention
 from ._filling import listed
 from ._folders import staging
 from ._layers import PackedLayer
 from ._names import is_pretrained
 from ._pretrained import write_pretrained
+from ._stored import Stored
 from ._walk import named_modules
 
 _INT8 = {"num_bits": 8, "type": "int"}
@@ -27,7 +29,7 @@ def _obstacle(layer: PackedLayer, is_split: bool) -> str | None:
         return "no nn.Linear of the float model; convert with such layers in skip"
     if "int8" not in packed.dtype:
         return "not int8; convert with weights='int8'"
-    if packed.vector or packed.density < 1:
+    if packed.vector:
         return "sparse; convert a dense model, with sparsity=0"
     if packed.rotation:
         return "rotated; convert with rotation=None"
@@ -51,7 +53,10 @@ def _check_layers(model: nn.Module, layers: dict[str, PackedLayer]) -> None:
 
 
 def _tensors_and_scheme(layer: PackedLayer) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    parts = layer.stored.tensors()
+    packed = layer.stored.packed
+    # The format spells out the zeros of a 2:4 weight.
+    dense = Stored(pack(packed.to_dense(), vector=None)) if packed.pattern else layer.stored
+    parts = dense.tensors()
     shift = 128 * (parts["values"].dtype == torch.uint8)
     values, zero_point = ((parts[k].short() - shift).char() for k in ("values", "zero_point"))
     tensors = {"weight": values, "weight_scale": parts["scale"][:, None]}

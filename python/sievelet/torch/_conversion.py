@@ -18,7 +18,7 @@ from ._edits import Edits
 from ._layers import describe, packed_layer, resident_bytes
 from ._options import Options
 from ._planning import Planner
-from ._pruning import order_rows, prune_weight
+from ._pruning import order_columns, order_rows, prune_weight
 from ._report import Row, float_rows
 from ._smoothing import choose_smoothing, static_grid
 from ._stored import Grid, Stored, aligned
@@ -96,7 +96,9 @@ class Conversion:
                 self.planner.allocate(self.edits.model, self.batches, powers)
         self.planner.leave_the_slow()
         self.speedup, self.tokens = self.planner.prediction() or (None, None)
-        if reorders:
+        if reorders and self.options.pattern.two_four:
+            self._reorder_columns(powers)
+        elif reorders:
             self._reorder(powers)
 
     def _reorder(self, powers: Mapping[Source, Tensor]) -> None:
@@ -105,7 +107,7 @@ class Conversion:
             chain
             for chain in self.flow.chains
             if pruned >= set(chain.writers)
-            and all(layer in pruned or not self.plans[layer].vector for layer in chain.readers)
+            and all(layer in pruned or not self.plans[layer].is_sparse for layer in chain.readers)
         ]
         powers = dict(powers)
         for chain in progress(chains, "ordering rows", self.options.progress):
@@ -121,6 +123,24 @@ class Conversion:
                 powers[source] = powers[source][order.to(powers[source].device)]
             for layer in chain.writers:
                 self.plans[layer].notes.append("rows reordered")
+
+    def _reorder_columns(self, powers: Mapping[Source, Tensor]) -> None:
+        pruned = set(self.planner.pruned())
+        chains = [
+            chain
+            for chain in self.flow.chains
+            if pruned >= set(chain.readers)
+            and not any(self.plans[layer].vector for layer in chain.writers)
+        ]
+        for chain in progress(chains, "ordering columns", self.options.progress):
+            order = order_columns(
+                [layer.matrix for layer in chain.readers],
+                [powers.get(self.plans[layer].source) for layer in chain.readers],
+            )
+            reorder(chain, order)
+            self.edits.on_failure(partial(reorder, chain, order.argsort()))
+            for layer in chain.readers:
+                self.plans[layer].notes.append("columns reordered")
 
     def _collect(
         self,
@@ -166,7 +186,7 @@ class Conversion:
         if statistics is not None and not statistics.tokens:
             statistics = None
         pruned = [self._pruned(layer, statistics) for layer in layers]
-        is_sparse = any(self.plans[layer].vector for layer in layers)
+        is_sparse = any(self.plans[layer].is_sparse for layer in layers)
         form = (self.options, layers[0], is_sparse, self.options.static and statistics is not None)
         rotation = _rotation.block_for(*form)
         if statistics is None:
@@ -241,11 +261,12 @@ class Conversion:
 
     def _packed(self, layer: Layer, weight: Tensor, rotation: int | None) -> Weight:
         vector, dtype = self.plans[layer].vector, self.options.weights
+        packed = partial(pack, vector=vector, pattern="2:4" if self.plans[layer].two_four else None)
         weight = aligned(weight)
         try:
             if dtype == "int8":
-                return pack(quantize(weight, axis=0, rotation=rotation), vector=vector)
-            return pack(weight, vector=vector, dtype=dtype)
+                return packed(quantize(weight, axis=0, rotation=rotation))
+            return packed(weight, dtype=dtype)
         except ValueError as error:
             raise ValueError(f"{layer.name}: {error}") from None
 

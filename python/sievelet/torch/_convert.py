@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from .._weights import Vector
+from .._weights import Pattern, Vector
 from ._attention import leave_fused_paths, split_attention
 from ._calibration import batches_of
 from ._conversion import Conversion
@@ -29,6 +29,7 @@ def convert(
     calibration: Iterable[Any] | Callable[..., Any] | None = None,
     skip: str | Iterable[str] = (),
     *,
+    pattern: Pattern = None,
     rotation: int | Literal["auto"] | None = "auto",
     smoothing: float | Literal["auto"] | None = "auto",
     method: Literal["auto", "magnitude", "activation", "second-order"] = "auto",
@@ -53,6 +54,7 @@ def convert(
         activations=activations,
         sparsity=sparsity,
         vector=vector,
+        pattern=pattern,
         skip=skip,
         method=method,
         permute=permute,

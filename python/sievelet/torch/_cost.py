@@ -30,6 +30,7 @@ class Format(NamedTuple):
     #: The height of its strips, or 0 if it is dense.
     vector: int = 0
     density: float = 1.0
+    two_four: bool = False
 
 
 #: A layer that is not there stays in floats.
@@ -63,10 +64,10 @@ class Cost:
             return self._float_product(features, depth, self.tokens)
         # The compiler takes a transposition of floats into the kernel that makes them.
         transposes = not (format.dtype == "int8" or layer.is_convolution or self.compiled)
-        dtype, vector, density = format
+        dtype, vector, density, two_four = format
         size = features, depth, self.tokens
         return _machine.product_microseconds(
-            self.device, dtype, size, vector, density, transposes, (ops, result)
+            self.device, dtype, size, vector, density, transposes, (ops, result), two_four
         )
 
     def _quantizing(self, layer: Layer, format: Format | None, is_fused: bool = False) -> float:

@@ -14,6 +14,7 @@ def describe(layers: "Sequence[Layer]") -> str:
     for layer in layers:
         weight = layer.weight
         pattern = f"in strips of {weight.vector}" if weight.vector else "dense"
+        pattern = "2:4" if weight.is_two_four else pattern
         lines.append(f"{layer.name}: {list(weight.shape)} {weight.dtype} {pattern}")
         lines += [f"  {note}" for note in layer.notes]
     return "\n".join(lines)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._arguments import choice, integer
-from .._weights import Vector, is_missed
+from .._weights import Vector
 from ._calibration import Statistics, batches_of, collect
 from ._dataflow import reorder, trace
 from ._options import sparsities_of, sparsity_of, weights_of
-from ._pruning import Pattern, order_rows, pattern_for
+from ._pruning import Pattern, order_columns, order_rows, pattern_for
 from ._pruning.masks import Mask
 from ._walk import (
     Layer,
@@ -114,15 +114,16 @@ class Pruning:
         share = 1 - (1 - self._updates_due() / _UPDATES) ** 3
         for name, mask in self._masks.items():
             mask.shrink(share)
-            if share == 1 and is_missed(mask.sparsity, reached := mask.reached()):
-                message = f"{name} reached sparsity {reached:.4g}, not {mask.sparsity:.4g}"
+            if share == 1 and mask.has_missed():
+                message = f"{name} reached sparsity {mask.reached():.4g}, not {mask.sparsity:.4g}"
                 warnings.warn(message, stacklevel=1)
 
 
 def prune(
     model: nn.Module,
-    sparsity: float | Mapping[str, float],
+    sparsity: float | Mapping[str, float] | None = None,
     *,
+    pattern: Literal["2:4"] | None = None,
     steps: int = 0,
     optimizer: Optimizer | None = None,
     vector: Vector = "auto",
@@ -132,30 +133,33 @@ def prune(
     skip: str | Iterable[str] = (),
 ) -> Pruning:
     """Removes column vectors from the model's linear layers over `steps` steps of training, and
-    holds them at zero from then on.
+    holds them at zero from then on. `pattern="2:4"` removes two of every four entries of a row
+    instead, and needs no `sparsity`.
 
     With `optimizer`, each of its steps is one of the schedule; otherwise call the result's `step`.
     `weights` is the type that `convert` will be given. With `calibration`, a few model inputs,
-    rows that want the same columns are first put side by side.
+    hidden channels are first put in an order that suits the pattern.
     """
     check_model(model)
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}; expected a torch Optimizer")
     if (steps := integer("steps", steps)) < 0:
         raise ValueError(f"steps is {steps}; expected 0 or more")
-    pattern = pattern_for(vector, weights_of(weights))
+    chosen = pattern_for(vector, weights_of(weights), pattern)
+    if sparsity is None and chosen.two_four:
+        sparsity = 0.5
     by_gradient = choice("scores", scores, {"gradient": True, "magnitude": False})
-    sparsities, skip = sparsities_of(sparsity), globs_of("skip", skip)
+    sparsities, skip = sparsities_of(sparsity, chosen), globs_of("skip", skip)
     warn_of_unmatched(model, stacklevel=2, skip=skip, sparsity=sparsities)
 
     layers = [layer for layer in survey(model, skip) if layer.reason is None]
-    masks = _masks(model, layers, sparsities, skip, pattern)
+    masks = _masks(model, layers, sparsities, skip, chosen)
     if calibration is not None:
         if optimizer is not None and optimizer.state:
             raise ValueError(
                 "optimizer has taken steps; expected a new one, since calibration reorders rows"
             )
-        _regroup(model, layers, masks, batches_of(calibration), pattern)
+        _regroup(model, layers, masks, batches_of(calibration), chosen)
     return Pruning(masks, steps, by_gradient, optimizer)
 
 
@@ -190,8 +194,9 @@ def _masks(
         if mask.has_a_strip():
             masks[f"{names[0]}.{key}".lstrip(".")] = mask
     if not masks:
+        rows = "" if pattern.two_four else f" of {pattern.vector} rows or more"
         raise ValueError(
-            f"model has no layer to prune; expected a linear one of {pattern.vector} rows or more, "
+            f"model has no layer to prune; expected a linear one{rows}, "
             "not skipped, with a sparsity above 0"
         )
     return masks
@@ -205,26 +210,28 @@ def _regroup(
     pattern: Pattern,
 ) -> None:
     targets = {mask.weight: mask.sparsity for mask in masks.values()}
-    chains = [
-        chain
+    # Strips care for the order of a layer's rows, and 2:4 for that of its columns.
+    sides = [
+        (chain, side)
         for chain in trace(model, layers, batches[0]).chains
-        if all(layer.modules[0].weight in targets for layer in chain.writers)
+        for side in [chain.readers if pattern.two_four else chain.writers]
+        if all(layer.modules[0].weight in targets for layer in side)
     ]
     inputs = {
         layer.modules[0]: Statistics(layer.matrix.shape[1], layer.matrix.device, False)
-        for chain in chains
-        for layer in chain.writers
+        for _, side in sides
+        for layer in side
     }
     collect(model, batches, inputs)
+
+    def order_of(side: Sequence[Layer]) -> Tensor:
+        matrices = [layer.matrix for layer in side]
+        powers = [inputs[layer.modules[0]].power for layer in side]
+        if pattern.two_four:
+            return order_columns(matrices, powers)
+        sparsity = max(targets[layer.modules[0].weight] for layer in side)
+        return order_rows(matrices, powers, sparsity, pattern)
+
     # All orders are found before any is applied, since one chain's readers may write the next.
-    orders = [
-        order_rows(
-            [layer.matrix for layer in chain.writers],
-            [inputs[layer.modules[0]].power for layer in chain.writers],
-            max(targets[layer.modules[0].weight] for layer in chain.writers),
-            pattern,
-        )
-        for chain in chains
-    ]
-    for chain, order in zip(chains, orders, strict=True):
+    for chain, order in [(chain, order_of(side)) for chain, side in sides]:
         reorder(chain, order)

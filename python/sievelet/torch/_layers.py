@@ -458,6 +458,8 @@ def describe(layer: PackedLayer) -> str:
         parts += ["asymmetric"] * layer.is_asymmetric
     if packed.vector:
         parts.append(f"{100 * (1 - packed.density):.3g}% sparse, V={packed.vector}")
+    elif packed.pattern:
+        parts.append(packed.pattern)
     return ", ".join(parts)
 
 

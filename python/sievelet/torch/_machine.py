@@ -68,15 +68,17 @@ def product_microseconds(
     density: float,
     transposes: bool,
     epilogue: tuple[int, int],
+    two_four: bool = False,
 ) -> float:
     """One of the library's. `size` is N, K and the tokens. `epilogue` is its instructions and its
     bytes for each result."""
     index = device.index if device.type == "cuda" else -1
-    time: float = _planned(index, dtype, *size, vector, density, transposes)
+    pattern = {"two_four": True} if two_four and device.type == "cuda" else {}  # else it is dense
+    time: float = _planned(index, dtype, *size, vector, density, transposes, **pattern)
     if device.type == "cuda":
         return time
     vector_bytes, has_dot_products = _cpu_abilities()
-    if vector:
+    if vector or dtype != "int8":
         time *= _STRIPS * 32 / vector_bytes
     elif has_dot_products:
         time *= _DOT_PRODUCTS * 32 / vector_bytes

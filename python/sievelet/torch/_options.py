@@ -16,10 +16,12 @@ def _one_of(name: str, value: Any, *choices: str) -> str:
     return choice(name, value, {one: one for one in choices})
 
 
-def _sparsity(name: str, value: Any) -> float:
+def _sparsity(name: str, value: Any, pattern: Pattern) -> float:
     sparsity = real(name, value)
     if not 0 <= sparsity < 1:
         raise ValueError(f"{name} is {value}; expected at least 0 and less than 1")
+    if pattern.two_four and sparsity not in (0, 0.5):
+        raise ValueError(f"{name} is {value}; expected 0.5 with the pattern 2:4")
     return sparsity
 
 
@@ -40,12 +42,13 @@ def weights_of(weights: Any) -> str:
     return _one_of("weights", name, "int8", "float16", "bfloat16")
 
 
-def sparsities_of(sparsity: Any) -> dict[str, float]:
-    """A `sparsity` argument, by name glob."""
+def sparsities_of(sparsity: Any, pattern: Pattern) -> dict[str, float]:
+    """A `sparsity` argument, by name glob. 2:4 needs none, and then takes every layer."""
     if not isinstance(sparsity, Mapping):
-        return {"*": _sparsity("sparsity", sparsity)}
+        given = _sparsity("sparsity", sparsity, pattern)
+        return {"*": 0.5 if pattern.two_four else given}
     globs = globs_of("sparsity", sparsity.keys())
-    return {glob: _sparsity(f"sparsity[{glob!r}]", sparsity[glob]) for glob in globs}
+    return {glob: _sparsity(f"sparsity[{glob!r}]", sparsity[glob], pattern) for glob in globs}
 
 
 def sparsity_of(sparsities: Mapping[str, float], names: Sequence[str]) -> float:
@@ -82,6 +85,7 @@ def checked_options(
     activations: Any,
     sparsity: Any,
     vector: Any,
+    pattern: Any,
     skip: Any,
     method: Any,
     permute: Any,
@@ -97,6 +101,12 @@ def checked_options(
     static = _one_of("activations", activations, "dynamic", "static") == "static"
     method = _one_of("method", method, "auto", *METHODS)
     allocates = _one_of("allocation", allocation, "uniform", "sensitivity") == "sensitivity"
+    pattern = pattern_for(vector, weights, pattern)
+    if allocates and pattern.two_four:
+        raise ValueError(
+            "allocation is 'sensitivity'; expected 'uniform' with the pattern 2:4, which has only "
+            "one sparsity"
+        )
 
     strength = None
     if smoothing is not None and smoothing is not False and smoothing != "auto":
@@ -127,8 +137,8 @@ def checked_options(
     return Options(
         weights=weights,
         static=static,
-        sparsities=sparsities_of(sparsity),
-        pattern=pattern_for(vector, weights),
+        sparsities=sparsities_of(sparsity, pattern),
+        pattern=pattern,
         skip=globs_of("skip", skip),
         method=method,
         permute=bool(permute),

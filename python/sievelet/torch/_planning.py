@@ -16,7 +16,7 @@ from ._calibration import run
 from ._cost import Cost, Format, Formats
 from ._dataflow import Flow, Source
 from ._options import Options, sparsity_of
-from ._pruning import allocate, sensitivities
+from ._pruning import allocate, is_two_four, sensitivities
 from ._walk import Layer
 
 #: The rows of a call that times are predicted for, where nothing tells.
@@ -32,6 +32,10 @@ _LEAST_ZEROS = 0.1
 _HEIGHTS = (128, 64, 32, 16, 8)
 #: Strips with so few zeros among what they keep are the weight's own pattern.
 _MOST_FILL = 1.01
+#: Strips of two rows that keep more of a 2:4 weight than this show that it has no column vectors.
+_SCATTERED = 0.65
+#: A weight that keeps less is not taken for 2:4 unasked, since CSR may suit it better.
+_LEAST_TWO_FOUR = 0.25
 _SENSITIVITY_BATCHES = 4
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -43,13 +47,21 @@ class Plan:
     source: Source
     sparsity: float = 0.0
     vector: int | None = None
+    two_four: bool = False
     #: False for a dense layer, and for one that has its zeros already.
     prunes: bool = False
     speedup: float | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.vector) or self.two_four
+
     def make_dense(self) -> None:
-        self.sparsity, self.vector, self.prunes = 0.0, None, False
+        self.sparsity, self.vector, self.two_four, self.prunes = 0.0, None, False, False
+
+    def make_two_four(self, prunes: bool = False) -> None:
+        self.sparsity, self.vector, self.two_four, self.prunes = 0.5, None, True, prunes
 
 
 def _has_matrix(layer: Layer) -> bool:
@@ -59,6 +71,12 @@ def _has_matrix(layer: Layer) -> bool:
         return layer.reason is None
     is_plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim >= 2 and weight.numel() > 0
     return is_plain and weight.dtype in _FLOATS and weight.device.type in ("cpu", "cuda")
+
+
+def _kept_in_pairs(matrix: Tensor) -> float:
+    """The share that strips of two rows would keep."""
+    kept = (matrix[:-1:2] != 0) | (matrix[1::2] != 0)
+    return 2 * int(kept.sum(1, dtype=torch.int32).sum()) / matrix.numel()
 
 
 class Planner:
@@ -85,6 +103,8 @@ class Planner:
                 layer.reason = "its weight holds a NaN or an infinity"
             elif sparsity := sparsity_of(options.sparsities, layer.names):
                 plan.sparsity, plan.vector, plan.prunes = sparsity, options.pattern.vector, True
+                if options.pattern.two_four:
+                    plan.make_two_four(prunes=not is_two_four(layer.matrix))
             else:
                 self._detect_pattern(layer.matrix, plan)
 
@@ -96,6 +116,10 @@ class Planner:
         nonzeros = int(torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32).double().sum())
         if not 0 < nonzeros <= (1 - _LEAST_ZEROS) * matrix.numel():
             return
+        fits = nonzeros >= _LEAST_TWO_FOUR * matrix.numel() and is_two_four(matrix)
+        if fits and _kept_in_pairs(matrix) > _SCATTERED:
+            plan.make_two_four()
+            return
         kept = (matrix != 0).to(device="cpu", dtype=torch.float16)
         # A pruner's own height comes first: `pack` may choose a taller one that keeps more.
         for vector in _HEIGHTS:
@@ -104,7 +128,9 @@ class Planner:
                 plan.sparsity, plan.vector = 1 - filled / kept.numel(), vector
                 return
         found = pack(quantize(kept, 1.0) if self.options.weights == "int8" else kept)
-        if found.vector:
+        if fits and found.vector in (None, 1):
+            plan.make_two_four()
+        elif found.vector:
             plan.sparsity, plan.vector = 1 - found.density, found.vector
 
     def _cost(self, layer: Layer) -> Cost:
@@ -118,6 +144,8 @@ class Planner:
 
     def _format(self, layer: Layer, sparsity: float) -> Format | None:
         vector, dtype = self.plans[layer].vector, self.options.weights
+        if self.plans[layer].two_four and sparsity > 0:
+            return Format(dtype, two_four=True)
         if vector and sparsity > 0:
             return Format(dtype, vector, 1 - sparsity)
         return Format(dtype) if dtype == "int8" else None
@@ -195,7 +223,7 @@ class Planner:
         speedup = self._speedup(chain, formats)
         if self.options.weights == "int8":
             dense_speedup = self._speedup(chain, self._formats(chain.layers, dense=True))
-            sparse = [self.plans[layer] for layer, format in formats.items() if format.vector]
+            sparse = [self.plans[layer] for layer in formats if self.plans[layer].is_sparse]
             if speedup < least <= dense_speedup:
                 for plan in sparse:
                     plan.notes.append(f"dense, since sparse is predicted at {speedup:.2f}×")

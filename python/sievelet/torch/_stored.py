@@ -91,6 +91,7 @@ class Absent:
     density: float
     nbytes: int
     rotation: int | None
+    pattern: str | None = None
     #: Another one after `to_empty`, until a weight is loaded.
     device: str = "meta"
     _tensor = None
@@ -126,9 +127,8 @@ class Stored:
         if self.is_absent:
             self.hold(replace(old, device=str(device)))
         elif device.type == "meta":
-            self.hold(
-                Absent(old.shape, old.dtype, old.vector, old.density, old.nbytes, old.rotation)
-            )
+            facts = old.shape, old.dtype, old.vector, old.density, old.nbytes, old.rotation
+            self.hold(Absent(*facts, old.pattern))
         elif torch.device(old.device) != device:
             self.hold(weight_from(self.tensors(), device))
 

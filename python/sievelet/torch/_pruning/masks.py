@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..._weights import is_missed
 from .pattern import Pattern, scores_of
 
 
@@ -19,8 +20,8 @@ class Mask:
         self._transposed = transposed
         self._pattern = pattern
         self._removed = torch.zeros_like(weight, dtype=torch.bool)
-        #: For each column vector: the squared change of the loss that removing it would have
-        #: made, to first order, summed over the steps since the mask last shrank.
+        #: For each column vector, or each entry in 2:4: the squared change of the loss that
+        #: removing it would have made, to first order, summed since the mask last shrank.
         self._worth = torch.zeros_like(self._matrix(weight)[:: pattern.vector], dtype=torch.float32)
 
     @property
@@ -29,6 +30,10 @@ class Mask:
 
     def reached(self) -> float:
         return int(self._removed.count_nonzero()) / self._removed.numel()
+
+    def has_missed(self) -> bool:
+        """2:4 removes all that it can, which is less than half where 4 does not divide K."""
+        return not self._pattern.two_four and is_missed(self.sparsity, self.reached())
 
     def has_a_strip(self) -> bool:
         return len(self._matrix(self.weight)) >= self._pattern.vector

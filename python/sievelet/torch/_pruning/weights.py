@@ -3,6 +3,7 @@
 import torch
 
 from .pattern import Pattern, scores_of
+from .two_four import sweep
 
 METHODS = ("magnitude", "activation", "second-order")
 
@@ -37,18 +38,23 @@ def prune_weight(
     variance = power if mean is None else (power - mean.square()).clamp(min=0)
     # The second term outweighs the rounding of the subtraction above, where inputs hardly vary.
     damping = _DAMPING * variance.mean() + 1e-5 * power + torch.finfo(torch.float32).eps ** 2
-    mask = pattern.mask(scores_of(weight, variance + damping), sparsity)
-    if method == "activation":
+    sweeps = pattern.two_four and method == "second-order"
+    if not sweeps:
+        mask = pattern.mask(scores_of(weight, variance + damping), sparsity)
         pruned = weight * mask
-    else:
+    if method == "second-order":
         covariance = hessian.clone() if mean is None else hessian.addr(mean, mean, alpha=-1)
         covariance.diagonal().copy_(variance + damping)
-        pruned = _refit(weight, mask, covariance)
+        if sweeps:
+            pruned, mask = sweep(weight, covariance)
+        _refit(pruned, weight, mask, covariance)
     return pruned, None if mean is None else (weight - pruned) @ mean
 
 
-def _refit(weight: torch.Tensor, mask: torch.Tensor, covariance: torch.Tensor) -> torch.Tensor:
-    """The values under `mask` that minimise each row's (w - v)·C·(w - v)ᵀ.
+def _refit(
+    fitted: torch.Tensor, weight: torch.Tensor, mask: torch.Tensor, covariance: torch.Tensor
+) -> None:
+    """Moves `fitted` to the values v under `mask` that minimise each row's (w - v)·C·(w - v)ᵀ.
 
     SparseGPT approximates this by letting only later columns make up for a removed one. Conjugate
     gradients let all survivors do so, at one product a step whatever the height of the strips.
@@ -62,7 +68,6 @@ def _refit(weight: torch.Tensor, mask: torch.Tensor, covariance: torch.Tensor) -
         return torch.where(b > torch.finfo(b.dtype).tiny, a / b, 0)
 
     preconditioner = covariance.diagonal().reciprocal()
-    fitted = weight * mask
     residual = ((weight - fitted) @ covariance).mul_(mask)
     direction = residual * preconditioner
     remaining = dot(residual, direction)
@@ -74,4 +79,3 @@ def _refit(weight: torch.Tensor, mask: torch.Tensor, covariance: torch.Tensor) -
         descent = residual * preconditioner
         before, remaining = remaining, dot(residual, descent)
         direction = descent.addcmul_(direction, ratio(remaining, before))
-    return fitted
