@@ -14,7 +14,16 @@ import sievelet as sv
 from .report import Table
 
 GPU_SUITES = ["int8", "sparse", "nms"]
-OTHER_SUITES = ["clasp", "conv", "convert", "graph", "models", "rowwise", "transformers"]
+OTHER_SUITES = [
+    "clasp",
+    "conv",
+    "convert",
+    "graph",
+    "models",
+    "rowwise",
+    "transformers",
+    "two_four",
+]
 CPU_SUITES = ["cpu", "scaling"]  # which need no GPU
 
 

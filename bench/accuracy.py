@@ -83,7 +83,7 @@ def timed_case(setting: Setting, cache: Cache) -> Case | None:
     case: Case = setting.task.timed
     if setting.conversion is None:
         return case.peer
-    names = ("weights", "activations", "sparsity", "vector")
+    names = ("weights", "activations", "sparsity", "vector", "pattern")
     formats = {name: setting.conversion[name] for name in names if name in setting.conversion}
     if setting.distilled:
         formats["sparsity"] = setting.distilled["sparsity"]
@@ -92,7 +92,7 @@ def timed_case(setting: Setting, cache: Cache) -> Case | None:
             return None
         found = scores["sparsities"]
         formats["sparsity"] = {f"model.{name.partition('.')[2]}": found[name] for name in found}
-    if "sparsity" in formats:
+    if "sparsity" in formats or "pattern" in formats:
         formats |= {"method": "magnitude", "permute": False}
     return replace(case, conversion=(*formats.items(), ("min_speedup", 0)))
 

@@ -84,4 +84,5 @@ SETTINGS = [
     _distilled(0.75, 64, "float16"),
     _distilled(0.875, 32, "float16"),
     *_int8(WikiText, "gpt2"),
+    Setting("two-four", Sst2, "one shot", "2:4, int8, second-order", {"pattern": "2:4"}),
 ]
