@@ -22,6 +22,7 @@ from .report import Table
 
 _BERT = Case(Whole, "BERT-base", 12, 32, 128)
 _SPARSE = {"sparsity": 0.75, "vector": 128, "weights": "float16", "min_speedup": 0}
+_TWO_FOUR = (("pattern", "2:4"), ("sparsity", 0.5))
 #: Compiled, and in CUDA graphs.
 WORK = {
     "BERT-base, 32 × 128, padding mask": _BERT,
@@ -37,6 +38,8 @@ WORK = {
     "Llama-8B, 4 blocks, decoding 16 sequences of 1,024": Case(Decoding, "Llama-8B", 4, 16, 1024),
     "Llama-8B, 2 blocks, a prompt of 700": Case(Whole, "Llama-8B", 2, 1, 700),
     "Llama-8B, 2 blocks, a prompt of 2,048": Case(Whole, "Llama-8B", 2, 1, 2048),
+    "Llama-8B, 2 blocks, a prompt of 16, 2:4": Case(Whole, "Llama-8B", 2, 1, 16, _TWO_FOUR),
+    "Llama-8B, 2 blocks, a prompt of 2,048, 2:4": Case(Whole, "Llama-8B", 2, 1, 2048, _TWO_FOUR),
     "Flux, 2 single-stream blocks, 4,608 tokens, bfloat16": Case(
         Diffusion, "Flux", 2, 1, 4608, dtype=torch.bfloat16
     ),
