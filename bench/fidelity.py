@@ -21,6 +21,12 @@ SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
     "calibrated": ({}, True),
     "static": ({"activations": "static"}, True),
 }
+#: Measured only when asked for. Pruning needs more calibration tokens than a layer has inputs.
+PRUNED: dict[str, tuple[dict[str, Any], bool]] = {
+    "2:4": ({"pattern": "2:4"}, True),
+    "strips": ({"sparsity": 0.5}, True),
+}
+_PRUNING_BATCHES = 16
 
 
 def paragraphs(path: Path, count: int) -> list[str]:
@@ -38,6 +44,7 @@ class Task:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
         self.model = self.kind.from_pretrained(self.checkpoint, dtype=torch.float32)
         self.calibration = self.batches(text / "wikitext2-valid.txt", 2)
+        self.pruning_calibration = self.batches(text / "wikitext2-valid.txt", _PRUNING_BATCHES)
         self.scored = self.batches(text / "wikitext2-test.txt", 4)
 
     def batches(self, path: Path, count: int) -> list[dict[str, Any]]:
@@ -115,7 +122,9 @@ TASKS = {task.__name__: task for task in (FlanT5, SmolLM2, MiniLM)}
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.fidelity", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
+    parser.add_argument(
+        "--settings", nargs="+", choices=[*SETTINGS, *PRUNED], default=list(SETTINGS)
+    )
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds text/")
     options = parser.parse_args()
     if not (options.shared / "text").is_dir():
@@ -125,10 +134,11 @@ def main() -> None:
         task = TASKS[name](options.shared / "text")
         exact = task.outputs(task.model)
         for setting in options.settings:
-            arguments, is_calibrated = SETTINGS[setting]
+            arguments, is_calibrated = (SETTINGS | PRUNED)[setting]
+            calibration = task.pruning_calibration if setting in PRUNED else task.calibration
             model, report = sv.torch.convert(
                 copy.deepcopy(task.model),
-                calibration=task.calibration if is_calibrated else None,
+                calibration=calibration if is_calibrated else None,
                 min_speedup=0,
                 **arguments,
             )

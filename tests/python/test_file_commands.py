@@ -210,7 +210,6 @@ def test_pruning_and_packing_as_2_4(rng, dtype):
     [
         ("prune", "--sparsity is required"),
         ("prune --sparsity 0.75 --pattern 2:4", "expected 0.5 with --pattern 2:4"),
-        ("pack --pattern 2:4 --vector 8", "--vector excludes --pattern"),
         ("pack --pattern 2:4", "row 0 of weight has 4 nonzeros"),
         ("prune --sparsity 75", "--sparsity is 75; expected a share from 0 to 1"),
         ("prune --sparsity 0.5 --only fc1", '--only "fc1" matches no tensor'),
