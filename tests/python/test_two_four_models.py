@@ -122,6 +122,12 @@ def test_2_4_is_priced_below_dense_on_a_gpu_and_alike_on_the_cpu(device):
     assert sparse > dense if device == "cuda" else sparse == dense
 
 
+def test_the_report_says_where_2_4_beats_column_vectors_on_both_counts():
+    for sparsity, is_beaten in ((0.25, False), (0.5, True), (0.875, False)):
+        notes = convert(mlp(), sparsity=sparsity)[1]["0"].notes
+        assert any(note.startswith("2:4 would") for note in notes) == is_beaten
+
+
 @pytest.mark.parametrize("weights", ["int8", "float16"])
 @torch.no_grad()
 def test_round_trips(device, tmp_path, weights):

@@ -221,6 +221,7 @@ class Planner:
         least = self.options.min_speedup
         formats = self._formats(chain.layers)
         speedup = self._speedup(chain, formats)
+        self._offer_two_four(chain, formats, speedup)
         if self.options.weights == "int8":
             dense_speedup = self._speedup(chain, self._formats(chain.layers, dense=True))
             sparse = [self.plans[layer] for layer in formats if self.plans[layer].is_sparse]
@@ -246,6 +247,19 @@ class Planner:
             else:
                 verdict = "slower" if speedup < 1 else "below min_speedup"
                 layer.reason = f"predicted {verdict} at {self._chain_cost(chain).tokens} tokens"
+
+    def _offer_two_four(self, chain: Chain, formats: Formats, speedup: float) -> None:
+        """2:4 loses less than column vectors that remove as much or more, so it may win twice."""
+        rivals = {
+            layer: Format(format.dtype, two_four=True)
+            for layer, format in formats.items()
+            if format.vector > 1 and format.density <= 0.5 and self.plans[layer].prunes
+        }
+        if rivals and (other := self._speedup(chain, {**formats, **rivals})) > speedup:
+            for layer in rivals:
+                self.plans[layer].notes.append(
+                    f"2:4 would lose less and be faster, at {other:.2f}×"
+                )
 
     def _times(self, chains: Sequence[Chain], **changes: Any) -> tuple[float, float]:
         """Before converting and after, for the expected calls with these `changes`."""
