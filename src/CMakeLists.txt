@@ -28,12 +28,15 @@ endif()
 target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbolic-functions")
 
 if(SIEVELET_HAS_CUDA)
-  set(hopper_kernels cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
+  set(hopper_kernels cuda/gemm/kernels/conv_sm90.cu cuda/gemm/kernels/conv_sm90_interpreted.cu
+                     cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
                      cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu
                      cuda/gemm/kernels/two_four_persistent.cu cuda/gemm/kernels/two_four_cluster.cu)
-  set(sm80_kernels cuda/gemm/kernels/dense_sm80.cu cuda/gemm/kernels/two_four_sm80.cu
+  set(sm80_kernels cuda/gemm/kernels/conv_sm80.cu
+                   cuda/gemm/kernels/dense_sm80.cu cuda/gemm/kernels/two_four_sm80.cu
                    cuda/sparse/bands_sm80.cu)
-  set(common_kernels cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
+  set(common_kernels cuda/images/pooling.cu cuda/images/prepare.cu
+                     cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
                      cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
                      cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu
                      cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu
@@ -49,7 +52,7 @@ if(SIEVELET_HAS_CUDA)
                               COMPILE_OPTIONS "${for_sm80};${for_hopper}")
   set_source_files_properties(plan/kernels.cpp PROPERTIES COMPILE_DEFINITIONS SIEVELET_HAS_CUDA)
   set(cuda_host_sources cuda/backend.cpp cuda/common/launch.cpp cuda/common/tile_map.cpp
-                        device/gpu_cuda.cpp)
+                        cuda/images/backend.cpp device/gpu_cuda.cpp)
   target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
                  ${cuda_host_sources})
   target_sources(sievelet PRIVATE device/partition_cuda.cu)

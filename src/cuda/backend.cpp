@@ -1,6 +1,4 @@
-#include "core/errors.hpp"
 #include "cuda/kernels.hpp"
-#include "plan/images.hpp"
 
 namespace sievelet::cuda {
 
@@ -10,7 +8,5 @@ const Backend& backend() {
                                   quantize_columns, rowwise};
   return gpu;
 }
-
-const ImageBackend& image_backend() { fail("convolution and pooling have no GPU kernels yet"); }
 
 }  // namespace sievelet::cuda

@@ -62,8 +62,8 @@ struct Slabs {
     masks = (zero.data != nullptr || zero.constant != 0) && (conv.down.pads() || across.pads());
   }
 
-  /// The kernel reads two entries ahead.
-  [[nodiscard]] SIEVELET_INLINE int table_entries() const { return atoms + 2; }
+  /// The kernel reads up to four entries ahead.
+  [[nodiscard]] SIEVELET_INLINE int table_entries() const { return atoms + 4; }
   [[nodiscard]] int extra_bytes() const { return table_start + 8 * table_entries(); }
 
   /// The corners of the box of positions that the TMA walks, from the image's first and last pixel.
