@@ -140,8 +140,9 @@ SIEVELET_DEVICE void run_fused(const Product& product, const Program& program,
   const int column = half * chunk_features + DenseAccLayout::first_column();
   const Store stores[2] = {{program, tile, row, column, split},
                            {program, tile, row, column + blocks::features, split}};
-  typename Store::Subtile::Residual residual = {};
-  stores[0].fetch(residual);
+  typename Store::Subtile::Residual residuals[2] = {};
+  stores[0].fetch(residuals[0]);
+  stores[1].fetch(residuals[1]);
   auto& terms = *reinterpret_cast<TileTerms<tile_features>*>(shared_memory());  // on the stages
   __syncthreads();
   terms.template load<threads>(product, program, tile, threadIdx.x);
@@ -160,10 +161,8 @@ SIEVELET_DEVICE void run_fused(const Product& product, const Program& program,
   }
   subtiles[1].activate(program);
   program.gated ? subtiles[0].multiply(subtiles[1]) : subtiles[0].activate(program);
-  stores[0].finish(subtiles[0], residual);
-  if (program.gated) return;
-  stores[1].fetch(residual);  // no sooner, for want of registers
-  stores[1].finish(subtiles[1], residual);
+  stores[0].finish(subtiles[0], residuals[0]);
+  if (!program.gated) stores[1].finish(subtiles[1], residuals[1]);
 }
 
 template <class Warp, int Tokens, bool Short>

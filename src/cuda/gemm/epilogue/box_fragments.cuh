@@ -16,9 +16,40 @@ SIEVELET_DEVICE uint32_t byte_swizzled(int row, int column) {
   return row * 64 + (column ^ (row >> 1 & 3) * 16);
 }
 
+/// A fragment's scales and biases, loaded before `apply_head` asks for them.
+template <class AccLayout>
+class EarlyTerms {
+ public:
+  template <class Reader>
+  SIEVELET_DEVICE explicit EarlyTerms(const Reader& reader) {
+    reader.template of_rows<Term::scale>(down_);
+    reader.template of_columns<Term::scale>(across_);
+    reader.template of_columns<Term::bias>(biases_);
+  }
+
+  template <Term Which>
+  SIEVELET_DEVICE void of_rows(TermType<Which> (&values)[AccLayout::rows]) const {
+#pragma unroll
+    for (int i = 0; i < AccLayout::rows; ++i) values[i] = down_[i];
+  }
+
+  template <Term Which>
+  SIEVELET_DEVICE void of_columns(TermType<Which> (&values)[AccLayout::columns]) const {
+#pragma unroll
+    for (int i = 0; i < AccLayout::columns; ++i)
+      values[i] = Which == Term::bias ? biases_[i] : across_[i];
+  }
+
+ private:
+  float down_[AccLayout::rows];
+  float across_[AccLayout::columns];
+  float biases_[AccLayout::columns];
+};
+
 /// Tokens along the accumulators' rows: two pieces in each of two tokens.
 class PieceFragment {
  public:
+  using AccLayout = PieceLayout<2, 2>;
   static constexpr bool has_integer_sums = true;
 
   /// Whether a warpgroup has 128 tokens and up to two blocks, and not 64 and up to four.
@@ -27,15 +58,13 @@ class PieceFragment {
     return group * 32 + DenseAccLayout::accumulator(i);
   }
 
-  SIEVELET_DEVICE explicit PieceFragment(int warp)
-      : row_(warp % 4 * 16 + DenseAccLayout::first_row()) {}
+  SIEVELET_DEVICE PieceFragment(int warp, int lane)
+      : row_(warp % 4 * 16 + lane / 4), column_(lane % 4 * piece) {}
 
   /// `row` and `column` are the box's, here within `terms` and below within the tile.
   template <class Terms>
-  SIEVELET_DEVICE void run_head(BoxSubtile& subtile, const HeadOps& ops, const Terms& terms,
-                                int row, int column) const {
-    const typename Terms::Reader reader{terms, row + row_, column + DenseAccLayout::first_column()};
-    apply_head<PieceLayout<2, 2>>(ops, reader, subtile.values);
+  [[nodiscard]] SIEVELET_DEVICE auto reader(const Terms& terms, int row, int column) const {
+    return typename Terms::Reader{terms, row + row_, column + column_};
   }
 
   [[nodiscard]] SIEVELET_DEVICE DirectStore<2, 2> direct(const Program& program,
@@ -43,7 +72,7 @@ class PieceFragment {
                                                          int column) const {
     row += row_;
     pin(row);  // or its addresses would be worked out for the staged path too
-    return {program, tile, row, column + DenseAccLayout::first_column()};
+    return {program, tile, row, column + column_};
   }
 
   template <int Size>
@@ -87,15 +116,15 @@ class PieceFragment {
   [[nodiscard]] SIEVELET_DEVICE bool is_odd() const { return (row_ & 1) != 0; }
 
   [[nodiscard]] SIEVELET_DEVICE uint32_t half_offset(int r, int turn) const {
-    return (swizzled(row_, is_odd() * 4 + lane_index() % 4) ^ turn * 64) + r * 8 * 128;
+    return (swizzled(row_, is_odd() * 4 + column_ / piece) ^ turn * 64) + r * 8 * 128;
   }
 
   [[nodiscard]] SIEVELET_DEVICE uint32_t byte_offset(int r, int chunk) const {
-    return (byte_swizzled(row_, DenseAccLayout::first_column()) ^ chunk * chunk_features) +
-           r * 8 * 64;
+    return (byte_swizzled(row_, column_) ^ chunk * chunk_features) + r * 8 * 64;
   }
 
   int row_;
+  int column_;
 };
 
 }  // namespace sievelet::cuda

@@ -84,23 +84,30 @@ class StagedEpilogue : public EpilogueDefaults {
   SIEVELET_DEVICE void finish(const DenseTile& tile, int warp, Accumulators& acc, Nothing) {
     const int warpgroup = warp / 4;
     const Terms& mine = terms(warpgroup, ready_parity_ & (params_.term_sets - 1));
-    const Fragment fragment(warp);
     ready(warpgroup).wait(ready_parity_);
     ready_parity_ ^= 1;
-    take_off_zero_points(acc, fragment, mine);
+    take_off_zero_points(acc, fragment_of(warp), mine);
     with_constant<int(Recipe::count)>(int(params_.recipe), [&](auto recipe) {
       const FusedOps ops =
           settled<Recipe(decltype(recipe)::value), Fragment::has_integer_sums>(program_);
+      const Fragment fragment = fragment_of(warp);
       // The boxes go through the same instructions. Four copies would outgrow the instruction
       // cache, and fetching them takes longer than running them.
       for_each_box(tile, warpgroup, [&](const Box& box) {
-        const auto take = [&](int group) {
-          return dequantized(ops, acc, fragment, mine, group, box.row);
+        const auto terms_of = [&](int group) {
+          return fragment.reader(mine, box.row, block_of(group) * box_side);
         };
-        Subtile subtile = take(box.group + ops.gated);
+        Subtile::Residual residual = {};
+        if (ops.is_staged) fetch(ops, fragment, tile, box, residual);
+        const int first = box.group + ops.gated;
+        Subtile subtile = is_light(Recipe(decltype(recipe)::value))
+                              ? dequantized(ops, acc, first, EarlyTerms<AccLayout>(terms_of(first)))
+                              : dequantized(ops, acc, first, terms_of(first));
         subtile.activate(ops);
-        if (ops.gated) subtile.multiply(take(box.group));
-        add_and_store(ops, subtile, fragment, tile, box);
+        if (ops.gated) subtile.multiply(dequantized(ops, acc, box.group, terms_of(box.group)));
+        if (!ops.is_staged) fetch(ops, fragment, tile, box, residual);
+        if (ops.adds_residual) subtile.add(ops, residual);
+        store(ops, fragment, tile, box, subtile);
         __syncwarp();
         if (lane_index() == 0) done(warpgroup, box.group).arrive();
       });
@@ -109,6 +116,7 @@ class StagedEpilogue : public EpilogueDefaults {
 
  private:
   using Subtile = BoxSubtile;
+  using AccLayout = typename Fragment::AccLayout;
   /// A group is the accumulators of one block of weights for 64 tokens.
   static constexpr int groups = 4;
   static constexpr int group_values = 32;
@@ -131,6 +139,11 @@ class StagedEpilogue : public EpilogueDefaults {
   [[nodiscard]] SIEVELET_DEVICE Terms& terms(int warpgroup, int set) const {
     const uint32_t start = block_.epilogue_storage() + 2 * params_.boxes * params_.box_bytes;
     return reinterpret_cast<Terms*>(shared_memory() + start)[2 * set + warpgroup];
+  }
+
+  /// Made anew for each use, or the addresses of every recipe would stay in registers throughout.
+  static SIEVELET_DEVICE Fragment fragment_of(int warp) {
+    return {warp, kept_in_register(lane_index())};
   }
 
   [[nodiscard]] SIEVELET_DEVICE bool is_tall() const { return Fragment::is_tall(block_.ping_pong); }
@@ -198,7 +211,8 @@ class StagedEpilogue : public EpilogueDefaults {
 #pragma unroll
         for (int i = 0; i < group_values; ++i)
           sums.values[i] = __uint_as_float(acc[Fragment::accumulator(group, i)]);
-        fragment.run_head(sums, ops, terms, row_of(group), block_of(group) * box_side);
+        apply_head<AccLayout>(
+            ops, fragment.reader(terms, row_of(group), block_of(group) * box_side), sums.values);
 #pragma unroll
         for (int i = 0; i < group_values; ++i)
           acc[Fragment::accumulator(group, i)] = word(sums.values[i]);
@@ -209,9 +223,9 @@ class StagedEpilogue : public EpilogueDefaults {
     if (head.corrects_columns) correct({.corrects_columns = true});
   }
 
+  template <class Reader>
   [[nodiscard]] SIEVELET_DEVICE Subtile dequantized(const FusedOps& ops, const Accumulators& acc,
-                                                    const Fragment& fragment, const Terms& terms,
-                                                    int group, int row) const {
+                                                    int group, const Reader& terms) const {
     Subtile subtile;
     // Registers cannot be indexed, so a branch copies the group out. Converting is such a copy.
     const auto copy = [&](auto converts, auto constant) {
@@ -231,33 +245,32 @@ class StagedEpilogue : public EpilogueDefaults {
       });
     });
     const bool adds_bias = !Fragment::has_integer_sums && program_.heads[value_pass].adds_to_floats;
-    fragment.run_head(subtile, {.scales = ops.converts, .adds_bias = adds_bias, .converted = true},
-                      terms, row, block_of(group) * box_side);
+    apply_head<AccLayout>({.scales = ops.converts, .adds_bias = adds_bias, .converted = true},
+                          terms, subtile.values);
     return subtile;
   }
 
-  SIEVELET_DEVICE void add_and_store(const FusedOps& ops, Subtile& subtile,
-                                     const Fragment& fragment, const DenseTile& tile,
-                                     const Box& box) const {
-    const auto direct = [&] { return fragment.direct(program_, tile, box.row, box.column); };
-    if (ops.adds_residual) {
-      Subtile::Residual residual = {};
-      if (!ops.is_staged && !params_.stages_residual) {
-        direct().fetch(residual);
-      } else if (is_byte(ops.residual)) {
-        fragment.template fetch<1>(box.address, residual);
-      } else {
-        fragment.template fetch<2>(box.address, residual);
-      }
-      subtile.add(ops, residual);
+  SIEVELET_DEVICE void fetch(const FusedOps& ops, const Fragment& fragment, const DenseTile& tile,
+                             const Box& box, Subtile::Residual& residual) const {
+    if (!ops.adds_residual) return;
+    if (!ops.is_staged && !params_.stages_residual) {
+      fragment.direct(program_, tile, box.row, box.column).fetch(residual);
+    } else if (is_byte(ops.residual)) {
+      fragment.template fetch<1>(box.address, residual);
+    } else {
+      fragment.template fetch<2>(box.address, residual);
     }
+  }
+
+  SIEVELET_DEVICE void store(const FusedOps& ops, const Fragment& fragment, const DenseTile& tile,
+                             const Box& box, Subtile& subtile) const {
     subtile.encode_and(ops, [&](auto size) {
       constexpr int bytes = decltype(size)::value;
       if constexpr (bytes < 4) {
         if (ops.is_staged || params_.stages_result)
           return fragment.template store<bytes>(box.address, subtile);
       }
-      direct().template store<bytes>(subtile);
+      fragment.direct(program_, tile, box.row, box.column).template store<bytes>(subtile);
     });
   }
 

@@ -83,10 +83,10 @@ struct DenseSubtile {
   SIEVELET_DEVICE void encode_and(const FusedOps& ops, Store store) {
     if (ops.clamps) {
 #pragma unroll
-      for (float& value : values) value = larger(value, ops.numbers.low);
+      for (int i = 0; i < pieces * piece; ++i) values[i] = larger(values[i], ops.numbers.low);
       if (ops.numbers.high != __builtin_inff()) {
 #pragma unroll
-        for (float& value : values) value = smaller(value, ops.numbers.high);
+        for (int i = 0; i < pieces * piece; ++i) values[i] = smaller(values[i], ops.numbers.high);
       }
     }
     if (ops.quantizes) {

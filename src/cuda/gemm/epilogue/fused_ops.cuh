@@ -48,6 +48,11 @@ enum class Recipe : int {
   count = activated + 2,
 };
 
+/// Whether it has no activation beyond a ReLU, and so registers to spare.
+SIEVELET_INLINE constexpr bool is_light(Recipe recipe) {
+  return recipe > Recipe::bytes && recipe < Recipe::activated;
+}
+
 /// For a program whose result and residual the TMA moves.
 inline Recipe recipe_of(const FusedOps& ops) {
   const bool only_relu = !ops.gated && ops.activation == Op::relu;

@@ -78,6 +78,12 @@ class PairFragment {
     int rows_left_;
   };
 
+  struct AccLayout {
+    static constexpr int rows = pairs;
+    static constexpr int columns = 2;
+    static SIEVELET_DEVICE constexpr int at(int row, int column) { return 2 * row + column; }
+  };
+
   static constexpr bool has_integer_sums = false;
 
   static SIEVELET_DEVICE bool is_tall(bool) { return true; }
@@ -85,13 +91,12 @@ class PairFragment {
     return group % 2 * 64 + group / 2 * 32 + i / 4 * 4 + i % 2 * 2 + i / 2 % 2;
   }
 
-  SIEVELET_DEVICE explicit PairFragment(int warp)
-      : row_(lane_index() % 4 * 2), column_(warp % 4 * 16 + lane_index() / 4 * 2) {}
+  SIEVELET_DEVICE PairFragment(int warp, int lane)
+      : row_(lane % 4 * 2), column_(warp % 4 * 16 + lane / 4 * 2) {}
 
   template <class Terms>
-  SIEVELET_DEVICE void run_head(BoxSubtile& subtile, const HeadOps& ops, const Terms& terms,
-                                int row, int column) const {
-    apply_head<AccLayout>(ops, Reader<Terms>{terms, row + row_, column + column_}, subtile.values);
+  [[nodiscard]] SIEVELET_DEVICE auto reader(const Terms& terms, int row, int column) const {
+    return Reader<Terms>{terms, row + row_, column + column_};
   }
 
   [[nodiscard]] SIEVELET_DEVICE Direct direct(const Program& program, const DenseTile& tile,
@@ -119,12 +124,6 @@ class PairFragment {
   }
 
  private:
-  struct AccLayout {
-    static constexpr int rows = pairs;
-    static constexpr int columns = 2;
-    static SIEVELET_DEVICE constexpr int at(int row, int column) { return 2 * row + column; }
-  };
-
   template <class Terms>
   struct Reader {
     const Terms& terms;
