@@ -37,11 +37,19 @@ struct DetectOptions {
 
   bool agnostic = false;  ///< boxes of different classes suppress each other too
   double iou_threshold = 0.5;
+
+  /// The classes to keep, each below 4,096. Without `multi_label`, a box's best is chosen first.
+  std::optional<std::span<const std::int64_t>> classes = {};
+  std::optional<View> class_thresholds = {};  ///< `[..., classes]`; only greater scores take part
+
+  /// `[..., n]` in radians, as in `nms_rotated`. `box_format` must be `cxcywh`.
+  std::optional<View> angles = {};
+  RotatedOptions rotated = {};
 };
 
 /// Padded with zeros, or with -1 for `classes` and `indices`.
 struct Detections {
-  View boxes;    ///< float32 `[..., max_out, 4]` corners
+  View boxes;    ///< float32 `[..., max_out, 4]` corners; with angles, `[..., max_out, 5]`
   View scores;   ///< float32 `[..., max_out]`, falling
   View classes;  ///< int64 `[..., max_out]`
   View indices;  ///< int64 `[..., max_out]`: which of the n boxes
@@ -53,7 +61,7 @@ struct Detections {
 void detect(const Context& context, const View& boxes, const View& scores,
             const Detections& detections, const DetectOptions& options = {});
 
-/// Workspace bytes for scores of this shape, or with fewer images or boxes.
+/// Workspace bytes for these options and scores of this shape, or with fewer images or boxes.
 std::size_t detect_workspace(const View& scores, const DetectOptions& options = {});
 
 }  // namespace sievelet

@@ -32,6 +32,20 @@ struct Kept {
 void nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
          const NmsOptions& options = {});
 
+/// The exact IoU of two rectangles, or ProbIoU, which compares their Gaussians.
+enum class Overlap : std::uint8_t { polygon, probiou };
+
+struct RotatedOptions {
+  Overlap overlap = Overlap::polygon;
+  /// Otherwise a box goes if any better one overlaps it, kept or not, as in ultralytics.
+  bool greedy = true;
+};
+
+/// As `nms`, for `boxes [..., n, 5]`: a centre, a size, and the angle in radians from the x axis
+/// towards the y axis. They are computed in float32, and `options.box_format` does not apply.
+void nms_rotated(const Context& context, const View& boxes, const View& scores, const Kept& kept,
+                 const NmsOptions& options = {}, const RotatedOptions& rotated = {});
+
 enum class Decay : std::uint8_t { linear, gaussian };
 
 struct SoftNmsOptions {
@@ -65,7 +79,7 @@ struct BoxNmsOptions {
 void box_nms(const Context& context, const View& data, const View& out,
              const BoxNmsOptions& options = {}, const std::optional<View>& sources = std::nullopt);
 
-/// Workspace bytes for `nms`, `soft_nms` or `box_nms` on up to `images` sets of up to `boxes`.
+/// Workspace bytes for any of the above on up to `images` sets of up to `boxes`.
 std::size_t nms_workspace(Device device, std::int64_t images, std::int64_t boxes);
 
 /// The inputs and the attribute of ONNX's NonMaxSuppression.

@@ -44,6 +44,14 @@ struct alignas(16) Core {
     const float nan = __builtin_nanf("");
     return {nan, nan, nan, nan};
   }
+
+  /// Rounds each edge outwards.
+  static SIEVELET_INLINE Core around(double left, double top, double right, double bottom) {
+    const auto outwards = [](double edge, double direction) {
+      return static_cast<float>(edge + direction * (__builtin_fabs(edge) * 0x1p-22 + 1e-37));
+    };
+    return {outwards(left, -1), outwards(top, -1), outwards(right, 1), outwards(bottom, 1)};
+  }
 };
 
 template <class Real>
@@ -58,11 +66,8 @@ SIEVELET_INLINE Core core_of(const Box<Real>& box, double threshold) {
       area > 1e-30 && area < 1e30 && __builtin_fabs(box.area - area) < area / 1000;
   if (threshold < 0 || !ordinary) return {-infinity, -infinity, infinity, infinity};
   const double shave = threshold < 1e-3 ? 0 : 0.49 * (threshold < 1 ? threshold : 1);
-  const auto outwards = [](double edge, double direction) {
-    return static_cast<float>(edge + direction * (__builtin_fabs(edge) * 0x1p-22 + 1e-37));
-  };
-  return {outwards(box.left + shave * width, -1), outwards(box.top + shave * height, -1),
-          outwards(box.right - shave * width, 1), outwards(box.bottom - shave * height, 1)};
+  return Core::around(box.left + shave * width, box.top + shave * height, box.right - shave * width,
+                      box.bottom - shave * height);
 }
 
 }  // namespace sievelet

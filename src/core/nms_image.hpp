@@ -17,6 +17,8 @@ struct alignas(16) Key {
   [[nodiscard]] SIEVELET_INLINE bool operator<(const Key& other) const {
     return order < other.order || (order == other.order && index < other.index);
   }
+
+  static SIEVELET_INLINE Key worst() { return {~uint64_t{0}, ~uint32_t{0}, 0}; }
 };
 
 /// Bits that rise as a score falls. NaN comes first, and the two zeros are equal.
@@ -41,6 +43,8 @@ struct Candidate {
   int64_t group;
 };
 
+static_assert(sizeof(Candidate<Rotated>) <= sizeof(Candidate<double>));
+
 class NmsImage {
  public:
   /// Where the image's part of a field starts.
@@ -55,6 +59,8 @@ class NmsImage {
 
   /// `starts` holds `start_of` each field.
   SIEVELET_INLINE NmsImage(const NmsJob& job, const int64_t* starts) : job_(job), starts_(starts) {}
+
+  [[nodiscard]] SIEVELET_INLINE int64_t start(NmsJob::Name name) const { return starts_[name]; }
 
   [[nodiscard]] SIEVELET_INLINE int32_t box_count() const {
     if (!job_.has(NmsJob::counts)) return job_.box_count;
@@ -98,6 +104,7 @@ class NmsImage {
     key.index = box * job_.labels() + choice;
     key.label = job_.multi_label ? choice : summary.best;
     if (key.label < 0 || (job_.has_background && is_background(class_of(box, key)))) return false;
+    if (job_.filters_classes && !job_.lists_class(key.label)) return false;
     if (!job_.has(NmsJob::scores)) return true;
     if (job_.fields[NmsJob::scores].dtype == DType::float64) {
       const auto score = read<double>(NmsJob::scores, box, key.label);
@@ -111,7 +118,12 @@ class NmsImage {
       // Close logits share a score. They stay as a sort by logit within each level leaves them.
       key.order |= uint32_t(job_.level_of(box)) << 28 | falling_order<uint32_t>(raw) >> 4;
     }
-    return passes(score);
+    return passes(score) &&
+           (!job_.has(NmsJob::class_thresholds) || score > threshold_of(key.label));
+  }
+
+  [[nodiscard]] SIEVELET_INLINE float threshold_of(int32_t label) const {
+    return read<float>(NmsJob::class_thresholds, label);
   }
 
   [[nodiscard]] SIEVELET_INLINE bool passes(float score) const {
@@ -140,9 +152,30 @@ class NmsImage {
     const Real width = given ? raw[2] : box.right - box.left;
     const Real height = given ? raw[3] : box.bottom - box.top;
     box.area = job_.dialect == Dialect::mxnet && (width < 0 || height < 0) ? 0 : width * height;
-    candidate.group = job_.by_class ? class_of(source, key) : 0;
-    if (job_.by_level) candidate.group = candidate.group * job_.level_count + job_.level_of(source);
-    return !job_.drops_small || (width >= job_.min_size && height >= job_.min_size);
+    candidate.group = group_of(source, key);
+    return is_large_enough(width, height);
+  }
+
+  SIEVELET_INLINE bool decode(const Key& key, Candidate<Rotated>& candidate) const {
+    const int32_t source = box_of(key);
+    const auto raw = [&](int i) { return read<float>(NmsJob::boxes, source, key.label, i); };
+    candidate = {
+        Box<Rotated>::of(raw(0), raw(1), raw(2), raw(3), read<float>(NmsJob::angles, source)),
+        group_of(source, key)};
+    return is_large_enough(candidate.box.width, candidate.box.height);
+  }
+
+  template <class Real>
+  [[nodiscard]] SIEVELET_INLINE Core core(const Box<Real>& box) const {
+    return core_of(box, job_.iou_threshold);
+  }
+  [[nodiscard]] SIEVELET_INLINE Core core(const Box<Rotated>& box) const {
+    return job_.rotated.core_of(box);
+  }
+
+  [[nodiscard]] SIEVELET_INLINE bool suppresses(const Candidate<Rotated>& a,
+                                                const Candidate<Rotated>& b) const {
+    return a.group == b.group && job_.rotated.passes(a.box, b.box);
   }
 
   template <class Real>
@@ -181,8 +214,16 @@ class NmsImage {
     write(NmsJob::out_records, slot, start + 3, centre ? box.bottom - box.top : box.bottom);
   }
 
+  SIEVELET_INLINE void write_kept(int32_t slot, const Key& key, const Box<Rotated>& box,
+                                  float score) const {
+    write_result(slot, box_of(key), key.label, Box<float>{box.x, box.y, box.width, box.height},
+                 score);
+    write_exactly(NmsJob::out_boxes, slot, 4, box.angle);
+  }
+
   SIEVELET_INLINE void write_padding(int32_t slot) const {
     write_result(slot, -1, -1, Box<float>{}, 0);
+    if (job_.is_rotated) write_exactly(NmsJob::out_boxes, slot, 4, 0.0F);
     for (int32_t column = 0; column < job_.record_width; ++column) {
       write(NmsJob::out_records, slot, column, -1.0F);
     }
@@ -259,6 +300,16 @@ class NmsImage {
     }
     const auto label = read<double>(NmsJob::classes, box);
     return __builtin_fabs(label) <= 0x1p62 ? static_cast<int64_t>(label) : 0;
+  }
+
+  [[nodiscard]] SIEVELET_INLINE int64_t group_of(int32_t box, const Key& key) const {
+    const int64_t group = job_.by_class ? class_of(box, key) : 0;
+    return job_.by_level ? group * job_.level_count + job_.level_of(box) : group;
+  }
+
+  template <class Real>
+  [[nodiscard]] SIEVELET_INLINE bool is_large_enough(Real width, Real height) const {
+    return !job_.drops_small || (width >= job_.min_size && height >= job_.min_size);
   }
 
   [[nodiscard]] SIEVELET_INLINE bool is_background(int64_t label) const {

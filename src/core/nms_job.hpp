@@ -2,7 +2,10 @@
 // collect candidates, cut each list to `top_k`, sort, suppress, write.
 #pragma once
 
+#include <algorithm>
+
 #include "core/numbers.hpp"
+#include "core/rotated_boxes.hpp"
 #include "sievelet/detect.hpp"
 
 namespace sievelet {
@@ -30,6 +33,8 @@ struct NmsJob {
     anchors,
     objectness,
     image_sizes,
+    class_thresholds,
+    angles,
     records,  ///< rows that survivors take along
     out_indices,
     out_count,
@@ -40,6 +45,7 @@ struct NmsJob {
     field_count,
   };
   static constexpr int max_levels = 16;
+  static constexpr int max_listed_class = 4095;
 
   Field fields[field_count];
   int image_rank = 0;
@@ -54,11 +60,15 @@ struct NmsJob {
   bool has_background = false;
   double score_threshold = 0;
   int64_t background = 0;
+  bool filters_classes = false;
+  /// A bit for each. It travels with the launch, so that a CUDA graph can capture it.
+  uint32_t listed_classes[max_listed_class / 32 + 1] = {};
 
   int level_count = 1;
   int32_t level_ends[max_levels] = {};
   bool lists_by_class = false;
   int32_t top_k = INT32_MAX;
+  int32_t list_room = 0;  ///< the keys that each list can hold; 0 for all of its candidates
   int32_t max_out = 0;
 
   Dialect dialect = Dialect::torchvision;
@@ -69,10 +79,15 @@ struct NmsJob {
   bool drops_small = false;
   float min_size = 0;
 
+  /// All boxes take part, as torchvision's corners, and only their indices are wanted.
+  bool is_plain = false;
   bool by_class = false;
   bool by_level = false;
   /// Rounded down to float32 unless the boxes are float64, which changes no comparison.
   double iou_threshold = 0;
+  bool is_rotated = false;
+  RotatedTest rotated;
+  bool greedy = true;  ///< only rotated boxes have the other rule
   bool soft = false;
   Decay decay = Decay::linear;
   float sigma = 1;
@@ -83,7 +98,13 @@ struct NmsJob {
 
   [[nodiscard]] SIEVELET_INLINE bool has(Name name) const { return fields[name].data != nullptr; }
   [[nodiscard]] SIEVELET_INLINE bool is_double() const {
-    return fields[boxes].dtype == DType::float64;
+    return fields[boxes].dtype == DType::float64 && !is_rotated;
+  }
+  /// Whether a decoded box may take as many bytes as one of doubles.
+  [[nodiscard]] SIEVELET_INLINE bool has_wide_boxes() const { return is_double() || is_rotated; }
+
+  [[nodiscard]] SIEVELET_INLINE bool lists_class(int32_t label) const {
+    return label <= max_listed_class && (listed_classes[label / 32] >> label % 32 & 1) != 0;
   }
 
   /// Candidates for each box.
@@ -111,7 +132,30 @@ struct NmsJob {
     return !cuts() ? 0 : lists_by_class ? label : level_of(box);
   }
   [[nodiscard]] SIEVELET_INLINE int32_t list_start(int list) const {
+    if (list_room > 0) return list * list_room;
     return list == 0 ? 0 : lists_by_class ? list * box_count : level_ends[list - 1] * labels();
+  }
+  /// The keys that all lists together can hold.
+  [[nodiscard]] SIEVELET_INLINE int32_t collected() const {
+    return list_room > 0 ? lists() * list_room : candidates();
+  }
+  /// The most candidates that outlast `top_k`.
+  [[nodiscard]] SIEVELET_INLINE int32_t selected() const {
+    const int64_t most = int64_t{top_k} * lists();
+    return most < candidates() ? static_cast<int32_t>(most) : candidates();
+  }
+  /// The most boxes that later ones must be tested against.
+  [[nodiscard]] SIEVELET_INLINE int32_t suppressors() const {
+    return soft || !greedy || selected() < max_out ? selected() : max_out;
+  }
+
+  /// Makes memory follow `top_k`. A list that overflows learns from the keys that it holds how good
+  /// a key must be, so the room is several times `top_k`, and enough that most lists never
+  /// overflow.
+  void limit_lists() {
+    constexpr int64_t least_total = 1 << 17;
+    const int64_t room = std::max(4 * int64_t{top_k}, ceil_div(least_total, lists()));
+    list_room = cuts() && room * lists() < candidates() ? static_cast<int32_t>(room) : 0;
   }
 };
 

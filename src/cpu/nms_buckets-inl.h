@@ -68,10 +68,10 @@ struct Wave {
         blocks(array_at<KeptBlock<Real>>(task.scratch, task.layout.blocks)),
         next_blocks(array_at<int32_t>(task.scratch, task.layout.next_blocks)) {}
 
-  void read(std::span<const Key> keys, double threshold) {
+  void read(std::span<const Key> keys) {
     const auto count = static_cast<int>(keys.size());
     for (int at = 0; at < count; ++at) stands[at] = image.decode(keys[at], candidates[at]);
-    for (int at = 0; at < count; ++at) cores[at] = core_of(candidates[at].box, threshold);
+    for (int at = 0; at < count; ++at) cores[at] = image.core(candidates[at].box);
     if (taken_blocks == 0) numbering = Slabs({cores, keys.size()});
     const Slabs own = numbering;  // which no store can change, so that the loop vectorises
     for (int at = 0; at < count; ++at) {
@@ -103,12 +103,7 @@ class alignas(64) Bucket {
   [[nodiscard]] int32_t count() const { return count_; }
 
   void settle(Wave<Real>& wave, Places waiting, int threads) {
-    parallel_for(count_ < 64 ? 0 : ceil_div(waiting.size(), share), threads, [&](size_t part) {
-      int16_t copy[share];
-      const Places some(copy, std::min<size_t>(share, waiting.size() - part * share));
-      std::copy_n(waiting.begin() + part * share, some.size(), copy);
-      sift_by_all(wave, some);
-    });
+    sift_by_earlier_waves(wave, waiting, threads);
     waiting = standing(wave, waiting);
     while (!waiting.empty()) {
       const int place = waiting.front();
@@ -118,16 +113,43 @@ class alignas(64) Bucket {
         continue;
       }
       keep(wave, place);
+      if (count_ % 64 == 0) waiting = sift_by_latest(wave, waiting);
+    }
+  }
+
+  /// As `settle`, where a box suppresses others whether or not it stands.
+  void settle_all_pairs(Wave<Real>& wave, Places places, int threads) {
+    sift_by_earlier_waves(wave, places, threads);
+    for (size_t at = 0; at < places.size(); ++at) {
+      const int place = places[at];
+      wave.stands[place] = wave.stands[place] && !latest_suppress(wave, place);
+      keep(wave, place);
       if (count_ % 64 != 0) continue;
-      const int word = (count_ - 1) % Block::size / 64;
-      index_word(wave.numbering, wave.blocks[last_], word);
-      sift_by_word(wave, wave.blocks[last_], word, waiting);
-      waiting = standing(wave, waiting);
+      int16_t later[nms_wave];
+      sift_by_latest(wave,
+                     standing(wave, {later, std::ranges::copy(places.subspan(at + 1), later).out}));
     }
   }
 
  private:
   using Block = KeptBlock<Real>;
+
+  void sift_by_earlier_waves(Wave<Real>& wave, Places waiting, int threads) const {
+    parallel_for(count_ < 64 ? 0 : ceil_div(waiting.size(), share), threads, [&](size_t part) {
+      int16_t copy[share];
+      const Places some(copy, std::min<size_t>(share, waiting.size() - part * share));
+      std::copy_n(waiting.begin() + part * share, some.size(), copy);
+      sift_by_all(wave, some);
+    });
+  }
+
+  /// Indexes the word that has just been filled, and returns those of `waiting` that outlast it.
+  Places sift_by_latest(Wave<Real>& wave, Places waiting) const {
+    const int word = (count_ - 1) % Block::size / 64;
+    index_word(wave.numbering, wave.blocks[last_], word);
+    sift_by_word(wave, wave.blocks[last_], word, waiting);
+    return standing(wave, waiting);
+  }
 
   // Whether a candidate meets a box is as good as random, so these loops do not branch on it.
 

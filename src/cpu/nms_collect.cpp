@@ -1,8 +1,8 @@
 // Collecting an image's candidates on the CPU. Most of a detector's scores are far below the
 // threshold, so vectors screen the raw scores, and only the rest are activated one by one.
 #include <algorithm>
-#include <atomic>
 #include <cmath>
+#include <mutex>
 
 #include "core/workspace.hpp"
 #include "cpu/floats.hpp"
@@ -27,26 +27,83 @@ constexpr int run = 256;
 /// Each of these lanes has its own maximum or sum, so the order is the same on every target.
 constexpr int width = 16;
 
+/// An image's lists. One that is full keeps its best `top_k`, and from then on takes only keys that
+/// beat the last of those.
+class Lists {
+ public:
+  explicit Lists(const NmsTask& task)
+      : job_(task.job),
+        counts_(array_at<int32_t>(task.scratch, task.layout.counts)),
+        bounds_(array_at<Key>(task.scratch, task.layout.bounds)),
+        keys_(array_at<Key>(task.scratch, task.layout.keys)) {
+    std::fill_n(counts_, job_.lists(), 0);
+    std::fill_n(bounds_, job_.lists(), Key::worst());
+  }
+
+  HWY_INLINE void add(int list, const Key& key) {
+    if (job_.list_room > 0 && bounds_[list] < key) return;
+    Key* first = keys_ + job_.list_start(list);
+    first[counts_[list]++] = key;
+    if (HWY_LIKELY(counts_[list] != job_.list_room)) return;
+    std::nth_element(first, first + job_.top_k, first + job_.list_room);
+    bounds_[list] = first[job_.top_k];
+    counts_[list] = job_.top_k;
+  }
+
+  /// Cuts each list to `top_k`, and closes the gaps between them.
+  std::span<Key> join() {
+    Key* end = keys_;
+    for (int list = 0; list < job_.lists(); ++list) {
+      Key* first = keys_ + job_.list_start(list);
+      Key* cut = first + std::min(counts_[list], job_.top_k);
+      std::nth_element(first, cut, first + counts_[list]);
+      end = first == end ? cut : std::copy(first, cut, end);
+    }
+    return {keys_, end};
+  }
+
+  std::mutex mutex;
+
+ private:
+  const NmsJob& job_;
+  int32_t* counts_;
+  Key* bounds_;
+  Key* keys_;
+};
+
+/// A score up to this takes part in no class.
+double least_threshold(const NmsTask& task) {
+  const NmsJob& job = task.job;
+  const double common = job.filters_scores ? job.score_threshold : -infinity;
+  if (!job.has(NmsJob::class_thresholds)) return common;
+  float least = infinity;
+  for (int32_t label = 0; label < job.class_count; ++label) {
+    least = std::min(least, task.image().threshold_of(label));
+  }
+  return std::max<double>(common, least);
+}
+
 class Collector {
  public:
-  Collector(const NmsTask& task, bool shares_lists)
+  Collector(const NmsTask& task, Lists& lists, bool shares_lists, double threshold)
       : job_(task.job),
         image_(task.image()),
         starts_(task.starts),
         scores_(job_.fields[NmsJob::scores]),
-        counts_(array_at<int32_t>(task.scratch, task.layout.counts)),
-        keys_(array_at<Key>(task.scratch, task.layout.keys)),
+        lists_(lists),
         shares_lists_(shares_lists),
-        floor_(floor_for(job_.score_threshold)) {}
+        threshold_(threshold),
+        floor_(floor_for(threshold)) {}
 
   void collect(int32_t first, int count) {
     if (job_.class_count == 1 && job_.activation != ScoreActivation::softmax) {
       for (int32_t box = first; box < first + count; ++box) add(box, 0, {});
-      return;
+      return flush();
     }
     float largest[run];
     find_largest(first, count, largest);
     for (int i = 0; i < count; ++i) collect_box(first + i, largest[i]);
+    flush();
   }
 
  private:
@@ -108,7 +165,7 @@ class Collector {
   /// A raw score below this cannot be activated to more than `score`, with room for rounding. In a
   /// softmax it is counted from the logarithm of the box's sum of exponentials.
   [[nodiscard]] double floor_for(double score) const {
-    if (!job_.filters_scores || !(job_.score_threshold > 1e-30 && score > 1e-30)) return -infinity;
+    if (!(threshold_ > 1e-30 && score > 1e-30)) return -infinity;
     score *= 0.999;
     if (job_.activation == ScoreActivation::none) return score;
     if (job_.activation == ScoreActivation::softmax) return std::log(score);
@@ -121,7 +178,7 @@ class Collector {
     const float raw =
         load_as(field.data, field.dtype, starts_[NmsJob::objectness] + box * field.strides[0]);
     const bool is_logit = job_.activation != ScoreActivation::none;
-    return floor_for(job_.score_threshold * (is_logit ? 1 + std::exp(-raw) : 1.0 / raw));
+    return floor_for(threshold_ * (is_logit ? 1 + std::exp(-raw) : 1.0 / raw));
   }
 
   void collect_box(int32_t box, float largest) {
@@ -145,31 +202,47 @@ class Collector {
     Key key{};
     if (!image_.collect(box, choice, summary, key)) return;
     const int list = job_.list_of(box, key.label);
-    const int32_t place = shares_lists_ ? std::atomic_ref(counts_[list])++ : counts_[list]++;
-    keys_[job_.list_start(list) + place] = key;
+    if (!shares_lists_) return lists_.add(list, key);
+    pending_[pending_count_] = key;
+    pending_lists_[pending_count_++] = list;
+    if (pending_count_ == run) flush();
+  }
+
+  /// Threads take the lock for many keys at a time.
+  void flush() {
+    if (pending_count_ == 0) return;
+    const std::scoped_lock lock(lists_.mutex);
+    for (int i = 0; i < pending_count_; ++i) lists_.add(pending_lists_[i], pending_[i]);
+    pending_count_ = 0;
   }
 
   const NmsJob& job_;
   const NmsImage image_;
   const int64_t* starts_;
   const Field& scores_;
-  int32_t* counts_;
-  Key* keys_;
+  Lists& lists_;
   const bool shares_lists_;
+  const double threshold_;
   const double floor_;
+  int pending_count_ = 0;
+  int pending_lists_[run];
+  Key pending_[run];
 };
 
-void fill_lists(const NmsTask& task) {
+std::span<Key> fill_lists(const NmsTask& task) {
   const int32_t boxes = task.image().box_count();
+  const double threshold = least_threshold(task);
   // Threads that did little but append would only wait for each other.
   const bool mostly_reads =
-      task.job.class_count >= width && (task.job.filters_scores || !task.job.multi_label);
+      task.job.class_count >= width && (threshold > -infinity || !task.job.multi_label);
   const int threads =
       mostly_reads ? std::min(task.threads, threads_for(0.25 * boxes * task.job.class_count)) : 1;
+  Lists lists(task);
   parallel_for(ceil_div(boxes, run), threads, [&](int64_t index) {
     const auto first = static_cast<int32_t>(index * run);
-    Collector(task, threads > 1).collect(first, std::min(run, boxes - first));
+    Collector(task, lists, threads > 1, threshold).collect(first, std::min(run, boxes - first));
   });
+  return lists.join();
 }
 
 }  // namespace
@@ -181,21 +254,7 @@ namespace sievelet::cpu {
 
 HWY_EXPORT(fill_lists);
 
-std::span<Key> collect_keys(const NmsTask& task) {
-  const NmsJob& job = task.job;
-  auto* counts = array_at<int32_t>(task.scratch, task.layout.counts);
-  auto* keys = array_at<Key>(task.scratch, task.layout.keys);
-  std::fill_n(counts, job.lists(), 0);
-  HWY_DYNAMIC_DISPATCH(fill_lists)(task);
-  Key* end = keys;
-  for (int list = 0; list < job.lists(); ++list) {
-    Key* first = keys + job.list_start(list);
-    Key* cut = first + std::min(counts[list], job.top_k);
-    std::nth_element(first, cut, first + counts[list]);
-    end = first == end ? cut : std::copy(first, cut, end);
-  }
-  return {keys, end};
-}
+std::span<Key> collect_keys(const NmsTask& task) { return HWY_DYNAMIC_DISPATCH(fill_lists)(task); }
 
 }  // namespace sievelet::cpu
 #endif

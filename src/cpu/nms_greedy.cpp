@@ -40,13 +40,19 @@ class Engine {
   }
 
  private:
+  static constexpr bool is_rotated = std::is_same_v<Real, Rotated>;
+
   [[nodiscard]] bool is_done() const { return kept_ == job_.max_out; }
 
   void settle(std::span<const Key> keys) {
     while (!keys.empty() && !is_done()) {
       uses_tree_ = uses_tree_ || tree_pays(keys.size());
       const auto next = keys.first(std::min(keys.size(), uses_tree_ ? tree_size() : wave_size()));
-      uses_tree_ ? settle_in_tree(next) : settle_wave(next);
+      if constexpr (is_rotated) {
+        settle_wave(next);
+      } else {
+        uses_tree_ ? settle_in_tree(next) : settle_wave(next);
+      }
       settled_ += next.size();
       keys = keys.subspan(next.size());
     }
@@ -65,7 +71,7 @@ class Engine {
 
   /// Whether a tree would for `left` more candidates, if boxes go on being kept as they have been.
   [[nodiscard]] bool tree_pays(size_t left) const {
-    if (!task_.layout.has_tree || kept_ == 0) return false;
+    if (is_rotated || !task_.layout.has_tree || kept_ == 0) return false;
     double meetings = 0;  // of a candidate, which is as likely to join a bucket as a kept box was
     for (const Bucket<Real>& bucket : std::span(buckets_, task_.layout.buckets)) {
       meetings += 1.0 * bucket.count() * bucket.count() / kept_;
@@ -79,7 +85,7 @@ class Engine {
   void settle_wave(std::span<const Key> keys) {
     const auto count = static_cast<int>(keys.size());
     const int buckets = task_.layout.buckets;
-    wave_.read(keys, job_.iou_threshold);
+    wave_.read(keys);
     deal(count);
     // Only long searches are worth carrying the wave to another core.
     double meetings = 0;
@@ -87,8 +93,11 @@ class Engine {
       meetings += 1.0 * (starts_[i + 1] - starts_[i]) * buckets_[i].count();
     const int threads = std::min(task_.threads, threads_for(meetings / 128));
     parallel_for(buckets, threads, [&](int64_t number) {
-      buckets_[number].settle(wave_, {places_ + starts_[number], places_ + starts_[number + 1]},
-                              buckets == 1 ? threads : 1);
+      const Places places(places_ + starts_[number], places_ + starts_[number + 1]);
+      const int sharing = buckets == 1 ? threads : 1;
+      if (is_rotated && !job_.greedy)
+        return buckets_[number].settle_all_pairs(wave_, places, sharing);
+      buckets_[number].settle(wave_, places, sharing);
     });
     for (int at = 0; at < count && !is_done(); ++at) {
       if (wave_.stands[at]) keep(keys[at], wave_.candidates[at]);
@@ -157,6 +166,7 @@ class Engine {
 };
 
 int32_t suppress_keys(const NmsTask& task, std::span<Key> keys) {
+  if (task.job.is_rotated) return Engine<Rotated>(task, keys).run();
   return task.job.is_double() ? Engine<double>(task, keys).run() : Engine<float>(task, keys).run();
 }
 

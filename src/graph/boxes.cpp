@@ -21,6 +21,11 @@ void check_plain_options(const Node& node) {
       detect.image_sizes || !detect.levels.empty()) {
     fail("the options hold an array; expected it among the values");
   }
+  if (detect.classes || detect.class_thresholds || detect.angles) {
+    fail(
+        "classes, angles or a threshold for each class are given; expected them only outside a "
+        "graph");
+  }
   if (node.op == Operator::detect && !node.max_out) fail("max_out is missing; expected a number");
 }
 
@@ -142,7 +147,7 @@ size_t BoxCall::workspace_bytes(bool most) const {
   if (!most) return call.workspace_bytes();
   return node_.op == Operator::nms
              ? nms_workspace(boxes().device, call.images().elements(), scores().shape[-1])
-             : detect_workspace(scores(), node_.detect);
+             : detect_workspace(scores(), detect_options());
 }
 
 void BoxCall::run(const Context& context, std::span<const View> results) const {

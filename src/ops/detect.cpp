@@ -14,7 +14,40 @@ void check_scores(const View& scores) {
   }
 }
 
+void check_rotated(const DetectOptions& options) {
+  if (!options.angles) {
+    if (options.rotated.overlap == Overlap::polygon && options.rotated.greedy) return;
+    fail("overlap or greedy is given without angles; expected them only for rotated boxes");
+  }
+  if (options.anchors || options.image_sizes || options.image_size) {
+    fail("angles are given with anchors or image_sizes; expected rotated boxes to be decoded ",
+         "already, and not to be clipped");
+  }
+  if (options.box_format != BoxFormat::cxcywh) fail("angles are given; expected box_format cxcywh");
+}
+
 }  // namespace
+
+void NmsCall::set_classes(std::span<const int64_t> classes, int64_t class_count) {
+  const int64_t last = std::min<int64_t>(class_count - 1, NmsJob::max_listed_class);
+  job_.filters_classes = true;
+  for (const int64_t label : classes) {
+    if (label < 0 || label > last) fail("classes holds ", label, "; expected 0 to ", last);
+    job_.listed_classes[label / 32] |= 1U << label % 32;
+  }
+}
+
+void NmsCall::set_selection(const DetectOptions& options) {
+  if (options.top_k_per_class && !options.multi_label) {
+    fail("top_k_per_class is given without multi_label; expected both");
+  }
+  job_.activation = options.activation;
+  job_.multi_label = options.multi_label;
+  job_.by_class = !options.agnostic && job_.class_count > 1;
+  set_levels(options);
+  set_thresholds(options.iou_threshold, options.score_threshold, options.top_k);
+  if (options.angles) set_rotated(options.rotated);
+}
 
 void NmsCall::set_levels(const DetectOptions& options) {
   job_.lists_by_class = options.top_k_per_class;
@@ -78,26 +111,28 @@ NmsCall NmsCall::for_detect(const View& boxes, const View& scores, const DetectO
   }
   std::ranges::copy(options.box_weights, job.box_weights);
   job.box_format = options.box_format;
-  job.activation = options.activation;
   job.has_background = options.background.has_value();
   job.background = options.background.value_or(0);
-  job.multi_label = options.multi_label;
   job.clips = options.image_sizes || options.image_size;
   job.drops_small = options.min_size.has_value();
   job.min_size = options.min_size.value_or(0);
-  job.by_class = !options.agnostic && classes > 1;
-  if (options.top_k_per_class && !options.multi_label) {
-    fail("top_k_per_class is given without multi_label; expected both");
+  if (options.classes) call.set_classes(*options.classes, classes);
+  if (options.class_thresholds) {
+    call.read_from(NmsJob::class_thresholds, "score_threshold", *options.class_thresholds,
+                   real_types, {classes});
   }
-  call.set_levels(options);
-  call.set_thresholds(options.iou_threshold, options.score_threshold, options.top_k);
+  check_rotated(options);
+  if (options.angles)
+    call.read_from(NmsJob::angles, "angles", *options.angles, float_types, {count});
+  call.set_selection(options);
   return call;
 }
 
 void NmsCall::write_to(const Detections& detections) {
   write_to(Kept{detections.indices, detections.count});
   const int64_t max_out = job_.max_out;
-  write_to(NmsJob::out_boxes, "the result's boxes", detections.boxes, DType::float32, {max_out, 4});
+  write_to(NmsJob::out_boxes, "the result's boxes", detections.boxes, DType::float32,
+           {max_out, job_.is_rotated ? 5 : 4});
   write_to(NmsJob::out_scores, "the result's scores", detections.scores, DType::float32, {max_out});
   write_to(NmsJob::out_classes, "the result's classes", detections.classes, DType::int64,
            {max_out});
@@ -112,9 +147,19 @@ void detect(const Context& context, const View& boxes, const View& scores,
 
 std::size_t detect_workspace(const View& scores, const DetectOptions& options) {
   check_scores(scores);
-  return most_nms_bytes(facts_of(scores.device), leading(scores.shape, -2).elements(),
-                        scores.shape[-2], options.multi_label ? scores.shape[-1] : 1) +
-         Regions::alignment;
+  const Shape images = leading(scores.shape, -2);
+  const DeviceFacts& device = facts_of(scores.device);
+  if (!options.top_k) {
+    const int64_t labels = options.multi_label ? scores.shape[-1] : 1;
+    return most_nms_bytes(device, images.elements(), scores.shape[-2], labels) + Regions::alignment;
+  }
+  NmsCall call(images, scores.shape[-2], scores.shape[-1], scores.device);
+  // The levels that are given may be those of a smaller call; only their number matters.
+  std::array<int64_t, NmsJob::max_levels + 1> levels = {call.job_.box_count};
+  DetectOptions largest = options;
+  largest.levels = std::span(levels).first(std::min(options.levels.size(), levels.size()));
+  call.set_selection(largest);
+  return most_nms_bytes(device, call.job_) + Regions::alignment;
 }
 
 }  // namespace sievelet

@@ -1,4 +1,4 @@
-// torchvision's dialect, and Soft-NMS.
+// torchvision's dialect, rotated boxes, and Soft-NMS.
 #include "core/views.hpp"
 #include "core/workspace.hpp"
 #include "ops/nms_call.hpp"
@@ -31,6 +31,19 @@ NmsCall NmsCall::for_nms(const View& boxes, const View& scores, const NmsOptions
   if (options.counts) call.read_from(NmsJob::counts, "counts", *options.counts, index_types, {});
   call.job_.box_format = options.box_format;
   call.set_thresholds(options.iou_threshold, options.score_threshold, options.top_k);
+  call.job_.is_plain = options.box_format == BoxFormat::xyxy && !options.counts &&
+                       !options.score_threshold && !call.job_.cuts();
+  return call;
+}
+
+NmsCall NmsCall::for_rotated(const View& boxes, const View& scores, const NmsOptions& options,
+                             const RotatedOptions& rotated) {
+  if (boxes.shape.rank() < 2 || boxes.shape[-1] != 5) {
+    fail("boxes has shape ", boxes.shape, "; expected [..., n, 5]");
+  }
+  NmsCall call = for_nms(boxes.slice(-1, 0, 4), scores, options);
+  call.read_from(NmsJob::angles, "boxes", boxes.slice(-1, 4, 5), real_types, {boxes.shape[-2], 1});
+  call.set_rotated(rotated);
   return call;
 }
 
@@ -49,6 +62,13 @@ NmsCall NmsCall::for_soft_nms(const View& boxes, const View& scores,
 void nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
          const NmsOptions& options) {
   NmsCall call = NmsCall::for_nms(boxes, scores, options);
+  call.write_to(kept);
+  call.run(context);
+}
+
+void nms_rotated(const Context& context, const View& boxes, const View& scores, const Kept& kept,
+                 const NmsOptions& options, const RotatedOptions& rotated) {
+  NmsCall call = NmsCall::for_rotated(boxes, scores, options, rotated);
   call.write_to(kept);
   call.run(context);
 }

@@ -68,11 +68,17 @@ void NmsCall::set_thresholds(double iou_threshold, std::optional<double> score_t
   job_.filters_scores = score_threshold.has_value();
   job_.score_threshold = score_threshold.value_or(0);
   job_.top_k = static_cast<int32_t>(std::min<int64_t>(top_k.value_or(INT32_MAX), INT32_MAX));
+  job_.limit_lists();
 }
 
-int64_t NmsCall::most_kept() const {
-  return std::min<int64_t>(job_.candidates(), int64_t{job_.top_k} * job_.lists());
+void NmsCall::set_rotated(const RotatedOptions& options) {
+  job_.is_rotated = true;
+  job_.greedy = options.greedy;
+  job_.rotated = {options.overlap, static_cast<float>(job_.iou_threshold),
+                  static_cast<float>(rotated::distance_for_probiou(job_.iou_threshold))};
 }
+
+int64_t NmsCall::most_kept() const { return job_.selected(); }
 
 void NmsCall::limit(int64_t max_out) {
   if (max_out < 0 || max_out > max_candidates) {
@@ -93,8 +99,9 @@ void NmsCall::write_to(const Kept& kept) {
   write_to(NmsJob::out_count, "count", kept.count, DType::int64, {});
 }
 
-size_t NmsCall::workspace_bytes() const {
-  return plan_nms(facts_of(device_), job_).bytes() + Regions::alignment;
+size_t NmsCall::workspace_bytes(PlannedStream stream) const {
+  if (stream && plan_nms(facts_of(device_, stream), job_).is_small) return 0;
+  return plan_general_nms(facts_of(device_), job_).bytes() + Regions::alignment;
 }
 
 void NmsCall::run(const Context& context) const {
@@ -104,7 +111,7 @@ void NmsCall::run(const Context& context) const {
   const NmsPlan plan = plan_nms(facts_of(device_, context.stream), job_);
   Regions regions;
   regions.reserve(1, plan.bytes());
-  std::byte* scratch = regions.base_in(context.workspace);
+  std::byte* scratch = plan.is_small ? nullptr : regions.base_in(context.workspace);
   if (job_.images > 0) ActiveBackend(context)->suppress(context, job_, plan, scratch);
 }
 
@@ -112,7 +119,8 @@ std::string NmsCall::explain(PlannedStream stream) const {
   const NmsPlan plan = plan_nms(facts_of(device_, stream), job_);
   return join(
       "nms: ", job_.images, " x ", job_.candidates(), " candidates, on ", device_, "\nkernel: ",
-      device_.is_cuda()
+      plan.is_small ? join("one launch, 1 x ", plan.team_size, " blocks, in shared memory")
+      : device_.is_cuda()
           ? join("one launch, ", plan.teams, " x ", plan.team_size, " blocks",
                  plan.clustered ? " in clusters" : "", ", in waves of ", plan.team_size * nms_group)
           : "threads share the images, or the classes of a few",

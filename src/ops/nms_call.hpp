@@ -13,6 +13,8 @@ namespace sievelet {
 class NmsCall {
  public:
   static NmsCall for_nms(const View& boxes, const View& scores, const NmsOptions& options);
+  static NmsCall for_rotated(const View& boxes, const View& scores, const NmsOptions& options,
+                             const RotatedOptions& rotated);
   static NmsCall for_soft_nms(const View& boxes, const View& scores, const SoftNmsOptions& options);
   static NmsCall for_box_nms(const View& data, const BoxNmsOptions& options);
   static NmsCall for_onnx_nms(const View& boxes, const View& scores, const OnnxNmsOptions& options);
@@ -29,7 +31,8 @@ class NmsCall {
   void write_to(const Kept& kept);
   void write_to(const Detections& detections);
 
-  [[nodiscard]] size_t workspace_bytes() const;
+  /// Without a stream, enough for any.
+  [[nodiscard]] size_t workspace_bytes(PlannedStream stream = {}) const;
   void run(const Context& context) const;
   [[nodiscard]] std::string explain(PlannedStream stream = {}) const;
 
@@ -44,7 +47,14 @@ class NmsCall {
 
   void set_thresholds(double iou_threshold, std::optional<double> score_threshold,
                       std::optional<int64_t> top_k);
+  /// After `set_thresholds`.
+  void set_rotated(const RotatedOptions& options);
+  /// All that decides which scores become candidates, and how many of them are held.
+  void set_selection(const DetectOptions& options);
   void set_levels(const DetectOptions& options);
+  void set_classes(std::span<const int64_t> classes, int64_t class_count);
+
+  friend size_t detect_workspace(const View& scores, const DetectOptions& options);
 
   NmsJob job_;
   Shape images_;

@@ -9,10 +9,11 @@ namespace sievelet {
 
 CpuNmsScratch::CpuNmsScratch(const CpuNmsSize& size) {
   const size_t candidate_bytes =
-      size.is_double ? sizeof(Candidate<double>) : sizeof(Candidate<float>);
+      size.is_wide ? sizeof(Candidate<double>) : sizeof(Candidate<float>);
   Regions regions;
   counts = regions.reserve(size.lists, sizeof(int32_t));
-  keys = regions.reserve(size.candidates, sizeof(Key));
+  bounds = regions.reserve(size.lists, sizeof(Key));
+  keys = regions.reserve(size.collected, sizeof(Key));
   if (size.soft) {
     candidates = regions.reserve(size.candidates, candidate_bytes);
     scores = regions.reserve(size.candidates, sizeof(float));
@@ -27,19 +28,19 @@ CpuNmsScratch::CpuNmsScratch(const CpuNmsSize& size) {
   if (size.has_groups)
     buckets = static_cast<int>(std::clamp<uint64_t>(worthwhile, 1, most_nms_buckets));
   // The last wave may keep more than `max_out`, and each bucket may have a block that is not full.
-  const int64_t kept = std::min(size.candidates, size.max_out + nms_wave);
+  const int64_t kept = std::min(size.candidates, size.suppressors + nms_wave);
   const int64_t block_count = kept / KeptBlock<float>::size + buckets;
   blocks = regions.reserve(block_count,
-                           size.is_double ? sizeof(KeptBlock<double>) : sizeof(KeptBlock<float>));
+                           size.is_wide ? sizeof(KeptBlock<double>) : sizeof(KeptBlock<float>));
   next_blocks = regions.reserve(block_count, sizeof(int32_t));
 
-  has_tree = std::min(size.candidates, size.max_out) > least_meetings_for_tree;
+  has_tree = std::min(size.candidates, size.suppressors) > least_meetings_for_tree;
   if (has_tree) {
     const int64_t leaves = ceil_div(size.candidates, TreeNode::fanout);
     tree.candidates = in_tree.reserve(size.candidates, candidate_bytes);
     tree.slots = in_tree.reserve(size.candidates, sizeof(int32_t));
-    tree.leaves = in_tree.reserve(
-        leaves, size.is_double ? sizeof(TreeLeaf<double>) : sizeof(TreeLeaf<float>));
+    tree.leaves =
+        in_tree.reserve(leaves, size.is_wide ? sizeof(TreeLeaf<double>) : sizeof(TreeLeaf<float>));
     tree.standing = in_tree.reserve(leaves, sizeof(uint16_t));
     tree.nodes =
         in_tree.reserve(leaves / (TreeNode::fanout - 1) + TreeNode::most_levels, sizeof(TreeNode));

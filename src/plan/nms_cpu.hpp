@@ -60,15 +60,21 @@ struct TreeLeaf {
 /// The most that one image has of each thing.
 struct CpuNmsSize {
   int64_t lists;
-  int64_t candidates;
-  int64_t max_out;
+  int64_t collected;
+  int64_t candidates;  ///< that outlast `top_k`
+  int64_t suppressors;
   bool has_groups;
-  bool is_double;
+  bool is_wide;
   bool soft;
 
   static CpuNmsSize of(const NmsJob& job) {
-    return {job.lists(),     job.candidates(), job.max_out, job.by_class || job.by_level,
-            job.is_double(), job.soft};
+    return {job.lists(),
+            job.collected(),
+            job.selected(),
+            job.suppressors(),
+            job.by_class || job.by_level,
+            job.has_wide_boxes(),
+            job.soft};
   }
 };
 
@@ -80,6 +86,7 @@ struct CpuNmsScratch {
 
   // Offsets.
   size_t counts = 0;  ///< of each list
+  size_t bounds = 0;  ///< the worst key that each list takes
   size_t keys = 0;
   size_t spare_keys = 0;
   size_t candidates = 0;  ///< of a wave, or all of them in Soft-NMS

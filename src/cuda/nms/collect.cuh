@@ -3,7 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/nms/team.cuh"
+#include "cuda/nms/screen.cuh"
 
 namespace sievelet::cuda {
 
@@ -17,43 +17,53 @@ struct KeyList {
 /// Whether every box is a candidate, so that none need be counted.
 SIEVELET_DEVICE bool takes_all(const NmsJob& job) {
   return job.class_count == 1 && !job.summarizes() && !job.filters_scores && !job.has_background &&
-         !job.has(NmsJob::counts) && !job.cuts();
+         !job.filters_classes && !job.has(NmsJob::class_thresholds) && !job.has(NmsJob::counts) &&
+         !job.cuts();
 }
 
-SIEVELET_DEVICE void collect_lists(Team& team, const NmsJob& job, const NmsImage& image) {
-  const int boxes = image.box_count();
-  Summary* summaries = team.array<Summary>(team.plan.summaries);
-  const bool shares_summaries = job.summarizes() && job.labels() > 1;
-  if (shares_summaries) {
-    for (int box = team.thread(); box < boxes; box += team.threads()) {
-      summaries[box] = image.summarize(box);
-    }
-    team.synchronize();
+/// Whether the candidates of a box read one summary from the workspace.
+SIEVELET_DEVICE bool shares_summaries(const NmsJob& job) {
+  return job.summarizes() && job.labels() > 1;
+}
+
+/// For a whole warp: counts the candidate of each lane that `has` one, and stores it if its list
+/// has room. With `bounded`, only keys within their list's bound count.
+SIEVELET_DEVICE void offer(const Team& team, const NmsJob& job, const NmsImage& image, bool has,
+                           Screen::Place place, bool bounded) {
+  Key key{};
+  if (has) {
+    const Summary summary = shares_summaries(job)
+                                ? team.array<Summary>(team.plan.summaries)[place.box]
+                            : job.summarizes() ? image.summarize(place.box)
+                                               : Summary{};
+    has = image.collect(place.box, place.choice, summary, key);
   }
-  // Lanes go along whichever axis of the scores is contiguous.
-  const int64_t* strides = job.fields[NmsJob::scores].strides;
-  const bool along_boxes = job.labels() == 1 || strides[0] < strides[1];
-  const uint32_t inner = along_boxes ? boxes : job.labels();
-  const int count = boxes * job.labels();
-  for (int at = team.thread(); at - lane_index() < count; at += team.threads()) {
-    const int box = along_boxes ? at % inner : at / inner;
-    const int choice = along_boxes ? at / inner : at % inner;
-    Key key{};
-    bool takes_part = at < count;
-    if (takes_part) {
-      const Summary summary = shares_summaries   ? summaries[box]
-                              : job.summarizes() ? image.summarize(box)
-                                                 : Summary{};
-      takes_part = image.collect(box, choice, summary, key);
+  const int list = has ? job.list_of(place.box, key.label) : 0;
+  if (bounded && has) has = !(team.array<Key>(team.plan.bounds)[list] < key);
+  const unsigned lanes = __ballot_sync(all_lanes, has);
+  if (!has) return;
+  const int slot = takes_all(job)
+                       ? place.index
+                       : claim_place(team.counters() + Team::lists + list,
+                                     job.lists() == 1 ? lanes : __match_any_sync(lanes, list));
+  if (job.list_room == 0 || slot < job.list_room) {
+    team.array<Key>(team.plan.keys[0])[job.list_start(list) + slot] = key;
+  }
+}
+
+/// A pass after an overflow visits the scores in a scattered order, so that those which fit are a
+/// fair sample however the scores are sorted.
+SIEVELET_DEVICE void fill_lists(Team& team, const NmsJob& job, const NmsImage& image, bool again) {
+  const Screen screen(job, image);
+  // An odd factor permutes a power of two of runs of 32, and the golden ratio spreads them evenly.
+  const int spare_bits = __clz(max(screen.units(), 64) - 1);
+  const int end = again ? 1 << (32 - spare_bits) : screen.units();
+  const uint32_t factor = 0x9E3779B9U >> (spare_bits + 5) | 1;
+  for (int run = team.thread() - lane_index(); run < end; run += team.threads()) {
+    const int unit = (again ? run * factor & (end - 1) : run) + lane_index();
+    for (uint32_t left = screen.passing(unit); __any_sync(all_lanes, left != 0); left &= left - 1) {
+      offer(team, job, image, left != 0, screen.place_of(unit, __ffs(left) - 1), again);
     }
-    const unsigned lanes = __ballot_sync(all_lanes, takes_part);
-    if (!takes_part) continue;
-    const int list = job.list_of(box, key.label);
-    const int place = takes_all(job)
-                          ? at
-                          : claim_place(team.counters() + Team::lists + list,
-                                        job.lists() == 1 ? lanes : __match_any_sync(lanes, list));
-    team.array<Key>(team.plan.keys[0])[job.list_start(list) + place] = key;
   }
   team.synchronize();
 }
@@ -77,15 +87,19 @@ class Selector {
 
   SIEVELET_DEVICE Selector(Shared& shared, Key* out) : shared_(shared), out_(out) {}
 
-  SIEVELET_DEVICE void select(KeyList list, int wanted) {
+  /// Writes the `wanted` best keys, unless there is nowhere to write to, and overwrites the list.
+  /// Returns a key that all of them are within and no other is.
+  SIEVELET_DEVICE Key select(KeyList list, int wanted) {
+    __uint128_t bound = ~__uint128_t{0};
     __syncthreads();
     if (threadIdx.x == 0) shared_.places[0] = 0;
     for (int round = 0; list.count > wanted; ++round) {
       find_digit(list, round, wanted);
       const int digit = shared_.digit;
+      bound ^= __uint128_t(digit ^ (bins - 1)) << shift_of(round);
       for_each_key(list, [&](const Key& key, bool real) {
         const int mine = digit_of(key, round);
-        append(real && mine < digit, 0, out_, key);
+        append(real && mine < digit && out_ != nullptr, 0, out_, key);
         append(real && mine == digit, 1, list.spare, key);
       });
       wanted -= shared_.better;
@@ -93,13 +107,17 @@ class Selector {
       __syncthreads();
     }
     __syncthreads();
-    for_each_key(list, [&](const Key& key, bool real) { append(real, 0, out_, key); });
+    for_each_key(list,
+                 [&](const Key& key, bool real) { append(real && out_ != nullptr, 0, out_, key); });
+    return {static_cast<uint64_t>(bound >> 64), static_cast<uint32_t>(bound >> 32), 0};
   }
 
  private:
+  static SIEVELET_DEVICE int shift_of(int round) { return 128 - digit_bits * (round + 1); }
+
   static SIEVELET_DEVICE int digit_of(const Key& key, int round) {
     const __uint128_t bits = __uint128_t{key.order} << 64 | uint64_t{key.index} << 32;
-    return static_cast<int>(bits >> (128 - digit_bits * (round + 1))) & (bins - 1);
+    return static_cast<int>(bits >> shift_of(round)) & (bins - 1);
   }
 
   /// Whole warps call `body`, with several loads in flight.
@@ -148,9 +166,47 @@ class Selector {
   Key* out_;
 };
 
+/// If a list has overflowed, bounds it by the best `top_k` of the keys that it holds, empties all
+/// lists, and returns true. Each pass then takes about `top_k / list_room` of the one before.
+SIEVELET_DEVICE bool tighten_bounds(Team& team, const NmsJob& job, Selector::Shared& shared,
+                                    bool has_bounds) {
+  if (job.list_room == 0 || job.top_k == 0) return false;
+  int32_t* counts = team.counters() + Team::lists;
+  bool overflows = false;
+  for (int list = threadIdx.x; list < job.lists(); list += nms_threads) {
+    overflows |= counts[list] > job.list_room;
+  }
+  if (__syncthreads_or(overflows) == 0) return false;
+  team.synchronize();  // every block has read the counts
+  for (int list = team.rank; list < job.lists(); list += team.size()) {
+    Key* bound = team.array<Key>(team.plan.bounds) + list;
+    if (counts[list] > job.list_room) {
+      const KeyList held{team.array<Key>(team.plan.keys[0]) + job.list_start(list),
+                         team.array<Key>(team.plan.keys[1]) + job.list_start(list), job.list_room};
+      const Key found = Selector(shared, nullptr).select(held, job.top_k);
+      if (threadIdx.x == 0 && (!has_bounds || found < *bound)) *bound = found;
+    } else if (threadIdx.x == 0 && !has_bounds) {
+      *bound = Key::worst();
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) counts[list] = 0;
+  }
+  team.synchronize();
+  return true;
+}
+
 SIEVELET_DEVICE KeyList collect(Team& team, const NmsJob& job, const NmsImage& image,
                                 Selector::Shared& shared) {
-  collect_lists(team, job, image);
+  if (shares_summaries(job)) {
+    for (int box = team.thread(), boxes = image.box_count(); box < boxes; box += team.threads()) {
+      team.array<Summary>(team.plan.summaries)[box] = image.summarize(box);
+    }
+    team.synchronize();
+  }
+  for (bool again = false;; again = true) {
+    fill_lists(team, job, image, again);
+    if (!tighten_bounds(team, job, shared, again)) break;
+  }
   Key* collected = team.array<Key>(team.plan.keys[0]);
   Key* spare = team.array<Key>(team.plan.keys[1]);
   if (takes_all(job)) return {collected, spare, job.box_count};

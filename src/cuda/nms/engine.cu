@@ -3,6 +3,7 @@
 
 #include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/nms/small_engine.hpp"
 #include "cuda/nms/soft.cuh"
 #include "cuda/nms/sort.cuh"
 #include "cuda/nms/suppress.cuh"
@@ -34,20 +35,30 @@ __global__ void __launch_bounds__(nms_threads, 1)
     for (int list = team.thread(); list < job.lists(); list += team.threads()) {
       team.counters()[Team::lists + list] = 0;
     }
+    const bool is_sorted = sorts_from_scores(team, job);
+    if (is_sorted) {
+      __syncthreads();
+      sort_from_scores(team, job, image, shared.sort);
+    }
     if (first && team.size() > 1 && !plan.clustered) {
       // The workspace arrives dirty, the team's barrier included.
       if (team.thread() == 0) team.counters()[Team::arrivals] = 0;
       cooperative_groups::this_grid().sync();
-    } else if (first && takes_all(job)) {
+    } else if (first && takes_all(job) && !is_sorted) {
       __syncthreads();
     } else {
       team.synchronize();
     }
 
-    const KeyList list = collect(team, job, image, shared.select);
-    const int kept = job.soft ? suppress_softly<Real>(team, job, image, list, shared.soft)
-                              : Suppressor<Real>(team, job, image, shared.suppress)
-                                    .run(sort(team, list, shared.sort), list.count);
+    const KeyList list = is_sorted ? KeyList{team.array<Key>(plan.keys[0]), nullptr, job.box_count}
+                                   : collect(team, job, image, shared.select);
+    int kept = 0;
+    if (!job.soft) {
+      const Key* keys = is_sorted ? list.keys : sort(team, list, shared.sort);
+      kept = Suppressor<Real>(team, job, image, shared.suppress).run(keys, list.count);
+    } else if constexpr (!std::is_same_v<Real, Rotated>) {
+      kept = suppress_softly<Real>(team, job, image, list, shared.soft);
+    }
     for (int slot = kept + team.thread(); slot < job.max_out; slot += team.threads()) {
       image.write_padding(slot);
     }
@@ -78,10 +89,12 @@ __global__ void __launch_bounds__(256) selections_kernel(const Selections select
 }  // namespace
 
 void suppress(const Context& context, const NmsJob& job, const NmsPlan& plan, std::byte* scratch) {
+  if (plan.is_small) return suppress_in_cluster(context, job, plan);
   const Geometry geometry{.blocks = plan.teams * plan.team_size,
                           .threads = nms_threads,
                           .cluster = plan.clustered ? plan.team_size : 1,
                           .cooperative = !plan.clustered && plan.team_size > 1};
+  if (job.is_rotated) return launch<nms_kernel<Rotated>>(context, geometry, job, plan, scratch);
   if (job.is_double()) return launch<nms_kernel<double>>(context, geometry, job, plan, scratch);
   launch<nms_kernel<float>>(context, geometry, job, plan, scratch);
 }

@@ -33,7 +33,7 @@ SIEVELET_DEVICE void make_runs(const Team& team, const KeyList& list, SortShared
     const int run = group / 32 * nms_threads;
     if (group == groups.begin || group % 32 == 0) {
       const int at = run + threadIdx.x;
-      shared.keys[threadIdx.x] = at < list.count ? list.keys[at] : Key{~0ULL, ~0U, 0};
+      shared.keys[threadIdx.x] = at < list.count ? list.keys[at] : Key::worst();
       __syncthreads();
     }
     const Key key = shared.keys[group % 32 * 32 + lane_index()];
@@ -67,6 +67,33 @@ SIEVELET_DEVICE void merge_runs(const Team& team, const KeyList& list, int64_t r
     }
     move_keys(shared, low - start, key, at < list.count, list.spare + merged);
   }
+}
+
+/// Whether each block has at most one group of boxes, and these are few enough to compare with all.
+SIEVELET_DEVICE bool sorts_from_scores(const Team& team, const NmsJob& job) {
+  return takes_all(job) && !job.soft && job.box_count <= min(4 * nms_threads, team.size() * 32);
+}
+
+/// Every block makes all the keys for itself, which spares a small job three barriers.
+SIEVELET_DEVICE void sort_from_scores(const Team& team, const NmsJob& job, const NmsImage& image,
+                                      SortShared& shared) {
+  const auto key_of = [&](int box) {
+    Key key{};
+    return box < job.box_count && image.collect(box, 0, {}, key) ? key : Key::worst();
+  };
+  const int own = team.rank * 32 + lane_index();
+  const int first = threadIdx.x / 32 * 32;
+  const Key key = key_of(own);
+  int lesser = 0;
+#pragma unroll 1
+  for (int run = 0; run + first < job.box_count; run += nms_threads) {
+    shared.keys[threadIdx.x] = key_of(run + threadIdx.x);
+    __syncwarp();
+#pragma unroll 8
+    for (int other = 0; other < 32; ++other) lesser += shared.keys[first + other] < key;
+    __syncwarp();
+  }
+  move_keys(shared, lesser, key, own < job.box_count, team.array<Key>(team.plan.keys[0]));
 }
 
 SIEVELET_DEVICE const Key* sort(Team& team, KeyList list, SortShared& shared) {

@@ -6,6 +6,7 @@
 // each decision as they reach it, so only true chains of overlaps take turns.
 #pragma once
 
+#include "cuda/nms/kept_grid.cuh"
 #include "cuda/nms/slabs.cuh"
 
 namespace sievelet::cuda {
@@ -57,9 +58,10 @@ class Suppressor {
     team_.synchronize();
     for (int start = 0; start < count && kept_ < job_.max_out; start += wave_size) {
       int32_t& kept_after = team_.counters()[Team::kept_after_wave + parity_];
+      if constexpr (!is_rotated) renew_grid();
       if (first < count) {
-        remove_by_kept();
-        settle();
+        remove_by_kept(is_greedy() ? kept_ : start);
+        is_greedy() ? settle() : settle_all_pairs(first, count);
         const int total = write_group();
         const bool last = team_.rank == team_.size() - 1 || first + nms_group >= count;
         if (last && threadIdx.x == 0) {
@@ -78,6 +80,10 @@ class Suppressor {
   }
 
  private:
+  static constexpr bool is_rotated = std::is_same_v<Real, Rotated>;
+
+  [[nodiscard]] SIEVELET_DEVICE bool is_greedy() const { return !is_rotated || job_.greedy; }
+
   static constexpr int masks_per_thread = max_team_size * nms_group / nms_threads;
 
   [[nodiscard]] SIEVELET_DEVICE CandidateArrays<Real> kept_list() const {
@@ -115,7 +121,7 @@ class Suppressor {
       shared_.keys[member] = keys[first + member];
       real = image_.decode(shared_.keys[member], candidate);
     }
-    const Core core = real ? core_of(candidate.box, job_.iou_threshold) : Core::nowhere();
+    const Core core = real ? image_.core(candidate.box) : Core::nowhere();
     shared_.cores[member] = core;
     shared_.candidates[member] = candidate;
     wave().put(team_.rank * nms_group + member, core, candidate);
@@ -163,22 +169,50 @@ class Suppressor {
     return __reduce_or_sync(all_lanes, by_warp[lane_index()]);
   }
 
-  SIEVELET_DEVICE void remove_by_kept() const {
-    if (kept_ == 0) return;
+  /// For the whole team: bins the kept boxes again, once the new ones are enough to pay for that.
+  SIEVELET_DEVICE void renew_grid() {
+    if (kept_ < least_binned_boxes || !KeptGrid<Real>::suits(job_, team_.plan)) return;
+    const int64_t fresh = kept_ - binned_;
+    if (fresh < 2 * nms_threads || fresh * fresh < int64_t{16} * kept_) return;
+    binned_ = kept_;
+    KeptGrid<Real>(team_, job_, binned_).build(team_, kept_list().cores, kept_list().candidates);
+  }
+
+  /// Tests each member against the binned boxes, with a warp for each. Returns how many kept boxes
+  /// that has dealt with: none if a member or a kept box has no place in the grid.
+  SIEVELET_DEVICE int remove_by_grid(Members& hit) const {
+    if (binned_ == 0) return 0;
+    const int member = threadIdx.x / 32;
+    const Core core = shared_.cores[member];
+    const Candidate<Real>& candidate = shared_.candidates[member];
+    const bool is_somewhere = !isnan(core.left);
+    const bool fails = is_somewhere && !KeptGrid<Real>::can_place(core, candidate.box);
+    if (__syncthreads_or(fails || team_.counters()[Team::unbinned] != 0) != 0) return 0;
+    if (is_somewhere && KeptGrid<Real>(team_, job_, binned_).suppresses(image_, candidate)) {
+      hit |= 1U << member;
+    }
+    return binned_;
+  }
+
+  /// Removes the members that one of the first `count` boxes of the kept list suppresses.
+  SIEVELET_DEVICE void remove_by_kept(int count) const {
+    if (count == 0) return;
     Members hit = shared_.removed;
+    int first = 0;
+    if constexpr (!is_rotated) first = remove_by_grid(hit);
     const CandidateArrays<Real> kept = kept_list();
-    if (kept_ <= 2 * nms_threads) {  // too few to pay for the masks
+    if (count - first <= 2 * nms_threads) {  // too few to pay for the masks
 #pragma unroll 1
-      for (int at = threadIdx.x; at < kept_; at += nms_threads) {
+      for (int at = first + threadIdx.x; at < count; at += nms_threads) {
         hit |= overlaps(kept, at, Core(kept.cores[at]), ~hit);
       }
     } else {
-      Core next = kept.cores[threadIdx.x];
+      Core next = kept.cores[first + threadIdx.x];
       const SlabMasks slabs(shared_.cores, shared_.slabs);
 #pragma unroll 1
-      for (int at = threadIdx.x; at < kept_; at += nms_threads) {
+      for (int at = first + threadIdx.x; at < count; at += nms_threads) {
         const Core core = next;
-        next = kept.cores[min(at + nms_threads, kept_ - 1)];
+        next = kept.cores[min(at + nms_threads, count - 1)];
         const Members near = slabs.near(core) & ~hit;
         if (near != 0) hit |= overlaps(kept, at, core, near);
       }
@@ -232,6 +266,27 @@ class Suppressor {
     } while ((shared_.kept | shared_.removed) != all_lanes);
   }
 
+  /// As `settle`, where a box suppresses others whether or not it is kept. Nothing then waits, and
+  /// every member joins the kept list, at its rank.
+  SIEVELET_DEVICE void settle_all_pairs(int first, int count) const {
+    const int own = team_.rank * nms_group;
+    Members hit = shared_.removed;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < own + nms_group; at += nms_threads) {
+      const Members later = at < own ? all_lanes : ~1U << (at - own);
+      hit |= overlaps(wave(), at, Core(wave().cores[at]), later & ~hit);
+    }
+    share(shared_.hits, hit);
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    const int member = threadIdx.x;
+    hit = union_of(shared_.hits);
+    if (member == 0) publish(~hit, hit);
+    if (first + member < count) {
+      kept_list().put(first + member, shared_.cores[member], shared_.candidates[member]);
+    }
+  }
+
   /// Draws every conclusion within the group, a lane for each member.
   SIEVELET_DEVICE void decide(Members hit, Members blocked) const {
     const Members earlier = shared_.earlier[lane_index()];
@@ -265,7 +320,7 @@ class Suppressor {
     const int slot = before + __popc(kept & ((1U << member) - 1));
     if ((kept >> member & 1) != 0 && slot < job_.max_out) {
       const Key key = shared_.keys[member];
-      kept_list().put(slot, shared_.cores[member], shared_.candidates[member]);
+      if (is_greedy()) kept_list().put(slot, shared_.cores[member], shared_.candidates[member]);
       image_.write_kept(slot, key, shared_.candidates[member].box, image_.score_of(key));
     }
     __syncwarp();
@@ -277,6 +332,7 @@ class Suppressor {
   const NmsImage& image_;
   Shared& shared_;
   int kept_ = 0;
+  int binned_ = 0;  ///< the first so many kept boxes are in the grid
   int parity_ = 0;
 };
 

@@ -18,7 +18,13 @@ using DeviceAtomic = ::cuda::atomic_ref<T, ::cuda::thread_scope_device>;
 class Team {
  public:
   /// Places in the array of counters.
-  enum Counter { arrivals = 0, kept_after_wave = 32, lists = NmsPlan::fixed_counters };
+  enum Counter {
+    arrivals = 0,
+    kept_after_wave = 32,
+    unbinned = 34,
+    binned = 35,
+    lists = NmsPlan::fixed_counters
+  };
 
   SIEVELET_DEVICE Team(const NmsPlan& plan, std::byte* scratch)
       : plan(plan),
