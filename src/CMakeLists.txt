@@ -39,7 +39,7 @@ if(SIEVELET_HAS_CUDA)
                      cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
                      cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
                      cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu
-                     cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu
+                     cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu cuda/nms/roi_align.cu
                      cuda/rowwise/general_rows.cu cuda/rowwise/resident_rows.cu)
   set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
   set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")

@@ -10,4 +10,5 @@
 #include "sievelet/nms.hpp"
 #include "sievelet/prune.hpp"
 #include "sievelet/quantize.hpp"
+#include "sievelet/roi_align.hpp"
 #include "sievelet/store.hpp"
