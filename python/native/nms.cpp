@@ -1,4 +1,4 @@
-// Every dialect of NMS, and `detect`.
+// Every dialect of NMS, `detect` and `roi_align`.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -8,6 +8,7 @@
 #include "core/views.hpp"
 #include "device/gpu.hpp"
 #include "ops/nms_call.hpp"
+#include "sievelet/roi_align.hpp"
 
 namespace sievelet::python {
 namespace {
@@ -34,8 +35,12 @@ class HostCount {
   int64_t* word_;
 };
 
+Context context_for(Call& call, const NmsCall& engine, Device device) {
+  return call.context(device, engine.workspace_bytes(call.stream(device)));
+}
+
 void run(Call& call, const NmsCall& engine, Device device) {
-  const Context context = call.context(device, engine.workspace_bytes());
+  const Context context = context_for(call, engine, device);
   const WithoutGil without_gil;
   engine.run(context);
 }
@@ -52,20 +57,25 @@ int64_t limit(NmsCall& engine, Count max_out) {
   return results;
 }
 
+/// With an overlap the boxes are rotated.
 nb::tuple nms_sized(nb::handle framework, nb::handle boxes, nb::handle scores, nb::handle classes,
-                    double iou_threshold) {
+                    double iou_threshold, std::optional<Overlap> overlap, bool greedy) {
   Call call(framework);
   const View corners = call.view("boxes", boxes);
-  if (corners.shape.rank() != 2) fail("boxes has shape ", corners.shape, "; expected [n, 4]");
+  if (corners.shape.rank() != 2) {
+    fail("boxes has shape ", corners.shape, "; expected [n, ", overlap ? 5 : 4, "]");
+  }
   const View ranks = call.view("scores", scores);
   check_shape("scores", ranks.shape, {corners.shape[0]});
-  const auto groups = call.optional_view("idxs", classes);
-  if (groups) check_shape("idxs", groups->shape, ranks.shape);
-  NmsCall engine = NmsCall::for_nms(corners, ranks, {iou_threshold, groups});
+  const auto groups = call.optional_view(overlap ? "classes" : "idxs", classes);
+  if (groups) check_shape(overlap ? "classes" : "idxs", groups->shape, ranks.shape);
+  NmsCall engine =
+      overlap ? NmsCall::for_rotated(corners, ranks, {iou_threshold, groups}, {*overlap, greedy})
+              : NmsCall::for_nms(corners, ranks, {iou_threshold, groups});
   const auto indices = call.allocate(corners.device, DType::int64, ranks.shape);
   HostCount count(corners.device);
   engine.write_to(Kept{indices.view, count.view()});
-  const Context context = call.context(corners.device, engine.workspace_bytes());
+  const Context context = context_for(call, engine, corners.device);
   const int64_t kept = without_gil([&] {
     engine.run(context);
     return count.wait(context);
@@ -146,21 +156,35 @@ nb::tuple onnx_sized(nb::handle framework, nb::handle boxes, nb::handle scores, 
   return nb::make_tuple(selected.array, kept);
 }
 
-/// `options` lacks the arrays, which come beside it.
+/// The boxes and scores in YOLO's `[..., 4 + classes + others, n]`.
+std::pair<View, View> split_head(const View& head, Count classes) {
+  if (classes && *classes < 1) fail("num_classes is ", *classes, "; expected 1 or more");
+  if (head.shape.rank() < 2 || head.shape[-2] - 4 < classes.value_or(1)) {
+    fail("boxes has shape ", head.shape, "; expected [..., 4 + ",
+         classes ? join(*classes, " or more") : "classes", ", n] without scores");
+  }
+  const int64_t end = classes ? 4 + *classes : head.shape[-2];
+  return {head.slice(-2, 0, 4).transposed(), head.slice(-2, 4, end).transposed()};
+}
+
+/// `options` lacks the arrays and the lists, which come beside it.
 nb::tuple detect_objects(nb::handle framework, nb::handle boxes, nb::handle scores,
                          nb::handle anchors, nb::handle objectness, nb::handle counts,
-                         nb::handle image_sizes, const std::vector<int64_t>& levels,
+                         nb::handle image_sizes, nb::handle class_thresholds, nb::handle angles,
+                         const std::vector<int64_t>& levels,
+                         const std::optional<std::vector<int64_t>>& kept_classes, Count num_classes,
                          DetectOptions options, Count max_out) {
   Call call(framework);
-  View corners = call.view("boxes", boxes);
-  View ranks = scores.is_none() ? corners : call.view("scores", scores);
-  if (scores.is_none()) {
-    if (corners.shape.rank() < 2 || corners.shape[-2] < 5) {
-      fail("boxes has shape ", corners.shape, "; expected [..., 4 + classes, n] without scores");
-    }
-    ranks = corners.slice(-2, 4, corners.shape[-2]).transposed();
-    corners = corners.slice(-2, 0, 4).transposed();
+  const View first = call.view("boxes", boxes);
+  const auto [corners, ranks] = scores.is_none() ? split_head(first, num_classes)
+                                                 : std::pair(first, call.view("scores", scores));
+  if (num_classes && ranks.shape.rank() > 0 && ranks.shape[-1] != *num_classes) {
+    fail("scores has shape ", ranks.shape, "; expected num_classes, ", *num_classes,
+         ", as the last axis");
   }
+  if (kept_classes) options.classes = *kept_classes;
+  options.class_thresholds = call.optional_view("score_threshold", class_thresholds);
+  options.angles = call.optional_view("angles", angles);
   options.anchors = call.optional_view("anchors", anchors);
   options.objectness = call.optional_view("objectness", objectness);
   options.counts = call.optional_view("counts", counts);
@@ -168,7 +192,8 @@ nb::tuple detect_objects(nb::handle framework, nb::handle boxes, nb::handle scor
   options.levels = levels;
   NmsCall engine = NmsCall::for_detect(corners, ranks, options);
   const int64_t results = limit(engine, max_out);
-  const auto found = allocate(call, engine, ranks.device, DType::float32, {results, 4});
+  const auto found =
+      allocate(call, engine, ranks.device, DType::float32, {results, options.angles ? 5 : 4});
   const auto found_scores = allocate(call, engine, ranks.device, DType::float32, {results});
   const auto classes = allocate(call, engine, ranks.device, DType::int64, {results});
   const auto indices = allocate(call, engine, ranks.device, DType::int64, {results});
@@ -179,6 +204,32 @@ nb::tuple detect_objects(nb::handle framework, nb::handle boxes, nb::handle scor
   return nb::make_tuple(found.array, found_scores.array, classes.array, indices.array, count.array);
 }
 
+/// With `channels_last`, `out` is `[K, height, width, C]`.
+void align_regions(nb::handle framework, const nb::list& features,
+                   const std::vector<float>& spatial_scales, nb::handle boxes, nb::handle out,
+                   bool channels_last, int sampling_ratio, bool aligned, double canonical_scale,
+                   int canonical_level) {
+  Call call(framework);
+  Operand result = call.operand("the result", out);
+  View values = array_of("the result", result);
+  if (channels_last) {
+    for (Shape* axes : {&values.shape, &values.strides}) {
+      *axes = {(*axes)[0], (*axes)[3], (*axes)[1], (*axes)[2]};
+    }
+    result.values = values;
+  }
+  std::vector<FeatureMap> levels;
+  for (const nb::handle level : features) {
+    levels.push_back({call.operand("features", level), spatial_scales.at(levels.size())});
+  }
+  const View regions = call.view("boxes", boxes);
+  const Context context = call.context(values.device, 0);
+  without_gil([&] {
+    roi_align(context, levels, regions, result,
+              {sampling_ratio, aligned, canonical_scale, canonical_level});
+  });
+}
+
 }  // namespace
 
 void bind_nms(nb::module_& module) {
@@ -186,6 +237,9 @@ void bind_nms(nb::module_& module) {
       .value("xyxy", BoxFormat::xyxy)
       .value("xywh", BoxFormat::xywh)
       .value("cxcywh", BoxFormat::cxcywh);
+  nb::enum_<Overlap>(module, "Overlap")
+      .value("polygon", Overlap::polygon)
+      .value("probiou", Overlap::probiou);
   nb::enum_<Decay>(module, "Decay")
       .value("linear", Decay::linear)
       .value("gaussian", Decay::gaussian);
@@ -209,15 +263,20 @@ void bind_nms(nb::module_& module) {
       .def_rw("image_size", &DetectOptions::image_size)
       .def_rw("min_size", &DetectOptions::min_size)
       .def_rw("agnostic", &DetectOptions::agnostic)
-      .def_rw("iou_threshold", &DetectOptions::iou_threshold);
+      .def_rw("iou_threshold", &DetectOptions::iou_threshold)
+      .def("set_rotated", [](DetectOptions& options, Overlap overlap, bool greedy) {
+        options.rotated = {overlap, greedy};
+      });
 
   const auto any = nb::arg().none();
-  module.def("nms", nms_sized, any, any, any, any, any);
+  module.def("nms", nms_sized, any, any, any, any, any, any, any);
   module.def("nms_padded", nms_padded, any, any, any, any, any, any, any, any, any, any, any, any);
   module.def("explain_nms", explain_nms, any, any, any, any, any);
+  module.def("roi_align", align_regions, any, any, any, any, any, any, any, any, any, any);
   module.def("box_nms", mxnet_nms, any, any, any, any);
   module.def("onnx_nms", onnx_sized, any, any, any, any, any, any, any);
-  module.def("detect", detect_objects, any, any, any, any, any, any, any, any, any, any);
+  module.def("detect", detect_objects, any, any, any, any, any, any, any, any, any, any, any, any,
+             any, any);
 }
 
 }  // namespace sievelet::python

@@ -15,9 +15,10 @@ from ._epilogue import Epilogue
 from ._explain import explain
 from ._files import load, save
 from ._graph import Graph
-from ._nms import batched_nms, box_nms, nms, nms_padded, onnx_nms, soft_nms
+from ._nms import batched_nms, box_nms, nms, nms_padded, nms_rotated, onnx_nms, soft_nms
 from ._products import linear, spmm
 from ._quantize import Quantized, dequantize, quantize
+from ._roi_align import roi_align
 from ._runtime import devices, set_num_threads
 from ._weights import Matrix, Weight, pack, prune, read_matrix
 from .onnx._from_onnx import from_onnx
@@ -43,11 +44,13 @@ __all__ = [
     "load",
     "nms",
     "nms_padded",
+    "nms_rotated",
     "onnx_nms",
     "pack",
     "prune",
     "quantize",
     "read_matrix",
+    "roi_align",
     "save",
     "set_num_threads",
     "soft_nms",

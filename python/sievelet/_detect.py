@@ -1,15 +1,17 @@
 """A detection head's raw outputs to its detections."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _native
+from . import _native, _plugins
 from ._arguments import Array, choice, integer, listed, optional_integer, optional_real, real
-from ._frameworks import framework_of
+from ._frameworks import framework_of, is_traced
 from ._native import ScoreActivation
-from ._nms import BOX_FORMATS
+from ._nms import BOX_FORMATS, OVERLAPS
 
 _ACTIVATIONS = {None: ScoreActivation.none} | dict(ScoreActivation.__members__)
 
@@ -45,21 +47,57 @@ def image_size_pairs(sizes: Sequence[Any], options: _native.DetectOptions) -> li
     return pairs
 
 
+def _beside(boxes: Array, numbers: Any) -> Array:
+    framework = framework_of(boxes)
+    return framework.convert(numbers, _native.inspect(framework, "boxes", boxes)[0], "float32")
+
+
 def _image_sizes(sizes: Any, boxes: Array, options: _native.DetectOptions) -> Array | None:
     if not isinstance(sizes, Sequence):
         return sizes
-    if not (pairs := image_size_pairs(sizes, options)):
+    return _beside(boxes, pairs) if (pairs := image_size_pairs(sizes, options)) else None
+
+
+def is_for_each_class(threshold: Any) -> bool:
+    if threshold is None or type(threshold) is float:
+        return False
+    return isinstance(threshold, list | tuple) or math.prod(getattr(threshold, "shape", ())) != 1
+
+
+def _class_thresholds(threshold: Any, boxes: Array) -> Array | None:
+    if not is_for_each_class(threshold):
         return None
-    framework = framework_of(boxes)
-    device = _native.inspect(framework, "boxes", boxes)[0]
-    return framework.convert(pairs, device, "float32")
+    if not isinstance(threshold, list | tuple | np.ndarray):
+        return threshold
+    if isinstance(threshold, list | tuple):
+        threshold = [real("score_threshold", item) for item in threshold]
+    if np.isnan(threshold).any():
+        raise ValueError("score_threshold holds nan; expected a number for each class")
+    return _beside(boxes, threshold)
+
+
+def _class_list(classes: Any) -> list[int] | None:
+    if classes is None:
+        return None
+    return [integer("classes", item) for item in listed("classes", classes, "a list of classes")]
+
+
+def _warn_if_swapped(head: Array, num_classes: int | None) -> None:
+    """A head has far more boxes than channels, unless it is a toy or has a vast vocabulary."""
+    *_, channels, count = head.shape
+    if channels > max(count, 128) and count > 4 and channels - 4 != num_classes:
+        warnings.warn(
+            f"boxes has shape {list(head.shape)}, which detect reads as {count} boxes of "
+            f"{channels} channels. If its axes are the other way round, pass boxes.mT",
+            stacklevel=4,
+        )
 
 
 def detect_options(given: Mapping[str, Any]) -> _native.DetectOptions:
     """From all of `detect`'s arguments by name, those that are not arrays."""
     box_format = given["box_format"]
     if box_format is None:
-        box_format = "cxcywh" if given["scores"] is None else "xyxy"
+        box_format = "xyxy" if given["scores"] is not None and given["angles"] is None else "cxcywh"
     options = _native.DetectOptions()
     options.box_weights = _reals("box_weights", given["box_weights"], 4)
     options.box_format = choice("box_format", box_format, BOX_FORMATS)
@@ -69,11 +107,48 @@ def detect_options(given: Mapping[str, Any]) -> _native.DetectOptions:
     options.min_size = optional_real("min_size", given["min_size"])
     options.multi_label = bool(given["multi_label"])
     options.agnostic = bool(given["agnostic"])
-    options.score_threshold = optional_real("score_threshold", given["score_threshold"])
+    if not is_for_each_class(given["score_threshold"]):
+        options.score_threshold = optional_real("score_threshold", given["score_threshold"])
     options.iou_threshold = real("iou_threshold", given["iou_threshold"])
     options.top_k = optional_integer("top_k", given["top_k"])
     options.top_k_per_class = bool(given["top_k_per_class"])
+    options.set_rotated(choice("overlap", given["overlap"], OVERLAPS), bool(given["greedy"]))
     return options
+
+
+def check_graph_arguments(given: Mapping[str, Any]) -> None:
+    """For the arguments of `detect` that a `Graph` cannot hold."""
+    names = [name for name in ("num_classes", "classes", "angles") if given[name] is not None]
+    if is_for_each_class(given["score_threshold"]):
+        names.append("a score_threshold for each class")
+    if names:
+        raise ValueError(f"{names[0]} is given; expected it only in sievelet.detect, not a Graph")
+
+
+def run_detect(given: Mapping[str, Any]) -> list[Array]:
+    """From all of `detect`'s arguments by name."""
+    options = detect_options(given)
+    boxes = given["boxes"]
+    framework = framework_of(boxes)
+    results = _native.detect(
+        framework,
+        boxes,
+        given["scores"],
+        given["anchors"],
+        given["objectness"],
+        given["counts"],
+        _image_sizes(given["image_sizes"], boxes, options),
+        _class_thresholds(given["score_threshold"], boxes),
+        given["angles"],
+        level_sizes(given["levels"]),
+        _class_list(given["classes"]),
+        optional_integer("num_classes", given["num_classes"]),
+        options,
+        optional_integer("max_out", given["max_out"]),
+    )
+    if given["scores"] is None and hasattr(boxes, "shape"):
+        _warn_if_swapped(boxes, given["num_classes"])
+    return [framework.finish(result) for result in results]
 
 
 def detect(
@@ -93,30 +168,49 @@ def detect(
     min_size: float | None = None,
     multi_label: bool = True,
     agnostic: bool = False,
-    score_threshold: float | None = None,
+    score_threshold: float | Sequence[float] | Array | None = None,
     iou_threshold: float = 0.5,
     top_k: int | None = None,
     top_k_per_class: bool = False,
     max_out: int | None = 300,
+    num_classes: int | None = None,
+    classes: Sequence[int] | None = None,
+    angles: Array | None = None,
+    overlap: str = "polygon",
+    greedy: bool = True,
 ) -> Detections:
     """Activation, threshold, top-k, decoding, clipping and NMS for a whole batch, in one launch.
 
     `scores` is `[..., n, classes]`. `boxes` is `[..., n, 4]`, or has a box for each class as
     `[..., n, classes, 4]` or `[..., n, 4 * classes]`; with `anchors` it holds deltas. Without
-    `scores`, `boxes` is YOLO's `[..., 4 + classes, n]`. docs/detect.md has each keyword.
+    `scores`, `boxes` is YOLO's `[..., 4 + classes, n]`, and channels after `4 + num_classes` are
+    ignored. docs/detect.md has each keyword.
     """
-    options = detect_options(locals())
-    framework = framework_of(boxes)
-    results = _native.detect(
-        framework,
-        boxes,
-        scores,
-        anchors,
-        objectness,
-        counts,
-        _image_sizes(image_sizes, boxes, options),
-        level_sizes(levels),
-        options,
-        optional_integer("max_out", max_out),
-    )
-    return Detections(*map(framework.finish, results))
+    given = {  # PyTorch cannot trace locals()
+        "boxes": boxes,
+        "scores": scores,
+        "anchors": anchors,
+        "box_weights": box_weights,
+        "box_format": box_format,
+        "activation": activation,
+        "objectness": objectness,
+        "background": background,
+        "counts": counts,
+        "levels": levels,
+        "across_levels": across_levels,
+        "image_sizes": image_sizes,
+        "min_size": min_size,
+        "multi_label": multi_label,
+        "agnostic": agnostic,
+        "score_threshold": score_threshold,
+        "iou_threshold": iou_threshold,
+        "top_k": top_k,
+        "top_k_per_class": top_k_per_class,
+        "max_out": max_out,
+        "num_classes": num_classes,
+        "classes": classes,
+        "angles": angles,
+        "overlap": overlap,
+        "greedy": greedy,
+    }
+    return Detections(*(_plugins.torch_boxes.detect if is_traced(boxes) else run_detect)(given))

@@ -18,7 +18,14 @@ from ._arguments import (
     optional_real,
     real,
 )
-from ._detect import Detections, detect, detect_options, image_size_pairs, level_sizes
+from ._detect import (
+    Detections,
+    check_graph_arguments,
+    detect,
+    detect_options,
+    image_size_pairs,
+    level_sizes,
+)
 from ._epilogue import GELUS
 from ._frameworks import framework_of
 from ._native import Activation
@@ -352,6 +359,7 @@ class Builder:
         """As `sievelet.detect`, with its keywords. The fields of the result are values."""
         given = inspect.signature(detect).bind(boxes, scores, **keywords)
         given.apply_defaults()
+        check_graph_arguments(given.arguments)
         options = detect_options(given.arguments)
         if isinstance(image_sizes, Sequence):
             pairs = image_size_pairs(image_sizes, options)

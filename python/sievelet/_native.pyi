@@ -34,6 +34,10 @@ class BoxFormat(enum.Enum):
     xywh = 1
     cxcywh = 2
 
+class Overlap(enum.Enum):
+    polygon = 0
+    probiou = 1
+
 class Decay(enum.Enum):
     linear = 0
     gaussian = 1
@@ -198,4 +202,5 @@ def box_nms(
     framework: Framework, data: Any, options: BoxNmsOptions, sources: bool, /
 ) -> tuple[Any, Any]: ...
 def onnx_nms(framework: Framework, /, *arguments: Any) -> tuple[Any, int]: ...
+def roi_align(framework: Framework, /, *arguments: Any) -> None: ...
 def detect(framework: Framework, /, *arguments: Any) -> tuple[Any, ...]: ...

@@ -1,21 +1,48 @@
-"""Non-maximum suppression in the dialects of torchvision, MXNet and ONNX, and Soft-NMS."""
+"""Non-maximum suppression in the dialects of torchvision, MXNet and ONNX; rotated and Soft-NMS."""
 
 from typing import Any
 
 from . import _native, _plugins
 from ._arguments import Array, choice, integer, optional_integer, optional_real, real
 from ._frameworks import framework_of, is_traced
-from ._native import BoxFormat, Decay
+from ._native import BoxFormat, Decay, Overlap
 
 BOX_FORMATS = dict(BoxFormat.__members__)
+OVERLAPS = dict(Overlap.__members__)
 _MXNET_FORMATS = {"corner": BoxFormat.xyxy, "center": BoxFormat.cxcywh}
 _DECAYS = dict(Decay.__members__)
 
 
-def _sized(boxes: Array, scores: Array, idxs: Array | None, iou_threshold: float) -> Array:
+def run_sized(
+    boxes: Array,
+    scores: Array,
+    classes: Array | None,
+    iou_threshold: float,
+    overlap: str | None,
+    greedy: bool,
+) -> Array:
     framework = framework_of(boxes)
-    keep, count = _native.nms(framework, boxes, scores, idxs, real("iou_threshold", iou_threshold))
+    measure = None if overlap is None else OVERLAPS[overlap]
+    keep, count = _native.nms(framework, boxes, scores, classes, iou_threshold, measure, greedy)
     return framework.finish(keep)[:count]
+
+
+def _sized(
+    boxes: Array,
+    scores: Array,
+    classes: Array | None,
+    iou_threshold: float,
+    overlap: str | None = None,
+    greedy: bool = True,
+) -> Array:
+    threshold = real("iou_threshold", iou_threshold)
+    if is_traced(boxes):
+        return _plugins.torch_boxes.nms(boxes, scores, classes, threshold, overlap, greedy)
+    if getattr(boxes, "is_quantized", False):
+        boxes = boxes.dequantize()
+    if getattr(scores, "is_quantized", False):
+        scores = scores.dequantize()
+    return run_sized(boxes, scores, classes, threshold, overlap, greedy)
 
 
 def nms(boxes: Array, scores: Array, iou_threshold: float) -> Array:
@@ -28,9 +55,30 @@ def nms(boxes: Array, scores: Array, iou_threshold: float) -> Array:
 
 def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) -> Array:
     """As `nms`, but only boxes with equal `idxs` suppress each other."""
+    if getattr(boxes, "ndim", 2) == 1 and boxes.shape[0] == 0:
+        # No boxes, as from an empty list. torchvision then reads no other argument.
+        return _sized(boxes.reshape(0, 4) * 1.0, boxes * 1.0, None, 0.0)
     if idxs is None:
         raise TypeError("idxs is None; expected an array with each box's class")
     return _sized(boxes, scores, idxs, iou_threshold)
+
+
+def nms_rotated(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    *,
+    classes: Array | None = None,
+    overlap: str = "polygon",
+    greedy: bool = True,
+) -> Array:
+    """As `nms`, for `[n, 5]` boxes: a centre, a size, and an angle in radians from x towards y.
+
+    `overlap` is the exact IoU of the rectangles, or "probiou". With `greedy=False` a box goes if
+    any better one overlaps it, kept or not, as in ultralytics.
+    """
+    choice("overlap", overlap, OVERLAPS)
+    return _sized(boxes, scores, classes, iou_threshold, overlap, bool(greedy))
 
 
 def run_padded(boxes: Array, *arguments: Any) -> list[Array]:

@@ -41,6 +41,7 @@ def test_python_examples_run(page):
 SURROUNDINGS = """
 #include <sievelet/sievelet.hpp>
 extern sievelet::View values, scales, bias, skip, x, y, largest_x;
+extern sievelet::View anchors, deltas, logits, boxes, scores, classes, indices, count;
 extern std::vector<sievelet::View> inputs, largest_inputs, outputs;
 extern sievelet::Weight w, up, down;
 extern sievelet::Device device;

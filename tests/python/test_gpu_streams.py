@@ -172,7 +172,8 @@ def test_nms_in_a_green_context(rng, partition, count):
     with inside():
         got = results(*on_gpu)
         plan = sv.explain("nms", *on_gpu[:2], 0.5)
-    assert int(re.search(r"1 x (\d+) blocks", plan)[1]) == min(sms, -(-count // 32))
+    blocks, most = int(re.search(r"1 x (\d+) blocks", plan)[1]), min(sms, -(-count // 32))
+    assert min(most, 8) <= blocks <= most if "in shared memory" in plan else blocks == most
     for result, expected in zip(got, results(boxes, scores, batch), strict=True):
         assert np.array_equal(result.cpu().numpy(), expected)
 

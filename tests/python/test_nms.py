@@ -169,3 +169,49 @@ def test_explain_plans_for_the_limits_that_it_is_given(device, rng):
         return int(text.split("workspace: ")[1].split()[0])
 
     assert workspace(top_k=100, max_out=10) < workspace()
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_quantized_tensors_stand_for_their_values(rng):
+    boxes, scores = map(torch.tensor, crowded_boxes(rng, 300))
+    boxes = torch.quantize_per_tensor(boxes, 8, 20, torch.quint8)
+    scores = torch.quantize_per_tensor(scores, 0.004, 0, torch.quint8)
+    expected = torchvision.ops.nms(boxes.dequantize(), scores.dequantize(), 0.5)
+    assert torch.equal(sv.nms(boxes, scores, 0.5), expected)
+
+
+def test_batched_nms_of_an_empty_list_reads_no_other_argument(device):
+    keep = sv.batched_nms(torch.empty(0, dtype=torch.int64, device=device), None, None, None)
+    assert (keep.shape, keep.dtype, keep.device.type) == ((0,), torch.int64, device)
+
+
+@pytest.mark.gpu
+@sanitize
+@pytest.mark.parametrize("count", [1, 31, 33, 257, 513, 1025, 2047, 2048, 2049, 4096])
+@pytest.mark.parametrize("kind", ["crowds", "odd", "chain", "identical", "float16"])
+def test_few_boxes_on_a_gpu_give_the_cpus_result(rng, count, kind):
+    boxes, scores = crowded_boxes(rng, count)
+    if kind == "odd":
+        for array in (boxes, scores):
+            array.flat[::17] = rng.choice([np.nan, np.inf, -np.inf, 0, -0.0], len(array.flat[::17]))
+    elif kind in ("chain", "identical"):
+        scores = -np.arange(count, dtype=np.float32)
+        boxes = np.float32([0, 0, 10, 10]) - scores[:, None] * np.float32([2, 0, 2, 0]) * (
+            kind == "chain"
+        )
+    record = np.column_stack([boxes, scores]).astype("float16" if kind == "float16" else "float32")
+    classes = rng.integers(3, size=count) << 32
+
+    def results(record, classes):
+        given = record[:, :4], record[:, 4]
+        return (
+            sv.nms(*given, 0.5),
+            sv.nms(*given, -1.0),
+            sv.batched_nms(*given, classes, 0.1),
+            *sv.nms_padded(*given, 0.7, max_out=40),
+            *sv.nms_padded(*given, 0.7, max_out=0),
+        )
+
+    on_gpu = results(on("cuda", record), on("cuda", classes))
+    for got, expected in zip(on_gpu, results(record, classes), strict=True):
+        assert np.array_equal(host(got), expected)

@@ -1,4 +1,4 @@
-"""NMS that keeps thousands of boxes, which is where the CPU puts its candidates in a tree."""
+"""NMS that keeps thousands of boxes, which the CPU puts in a tree and the GPU in bins."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 from torchvision import ops
 
 import sievelet as sv
-from support import host, on
+from support import crowded_boxes, host, on
 
 
 @pytest.fixture(autouse=True)
@@ -78,3 +78,25 @@ def test_boxes_below_min_size_suppress_nothing(device, rng):
         on(device, boxes), on(device, scores[:, None]), min_size=4, max_out=len(boxes)
     )
     assert np.array_equal(host(found.indices[: found.count]), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("threshold", [0.1, 0.2, 0.5, 0.75, 0.95])
+@pytest.mark.parametrize("kind", ["ties", "crowds", "classes", "float64", "odd", "batch"])
+def test_binned_boxes_on_a_gpu_give_the_cpus_result(rng, threshold, kind):
+    count = 150_000
+    boxes = (
+        crowded_boxes(rng, count, 100_000)[0] if kind == "crowds" else scattered_boxes(rng, count)
+    )
+    boxes = boxes.astype("float64" if kind == "float64" else "float32")
+    scores = rng.random((5, count) if kind == "batch" else count).astype(np.float32)
+    classes = rng.integers(3, size=count) * (kind == "classes")
+    if kind == "odd":
+        late = np.argsort(scores)[: count // 3 : 100]
+        boxes[late] *= rng.choice([1e-22, 1e-9, 1e18, np.nan, -1], (len(late), 1))
+    expected, kept = sv.nms_padded(boxes, scores, threshold, classes=classes)
+    boxes, scores, classes = (on("cuda", array) for array in (boxes, scores, classes))
+    assert np.array_equal(
+        host(sv.nms_padded(boxes, scores, threshold, classes=classes)[0]), expected
+    )
+    assert kept.min() > 40_000 or (kind == "crowds" and threshold < 0.75)

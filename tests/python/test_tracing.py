@@ -81,7 +81,32 @@ def suppression(device, rng):
     return run, [on(device, array) for array in arrays]
 
 
-CASES = pytest.mark.parametrize("case", [products, quantizing, suppression])
+def detection(device, rng):
+    def run(boxes, scores, maps, sizes):
+        head = torch.cat([boxes, scores], dim=-1).mT
+        bytes_ = sv.Quantized(maps.to(torch.int8), maps[0, :, 0, 0].abs(), 3, axis=1)
+        pooled = sv.roi_align(bytes_, boxes, 2, 0.01, out_scale=0.5, channels_last=True)
+        return [
+            sv.nms(boxes[0], scores[0, :, 0], 0.5) + 1,
+            sv.batched_nms(boxes[0], scores[0, :, 0], scores[0, :, 1] * 3, 0.5),
+            sv.nms_rotated(head[0, :5].T, scores[0, :, 1], 0.5, overlap="probiou"),
+            tuple(
+                sv.detect(boxes, scores, image_sizes=sizes, levels=[20, 30], top_k=9, max_out=None)
+            ),
+            tuple(
+                sv.detect(boxes, scores, image_sizes=maps.shape[2:], score_threshold=[0, 1, 0.5])
+            ),
+            tuple(sv.detect(head, num_classes=2, classes=[1], angles=head[:, -1], max_out=7)),
+            sv.roi_align([maps, maps[..., ::2, ::2]], boxes, (2, 3), [1 / 64, 1 / 128], 2),
+            pooled.values,
+        ]
+
+    boxes = crowded_boxes(rng, 100)[0].reshape(2, 50, 4)
+    arrays = boxes, rng.random((2, 50, 3)), rng.normal(0, 9, (2, 8, 13, 21)), [[700, 900]] * 2
+    return run, [on(device, array, "float32") for array in arrays]
+
+
+CASES = pytest.mark.parametrize("case", [products, quantizing, suppression, detection])
 
 
 @CASES
@@ -145,14 +170,13 @@ def test_results_take_no_part_in_autograd():
     assert not torch.compile(lambda x: sv.linear(x, w), backend="aot_eager")(x).requires_grad
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 def test_functions_that_cannot_be_traced_break_the_graph_and_still_run(rng):
     def run(boxes, scores):
-        kept = sv.nms(boxes * 2, scores, 0.5)
-        return kept + 1, tuple(sv.detect(boxes, scores[:, None], max_out=5))
+        return sv.onnx_nms(boxes[None] * 2, scores[None, None], 5, 0.5) + 1
 
     inputs = [on("cpu", array) for array in crowded_boxes(rng, 50)]
-    with pytest.warns(UserWarning, match="Dynamo does not know how to trace"):
-        assert_identical(torch.compile(run, backend="eager")(*inputs), run(*inputs))
+    assert_identical(torch.compile(run, backend="eager")(*inputs), run(*inputs))
 
 
 def test_bad_arguments_raise_as_in_eager_calls():

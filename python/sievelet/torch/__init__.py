@@ -1,7 +1,7 @@
 """Whole PyTorch models."""
 
 from .. import _plugins
-from . import _box_nms, _pretrained, _traced
+from . import _box_nms, _box_operators, _pretrained, _traced
 from ._checkpoint import load, save
 from ._convert import convert
 from ._explain import explain
@@ -10,5 +10,5 @@ from ._torchvision import patch_torchvision
 
 __all__ = ["convert", "explain", "load", "patch_torchvision", "prune", "save"]
 
-_plugins.register("torch", tracing=_traced, gradients=_box_nms)
+_plugins.register("torch", tracing=_traced, boxes=_box_operators, gradients=_box_nms)
 _pretrained.register_with_transformers()
