@@ -1,13 +1,8 @@
-"""`detect`, against torchvision's own stages and a plain YOLO post-processor."""
-
-import copy
-import pickle
+"""`detect`, against a plain YOLO post-processor."""
 
 import numpy as np
 import pytest
 import torch
-from torchvision.models import detection
-from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 
 import reference
 import sievelet as sv
@@ -99,79 +94,6 @@ def test_objectness_background_and_counts(device):
     assert found.boxes[1, 0].tolist() == [0, 0, 7, 7]
 
 
-class Pyramid(torch.nn.Module):
-    out_channels = (8, 8)
-
-    def __init__(self):
-        super().__init__()
-        self.fine = torch.nn.Conv2d(3, 8, 8, stride=8)
-        self.coarse = torch.nn.Conv2d(8, 8, 2, stride=2)
-
-    def forward(self, images):
-        fine = self.fine(images)
-        return {"0": fine, "1": self.coarse(fine)}
-
-
-def small_detector(name):
-    torch.manual_seed(3)
-    backbone = Pyramid()
-    if name == "ssd":
-        anchors = DefaultBoxGenerator([[2], [2]])
-        return detection.ssd.SSD(backbone, anchors, (128, 128), 6, topk_candidates=60)
-    backbone.out_channels = 8
-    anchors = AnchorGenerator(((24,), (48,)), ((0.5, 1, 2),) * 2)
-    sizes = {"min_size": 128, "max_size": 200}
-    if name == "faster_rcnn":
-        return detection.FasterRCNN(
-            backbone,
-            6,
-            rpn_anchor_generator=anchors,
-            rpn_pre_nms_top_n_test=200,
-            rpn_pre_nms_top_n_train=300,
-            **sizes,
-        )
-    model = detection.RetinaNet(backbone, 6, anchor_generator=anchors, topk_candidates=150, **sizes)
-    torch.nn.init.normal_(model.head.classification_head.cls_logits.weight, std=2e4)
-    return model
-
-
-@pytest.fixture
-def images(device, rng):
-    return [on(device, rng.random((3, *size)), "float32") for size in ((128, 170), (150, 128))]
-
-
-@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet", "ssd"])
-def test_a_patched_model_detects_the_same(device, images, name):
-    model = small_detector(name).to(device).eval()
-    patched = pickle.loads(pickle.dumps(sv.torch.patch_torchvision(copy.deepcopy(model))))
-    with torch.no_grad():
-        for got, expected in zip(patched(images), model(images), strict=True):
-            assert len(expected["labels"]) > 20
-            assert torch.equal(got["labels"], expected["labels"])
-            torch.testing.assert_close(got["scores"], expected["scores"], rtol=1e-5, atol=0)
-            torch.testing.assert_close(got["boxes"], expected["boxes"], rtol=0, atol=1e-3)
-
-
-def test_a_patched_faster_rcnn_has_the_same_losses(device, rng):
-    # Images of one size need no padding, whose tied logits torch.topk leaves in no stated order.
-    images = list(on(device, rng.random((2, 3, 128, 160)), "float32"))
-    model = small_detector("faster_rcnn").to(device).train()
-    target = {
-        "boxes": on(device, [[10, 12, 60, 70], [70, 30, 110, 90]], "float32"),
-        "labels": on(device, [1, 4]),
-    }
-    losses = []
-    for each in (model, sv.torch.patch_torchvision(copy.deepcopy(model))):
-        torch.manual_seed(5)
-        losses.append(each(images, [target, target]))
-    torch.testing.assert_close(*losses, rtol=1e-6, atol=0)
-
-
-def test_other_models_are_refused():
-    with pytest.raises(TypeError, match=r"model is a Linear; expected .* Faster R-CNN"):
-        sv.torch.patch_torchvision(torch.nn.Linear(1, 1))
-
-
 def test_small_arguments_may_be_arrays(rng):
     boxes, scores = torch.tensor(rng.random((2, 2, 5, 4), np.float32))
     plain = {"levels": [2, 3], "box_weights": (1, 1, 2, 2), "image_sizes": [(1, 2), (2, 1)]}
@@ -186,22 +108,54 @@ def test_small_arguments_may_be_arrays(rng):
     torch.testing.assert_close(g.run({"b": boxes, "s": scores}), expected._asdict())
 
 
-@pytest.mark.parametrize(("name", "field"), [("MaskRCNN", "masks"), ("KeypointRCNN", "keypoints")])
-def test_later_heads_get_boxes_of_their_features_type(device, name, field):
-    detection = pytest.importorskip("torchvision").models.detection
-    backbone = torch.nn.Conv2d(3, 4, 8, 8)
-    backbone.out_channels = 4
-    model = getattr(detection, name)(
-        backbone,
-        num_classes=2,
-        rpn_anchor_generator=detection.rpn.AnchorGenerator(((16,),), ((1.0,),)),
-        min_size=32,
-        max_size=32,
-        box_score_thresh=0.0,
-        box_detections_per_img=1,
-    )
-    sv.torch.patch_torchvision(model.to(device).half().eval())
-    with torch.no_grad():
-        (found,) = model([torch.rand(3, 32, 32, device=device).half()])
-    assert len(found[field]) == 1
-    assert found["boxes"].dtype == torch.float16
+@pytest.mark.parametrize("order", ["random", "rising", "equal"])
+@pytest.mark.parametrize("lists", ["one", "levels", "classes"])
+def test_lists_that_overflow_still_give_the_best(device, rng, order, lists):
+    shape, top_k = (40_001, 7), 50
+    scores = {"random": rng.random(shape), "rising": np.arange(np.prod(shape)), "equal": 1}[order]
+    scores = np.resize(scores, shape).astype(np.float32)
+    index = np.arange(scores.size)
+    options, owners = {
+        "one": ({}, 0 * index),
+        "levels": ({"levels": [30_000, 3, 9_998]}, np.digitize(index // 7, [30_000, 30_003])),
+        "classes": ({"top_k_per_class": True}, index % 7),
+    }[lists]
+    ranked = np.argsort(-scores.ravel(), kind="stable")
+    best = np.concatenate([ranked[owners[ranked] == owner][:top_k] for owner in np.unique(owners)])
+    boxes, batch = on(device, np.zeros((shape[0], 4)), "float32"), on(device, [scores] * 2)
+    for threshold in (None, 0.01):
+        found = sv.detect(
+            boxes, batch, top_k=top_k, max_out=None, score_threshold=threshold, **options
+        )
+        for image in range(2):
+            got = host(found.indices[image] * 7 + found.classes[image])[: int(found.count[image])]
+            assert np.array_equal(got, ranked[np.isin(ranked, best)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("activation", [None, "sigmoid"])
+@pytest.mark.parametrize("class_major", [False, True])
+def test_screening_many_raw_scores_drops_none_that_pass(
+    device, rng, dtype, activation, class_major
+):
+    raw = rng.normal(-7, 2, (3, 7, 20_001) if class_major else (3, 20_001, 7))
+    raw[:, 0, :3] = raw[:, -1, -3:] = 1  # in the partial vectors at each image's two ends
+    scores = on(device, raw, dtype).mT if class_major else on(device, raw, dtype)
+    boxes = torch.zeros(20_001, 4, device=device)
+    found = sv.detect(boxes, scores, activation=activation, score_threshold=0.3, max_out=999)
+    passes = (scores.float().sigmoid() if activation else scores.float()) > 0.3
+    for image, count in enumerate(found.count.tolist()):
+        got = (found.indices[image] * 7 + found.classes[image])[:count]
+        assert got.sort().values.tolist() == passes[image].flatten().nonzero()[:, 0].tolist()
+
+
+def test_memory_follows_top_k(device):
+    """RetinaNet's scores for eight images of 800 × 1344."""
+    levels = [151_200, 37_800, 9450, 2457, 693]
+    g = sv.Graph(device)
+    shapes = {"b": [8, sum(levels), 4], "s": [8, sum(levels), 91]}
+    boxes, scores = (g.input(name, shape) for name, shape in shapes.items())
+    found = g.detect(boxes, scores, levels=levels, top_k=1000, score_threshold=0.05)
+    g.set_outputs(found._asdict())
+    inputs = {name: torch.zeros((), device=device).expand(shape) for name, shape in shapes.items()}
+    assert g.workspace(inputs) < 64 << 20
