@@ -18,6 +18,7 @@ OTHER_SUITES = [
     "clasp",
     "conv",
     "convert",
+    "detectors",
     "graph",
     "models",
     "rowwise",

@@ -21,9 +21,9 @@ from .timing import device_us, host_us, rotate
 LEVELS = [201_600, 50_400, 12_600, 3_150, 819]
 
 
-def proposals(count: int) -> tuple[Tensor, Tensor]:
-    """Boxes that crowd round an object for each hundred of them, in an image of 1333 × 800."""
-    objects = max(10, count // 100)
+def proposals(count: int, objects: int | None = None) -> tuple[Tensor, Tensor]:
+    """Boxes in an image of 1333 × 800 that crowd round objects, by default one for each hundred."""
+    objects = objects or max(10, count // 100)
     owner = torch.randint(objects, (count,))
     sides = (3 + 2.5 * torch.rand(objects, 2)).exp()[owner]
     centres = (torch.rand(objects, 2) * torch.tensor([1333, 800]))[owner]
@@ -132,6 +132,13 @@ def yolo_head() -> tuple[Tensor]:
     )
 
 
+def peak_mib(call: Callable[..., object], *arguments: Any) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(*arguments)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 def graph_table() -> Table:
     table = Table("NMS, device time in a CUDA graph")
     padded = functools.partial(sv.nms_padded, iou_threshold=0.7)
@@ -150,12 +157,38 @@ def graph_table() -> Table:
             work = f"`detect`, YOLO's 8400 × 80 to 300, score {threshold}"
             work += ", multi-label" * multi_label
             table.add(work, device_us(detect, heads), {})
+    logits, deltas = torch.randn(8, sum(LEVELS[1:]) * 3, 91).half() - 6.5, torch.randn(1, 1, 4)
+    retinanet = functools.partial(
+        sv.detect,
+        deltas.expand(8, logits.shape[1], 4),
+        anchors=proposals(logits.shape[1])[0],
+        activation="sigmoid",
+        score_threshold=0.05,
+        levels=[3 * level for level in LEVELS[1:]],
+        across_levels=True,
+        top_k=1000,
+    )
+    work = "`detect`, RetinaNet's 8 × 200,907 × 91 in float16"
+    table.add(work, device_us(retinanet, [[logits]]), {}, f"{peak_mib(retinanet, logits):.0f} MiB")
     million = proposals(1_000_000)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    kept = padded(*million)[1].item()
-    note = f"keeps {kept:,}; {(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB"
+    note = f"keeps {padded(*million)[1].item():,}; {peak_mib(padded, *million):.0f} MiB"
     table.add("`nms_padded`, 1,000,000 boxes", host_us(lambda: padded(*million), 3), {}, note)
+    return table
+
+
+def rotated_table() -> Table:
+    table = Table("`nms_rotated` at IoU 0.7 beside `nms` on the same boxes upright, host clock")
+    for count in (1000, 6000, 30_000):
+        corners, scores = proposals(count)
+        angles = 0.6 + 0.1 * torch.randn(count, 1)
+        boxes = torch.cat([ops.box_convert(corners, "xyxy", "cxcywh"), angles], dim=1)
+        upright = host_us(functools.partial(sv.nms, corners, scores, 0.7), 51)
+        for overlap in ("polygon", "probiou"):
+            rotated = functools.partial(sv.nms_rotated, iou_threshold=0.7, overlap=overlap)
+            if rotated(boxes, scores).tolist() != rotated(boxes.cpu(), scores.cpu()).tolist():
+                raise AssertionError(f"{overlap}: the boxes differ from the CPU's")
+            ours = host_us(functools.partial(rotated, boxes, scores), 51)
+            table.add(f"{count:,} boxes, {overlap}", ours, {"`nms`": upright})
     return table
 
 
@@ -174,3 +207,4 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
         add_faster_rcnn(stages, model, batch)
     yield stages
     yield graph_table()
+    yield rotated_table()
