@@ -92,7 +92,9 @@ def timed_case(setting: Setting, cache: Cache) -> Case | None:
             return None
         found = scores["sparsities"]
         formats["sparsity"] = {f"model.{name.partition('.')[2]}": found[name] for name in found}
-    if "sparsity" in formats or "pattern" in formats:
+    if "pattern" in formats:
+        formats["sparsity"] = 0.5
+    if "sparsity" in formats:
         formats |= {"method": "magnitude", "permute": False}
     return replace(case, conversion=(*formats.items(), ("min_speedup", 0)))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .accuracy_settings import SETTINGS, Setting
 
-_MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D"}
+_MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D", "2:4": "C3v"}
 
 
 class Result(NamedTuple):

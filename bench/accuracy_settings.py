@@ -56,6 +56,13 @@ def _unpermuted(method: str) -> Setting:
     return _encoder(f"50-{method}", 0.5, 32, note, method=method, permute=False)
 
 
+def _two_four(activations: str) -> Setting:
+    conversion = {"pattern": "2:4", "activations": activations}
+    return Setting(
+        f"two-four-{activations}", Sst2, "2:4", f"one shot, int8, {activations}", conversion
+    )
+
+
 def _distilled(sparsity: float, vector: int, weights: str, scores: str = "gradient") -> Setting:
     return Setting(
         f"tuned-{sparsity * 100:g}-{vector}-{weights}-{scores}",
@@ -84,5 +91,6 @@ SETTINGS = [
     _distilled(0.75, 64, "float16"),
     _distilled(0.875, 32, "float16"),
     *_int8(WikiText, "gpt2"),
-    Setting("two-four", Sst2, "one shot", "2:4, int8, second-order", {"pattern": "2:4"}),
+    _two_four("dynamic"),
+    _two_four("static"),
 ]

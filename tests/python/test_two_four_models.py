@@ -116,7 +116,7 @@ def test_column_vectors_that_are_also_2_4_stay_column_vectors(weights, vector):
 def test_2_4_is_priced_below_dense_on_a_gpu_and_alike_on_the_cpu(device):
     model = mlp(1024, 4096).to(device).half()
     dense, sparse = (
-        convert(copy.deepcopy(model), pattern=pattern, tokens=1)[1].speedup
+        convert(copy.deepcopy(model), pattern=pattern, tokens=4096)[1].speedup
         for pattern in (None, "2:4")
     )
     assert sparse > dense if device == "cuda" else sparse == dense
