@@ -1,16 +1,23 @@
 """`torch.compile(backend="sievelet")` as users call it, and on the models of `transformers`."""
 
+import copy
+import functools
+import inspect
 import logging
+import re
 import unittest
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 import sievelet as sv
 from compiling import Fused, assert_near, awkward_tokens, quantized_after_a_kernel
+from sievelet.torch._backend import backend
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -68,13 +75,69 @@ def test_repeated_layers_share_code_and_never_weights(device, mode):
     assert_near(layers[0](x), expected[1])
 
 
-def test_options_reach_inductor_and_the_log_says_what_was_fused():
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_options_reach_inductor_and_the_log_says_what_was_fused(is_listed):
     model, x, seen = converted(Block(nn.Identity()), "cpu"), torch.randn(5, 32), []
-    options = {"post_grad_custom_pre_pass": seen.append}
+    options = {"post_grad_custom_pre_pass": [seen.append] * 2 if is_listed else seen.append}
     with unittest.TestCase().assertLogs("sievelet", logging.INFO) as logs:
         assert_near(torch.compile(model, backend="sievelet", options=options)(x), model(x))
-    assert len(seen) == 1
+    assert len(seen) == 1 + is_listed
     assert sv.torch.explain(model, x) in logs.output[0]
+
+
+@torch.no_grad()
+def test_a_compilation_may_have_a_name():
+    model, x = converted(Block(nn.Identity()), "cpu"), torch.randn(5, 32)
+    if "name" in inspect.signature(torch.compile).parameters:
+        compiled = torch.compile(model, backend="sievelet", name="block")
+    else:
+        compiled = torch.compile(model, backend=functools.partial(backend, name="block"))
+    assert_near(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_inductors_code_calls_the_kernels_past_the_dispatcher():
+    model, x = converted(Block(nn.Identity()), "cpu"), torch.randn(5, 32)
+    result, (code,) = run_and_get_code(torch.compile(model, backend="sievelet"), x)
+    assert_near(result, model(x))
+    assert code.count("sievelet.product.default.python_kernel(") == 2
+
+
+def from_the_manual(name):
+    names = {}
+    page = Path(__file__).resolve().parents[2] / "docs" / "compile.md"
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        if name in example:
+            exec(example, names := {"torch": torch, "nn": nn, "sv": sv})
+    return names[name]
+
+
+@pytest.mark.gpu
+def test_the_manuals_server_compiles_once_and_ignores_its_padding():
+    config = transformers.BertConfig(num_hidden_layers=1, vocab_size=50)
+    model = transformers.BertModel(config).to("cuda", torch.float16).eval()
+    floats, encoder = copy.deepcopy(model), from_the_manual("Encoder")(model)
+    counters.clear()
+    for size in [(3, 20), (9, 70), (1, 5), (64, 64)] * 3:
+        ids = torch.randint(50, size, device="cuda")
+        mask = (torch.arange(size[1]) < torch.randint(1, size[1], (size[0], 1))).long().cuda()
+        assert_near(encoder(ids, mask), floats(ids, mask).last_hidden_state)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_the_manuals_generation_is_compiled_and_agrees_with_eager_calls():
+    config = transformers.LlamaConfig(**SMALL, intermediate_size=256, num_key_value_heads=1)
+    model = converted(transformers.LlamaForCausalLM(config).half(), "cuda")
+    model.generation_config.eos_token_id = None
+    counters.clear()
+    tokens = from_the_manual("complete")(model, torch.randint(3, 50, (2, 7), device="cuda"), 9)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert not counters["inductor"]["cudagraph_skips"]
+    logits = model(tokens).logits[:, 6:-1]
+    chosen = logits.gather(-1, tokens[:, 7:, None])[..., 0]
+    assert (logits.amax(-1) - chosen).max() < 0.1 * logits.std()  # near ties may go either way
 
 
 @pytest.mark.gpu

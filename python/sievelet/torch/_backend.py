@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config, list_mode_options
+from torch._inductor import config, custom_graph_pass, list_mode_options
 from torch._inductor.codegen import custom_extern_kernel_codegen as codegens
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.virtualized import V
@@ -67,7 +67,10 @@ class _Backend:
         only label the compilation."""
         settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
         settings = list_mode_options(mode or "default") | settings
-        settings[_HOOK] = _Fusion(settings.get(_HOOK, getattr(config, _HOOK)))
+        theirs = settings.get(_HOOK, getattr(config, _HOOK))
+        # Releases that take a list have kinds of passes that only they know how to call.
+        listed = getattr(custom_graph_pass, "get_custom_graph_passes", None)
+        settings[_HOOK] = [*listed(theirs), _Fusion(None)] if listed else _Fusion(theirs)
         for operator in _operators.DEFINED:
             codegen = codegens.CustomCodegen(python=_call_python_kernel)
             codegens.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen
