@@ -44,7 +44,7 @@ def packed_mask(mask: Tensor, keys: Any) -> tuple[Tensor, Tensor]:
     mask = mask[(None,) * (4 - mask.ndim)][:, 0]
     mask = mask[tuple(slice(1 if statically_known_true(s == 0) else None) for s in mask.stride())]
     mask = mask.expand(-1, -1, keys)
-    index = torch.arange(keys, dtype=torch.int32, device=mask.device)
+    index = torch.arange(keys, device=mask.device)
     extents = [
         torch.where(mask, index, keys).amin(-1),
         torch.where(mask, index + 1, 0).amax(-1),
@@ -53,7 +53,7 @@ def packed_mask(mask: Tensor, keys: Any) -> tuple[Tensor, Tensor]:
     bit = torch.arange(_WORD, device=mask.device)
     key = _WORD * torch.arange((keys + _WORD - 1) // _WORD, device=mask.device)[:, None] + bit
     bits = mask[..., key.clamp(max=keys - 1)] & (key < keys)
-    return (bits.long() << bit).sum(-1), torch.stack(extents, -1)
+    return (bits.long() << bit).sum(-1), torch.stack(extents, -1).int()
 
 
 def _constant(node: Any) -> Any:
