@@ -127,6 +127,14 @@ def chains_of(
     return chains
 
 
+def is_causal(model: nn.Module) -> bool:
+    """Whether all the attention modules of a `transformers` model say so."""
+    flags = {
+        vars(each)["is_causal"] is True for each in model.modules() if "is_causal" in vars(each)
+    }
+    return flags == {True}
+
+
 def sequence_length(model: nn.Module) -> int:
     """How many tokens attention is taken to run over, from a `transformers` model's limit."""
     config = next((each.config for each in model.modules() if hasattr(each, "config")), None)

@@ -17,10 +17,14 @@ from ._walk import Layer
 
 #: Attention's rate, as a share of a large float product's.
 _ATTENTION_EFFICIENCY = 0.6
+#: A causal model's call of up to this many tokens is taken for one token of each sequence.
+_DECODED_TOKENS = 64
+#: PyTorch's GELU is bound by its arithmetic, and takes as long as moving this many floats.
+_ACTIVATION_FLOATS = 2.7
 #: Dense weights are joined into one product only in whole tiles of this many features.
 _JOINED_FEATURES = 128
 #: Instructions for each result of an epilogue, as the planner counts them.
-_ACTIVATION_OPS, _QUANTIZE_OPS = 10, 5
+_ACTIVATION_OPS, _QUANTIZE_OPS = 13, 5
 
 
 class Format(NamedTuple):
@@ -47,6 +51,7 @@ class Cost:
     length: int
     compiled: bool
     static: bool
+    is_causal: bool = False
 
     def _pass(self, features: int, floats: float, quantized: int = 0) -> float:
         """A kernel that moves so many floats and bytes for each feature of each token."""
@@ -119,7 +124,7 @@ class Cost:
             return 0.0
         if chain.last is not None and _is_int8(formats.get(chain.last)) and not chain.is_gated:
             return 0.0  # it is in the pass that quantizes
-        return self._pass(chain.activated, 2 + chain.is_gated)
+        return self._pass(chain.activated, 3 if chain.is_gated else _ACTIVATION_FLOATS)
 
     def chain(self, chain: Chain, formats: Formats) -> float:
         """Its products, with the norm before them and the passes between them."""
@@ -137,14 +142,27 @@ class Cost:
             time += self._product(last, formats.get(last), len(last.matrix), adds, 2 + 2 * adds)
         return time
 
-    def attention(self, chain: Chain) -> float:
-        """What lies between a chain's products and takes as long in any format."""
+    def attention(self, chain: Chain, by_inductor: bool = False) -> float:
+        """What lies between a chain's products and takes as long in any format.
+
+        In a compiled causal model, PyTorch's own kernels attend to the hidden keys too, and need
+        those repeated that several queries share.
+        """
         if not chain.attended:
             return 0.0
+        keyed = min(chain.attended, *(len(layer.matrix) for layer in chain.readers))
+        is_masked = self.is_causal and self.compiled and (by_inductor or self.device.type == "cpu")
+        is_decoding = self.is_causal and self.tokens <= _DECODED_TOKENS
+        keys = self.length if is_decoding else 1  # that are read for each token
+        time = self.is_causal * self._pass(chain.attended + keyed, 2)  # positions, or the cache
+        if is_masked and keyed < chain.attended:
+            time += self._pass(keys * (keyed + chain.attended), 2)
+            keyed = chain.attended
         large = 1 << 13
         rate = large**3 / self._float_product(large, large, large) * _ATTENTION_EFFICIENCY
         products = 2 * self.tokens * min(self.length, self.tokens) * chain.attended
-        return products / rate + self._pass(chain.attended, 4)
+        products //= 2 if self.is_causal and not is_masked else 1
+        return time + products / rate + self._pass(chain.attended + keys * keyed, 2)
 
 
 def _is_int8(format: Format | None) -> bool:

@@ -13,10 +13,10 @@ _LAUNCH_MICROSECONDS = 2.0
 _FROM_MEMORY, _FROM_L2 = 0.8, 1.15
 
 #: Of one core. A model's weights are too large for its caches.
-_CPU_BYTES_PER_MICROSECOND = 11_000.0
+_CPU_BYTES_PER_MICROSECOND = 8_000.0
 # The planner gives every CPU product one rate. These are times against that, with 32-byte vectors,
-# from BERT's shapes on a Zen 2 and on an Ice Lake.
-_FLOAT32, _DOT_PRODUCTS, _WIDENED, _STRIPS = 1.9, 0.6, 1.15, 1.8
+# from BERT's shapes on a Sapphire Rapids.
+_FLOAT32, _DOT_PRODUCTS, _WIDENED, _STRIPS = 2.1, 0.63, 1.5, 2.0
 
 _planned = functools.lru_cache(maxsize=4096)(_native.product_microseconds)
 
@@ -74,7 +74,7 @@ def product_microseconds(
     bytes for each result."""
     index = device.index if device.type == "cuda" else -1
     pattern = {"two_four": True} if two_four and device.type == "cuda" else {}  # else it is dense
-    time: float = _planned(index, dtype, *size, vector, density, transposes, **pattern)
+    time: float = _planned(index, dtype, *size, vector, density, transposes, *epilogue, **pattern)
     if device.type == "cuda":
         return time
     vector_bytes, has_dot_products = _cpu_abilities()

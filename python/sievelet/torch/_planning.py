@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._quantize import quantize
 from .._weights import pack
-from ._blocks import Chain, block_of, chains_of, sequence_length
+from ._blocks import Chain, block_of, chains_of, is_causal, sequence_length
 from ._calibration import run
 from ._cost import Cost, Format, Formats
 from ._dataflow import Flow, Source
@@ -23,7 +23,7 @@ from ._walk import Layer
 DEFAULT_TOKENS = 2048
 #: From one short input to a large batch.
 _POSSIBLE_TOKENS = (16, 256, DEFAULT_TOKENS, 16384)
-#: A block's speed-up may fall this low at one of those, or in eager mode.
+#: A block's speed-up may fall this low at one of those, or in eager mode, whatever it gains.
 _BEARABLE = 0.95
 #: The rows that a convolution gets are unknown, so it may hold only this share of the weights.
 _MOST_CONVOLVED = 0.1
@@ -94,7 +94,7 @@ class Planner:
         seen = [source.tokens for source in flow.sources if source.tokens]
         self.is_calibrated = bool(seen)
         self.tokens = max(seen, default=DEFAULT_TOKENS)
-        self.length = sequence_length(model)
+        self.length, self.is_causal = sequence_length(model), is_causal(model)
         self.plans = {layer: Plan(source) for source in flow.sources for layer in source.layers}
         for layer, plan in self.plans.items():
             if (function := flow.weight_readers.get(layer, "linear")) != "linear":
@@ -138,9 +138,8 @@ class Planner:
         seen = self.plans[layer].source.tokens if layer in self.plans else None
         tokens = self.options.tokens or seen or self.tokens
         matrix, options = layer.matrix, self.options
-        return Cost(
-            matrix.device, matrix.dtype, tokens, self.length, options.compiled, options.static
-        )
+        mode = options.compiled, options.static
+        return Cost(matrix.device, matrix.dtype, tokens, self.length, *mode, self.is_causal)
 
     def _format(self, layer: Layer, sparsity: float) -> Format | None:
         vector, dtype = self.plans[layer].vector, self.options.weights
@@ -272,11 +271,13 @@ class Planner:
         return before, after
 
     def _avoid_losses(self, block: Sequence[Chain]) -> None:
-        """Where nothing tells how a model will be called, a block must bear any way."""
+        """Where nothing tells how a model will be called, a block must gain more in the expected
+        calls than it loses in any others."""
         layers = self._formats(layer for chain in block for layer in chain.layers)
-        least = min(self.options.min_speedup, 1.0) * _BEARABLE
-        if not layers or least == 0:
+        if not layers or self.options.min_speedup == 0:
             return
+        before, after = self._times(block)
+        least = min(self.options.min_speedup, 1.0) * min(_BEARABLE, after / before)
         for tokens, compiled in product(_POSSIBLE_TOKENS, {self.options.compiled, False}):
             before, after = self._times(block, tokens=tokens, compiled=compiled)
             if before < least * after:
@@ -295,5 +296,9 @@ class Planner:
         convolved = sum(size for layer, size in sizes.items() if layer.is_convolution)
         if convolved >= _MOST_CONVOLVED * sum(sizes.values()):
             return None
-        before, after = self._times([c for c in self.chains if not c.layers[0].is_convolution])
+        chains = [chain for chain in self.chains if not chain.layers[0].is_convolution]
+        before, after = self._times(chains)
+        for chain in chains:
+            cost = self._chain_cost(chain)
+            before += cost.attention(chain, by_inductor=True) - cost.attention(chain)
         return before / after, self.options.tokens or self.tokens
