@@ -1,9 +1,9 @@
 """Building, checking, timing and profiling one whole model, converted or not."""
 
+import copy
 import statistics
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 import sievelet as sv
 
-from .timing import host_us
+from .architectures import Decoding
 
 #: A replay is at least this long, so that launching it does not count.
 _REPLAY_MICROSECONDS = 2000
@@ -34,6 +34,12 @@ class Case:
     dtype: torch.dtype = torch.float16
     compiled: bool = True
     device: str = "cuda"
+    #: Whether to find the prediction that `convert` makes when it is told the size of a call.
+    predicts: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * (1 if self.wrapper is Decoding else self.length)
 
     @property
     def peer(self) -> "Case":
@@ -70,7 +76,7 @@ class Prepared:
 
     def graph_us(self) -> float:
         """The median time of a call within replays of a CUDA graph."""
-        calls = max(1, round(_REPLAY_MICROSECONDS / host_us(self, 1)))
+        calls = max(1, round(_REPLAY_MICROSECONDS / self.host_us(3)))
         graph = self._captured(calls)
         time.sleep(_REST_SECONDS)
         times = []
@@ -84,22 +90,21 @@ class Prepared:
             times.append(start.elapsed_time(stop))
         return float(statistics.median(times) * 1e3 / calls)
 
-    def host_us(self) -> float:
-        """The median time of a call by the host's clock."""
-        if self.inputs[0].is_cuda:
-            return host_us(self, 15)
+    def host_us(self, calls: int = 15) -> float:
+        """The median time of a call and the wait for it, by the host's clock."""
         times = []
-        for _ in range(7):
+        for _ in range(calls):
             start = time.perf_counter()
             self()
+            if self.inputs[0].is_cuda:
+                torch.cuda.synchronize()
             times.append((time.perf_counter() - start) * 1e6)
         return statistics.median(times)
 
-    def profile(self) -> list[tuple[str, int, float]]:
-        """Each kernel's name, calls and µs in a replay of a CUDA graph, in the order of first use.
+    def profile(self) -> list[tuple[str, float]]:
+        """Each kernel's name and µs in a replay of a CUDA graph.
 
         A kernel may start early and wait, so it is charged from the end of the one before.
-        Calls of one kernel are told apart by the kernel that they follow.
         """
         graph = self._captured(1)
         graph.replay()
@@ -108,12 +113,8 @@ class Prepared:
             torch.cuda.synchronize()
         kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
         kernels.sort(key=lambda kernel: kernel.time_range.end)
-        times: dict[tuple[str, str], list[float]] = defaultdict(list)
-        last, end = "", kernels[0].time_range.start
-        for kernel in kernels:
-            times[kernel.name, last].append(kernel.time_range.end - end)
-            last, end = kernel.name, kernel.time_range.end
-        return [(name, len(each), sum(each)) for (name, _), each in times.items()]
+        ends = [kernels[0].time_range.start, *(kernel.time_range.end for kernel in kernels)]
+        return [(kernel.name, ends[i + 1] - ends[i]) for i, kernel in enumerate(kernels)]
 
 
 def _convert(prepared: Prepared, case: Case) -> None:
@@ -123,9 +124,13 @@ def _convert(prepared: Prepared, case: Case) -> None:
     model: Any = prepared.model
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "convert changed no layer")
+        if case.predicts:
+            sized = {"tokens": case.tokens, "compiled": case.compiled, "progress": False}
+            _, report = sv.torch.convert(copy.deepcopy(model), **options | sized)
+            prepared.facts["predicted for its size"] = report.speedup
         _, report = sv.torch.convert(model, progress=False, **options)
     prepared.facts["converted"] = f"{sum(row.converted for row in report)} of {len(report)}"
-    prepared.facts["predicted"] = getattr(report, "speedup", None)
+    prepared.facts["predicted"] = report.speedup
 
 
 @torch.no_grad()
@@ -155,4 +160,5 @@ def prepare(case: Case) -> Prepared:
         prepared.facts["error"] = distance = _distance(prepared(), floats)
         if not distance < 0.1:
             raise AssertionError(f"{case} is off by {distance}")
+    torch.cuda.empty_cache()  # other processes need the memory
     return prepared

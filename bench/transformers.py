@@ -9,7 +9,7 @@ import contextlib
 import multiprocessing
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -52,18 +52,25 @@ WORK = {
     "T5-large's encoder, 4 blocks, 16 × 256": Case(Whole, "T5-large", 4, 16, 256),
 }
 
-#: Narrow models, which have the least to gain: their blocks, and batches with their lengths.
+#: Narrow models, which have the least to gain, with batches and their lengths.
 NARROW = {
-    "MiniLM": (6, [(1, 16), (8, 128), (128, 128)]),
-    "BERT-base": (12, [(1, 16), (4, 128), (128, 128)]),
-    "ViT-B": (12, [(1, 197), (64, 197)]),
-    "Whisper-small": (12, [(1, 1500), (8, 1500)]),
+    "MiniLM": [(1, 16), (128, 128)],
+    "BERT-base": [(1, 16), (4, 128), (128, 128)],
+    "ViT-B": [(1, 197), (64, 197)],
+    "Whisper-small": [(1, 1500), (8, 1500)],
 }
 SIZES = {
-    f"{name}, {batch} × {length:,}": Case(Whole, name, blocks, batch, length)
-    for name, (blocks, sizes) in NARROW.items()
+    f"{name}, {batch} × {length:,}, {mode}": Case(
+        Whole, name, 4, batch, length, compiled=mode == "compiled"
+    )
+    for name, sizes in NARROW.items()
     for batch, length in sizes
+    for mode in ("eager", "compiled")
 }
+CLOCKS = {"host_us": "", "graph_us": ", CUDA graph"}
+
+#: A work's name, its facts, and those of its peer.
+Pair = tuple[str, dict[str, Any], dict[str, Any]]
 
 _ROUNDS = 3
 #: A worker's model.
@@ -100,8 +107,7 @@ def measure(
 
 def _pairs(
     work: dict[str, Case], clocks: Sequence[str], options: argparse.Namespace
-) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """The name of each chosen work, its facts, and those of its peer."""
+) -> Iterator[Pair]:
     names = [name for name in work if re.search(options.work, name)]
     at_once = max(1, options.processes // 2)
     for first in range(0, len(names), at_once):
@@ -111,45 +117,45 @@ def _pairs(
         yield from zip(group, found[::2], found[1::2], strict=True)
 
 
-def note(ours: dict[str, Any], peer: dict[str, Any]) -> str:
+def _note(ours: dict[str, Any], peer: dict[str, Any]) -> str:
     parts = [f"{ours['converted']} layers"]
     if ours["predicted"]:
-        parts.append(f"predicted {ours['predicted']:.2f}×")
+        parts.append(f"predicted {ours['predicted']:.2f}× ({ours['predicted for its size']:.2f}×)")
     if "error" in ours:
         parts.append(f"error {ours['error']:.1%}")
-    if "compile seconds" in ours:
-        parts.append(
-            f"compiles in {ours['compile seconds'] / peer['compile seconds']:.2f}× the time"
-        )
-    return "; ".join(parts)
+    ratio = ours["compile seconds"] / peer["compile seconds"]
+    return "; ".join([*parts, f"compiles in {ratio:.2f}× the time"])
 
 
-def _kernels(title: str, profile: Sequence[tuple[str, int, float]]) -> Table:
+def _kernels(title: str, profile: Sequence[tuple[str, float]]) -> Table:
     table = Table(f"Kernels: {title}")
-    for name, calls, microseconds in profile:
-        table.add(f"`{name[:100]}`", microseconds, {}, f"{calls} × {microseconds / calls:.1f}")
+    for name, microseconds in profile:
+        table.add(f"`{name[:100]}`", microseconds, {})
+    return table
+
+
+def work_table(pairs: Iterable[Pair]) -> Table:
+    table = Table("Transformers with random weights, in CUDA graphs")
+    for name, ours, peer in pairs:
+        peers = {"`torch.compile`, float16": peer["graph_us"]}
+        table.add(name, ours["graph_us"], peers, _note(ours, peer))
+    return table
+
+
+def sizes_table(pairs: Iterable[Pair]) -> Table:
+    table = Table("Four blocks of narrow models, against float16 in the same mode", has_mean=True)
+    for name, ours, peer in pairs:
+        for clock, suffix in CLOCKS.items():
+            peers = {"float16": peer[clock]}
+            table.add(name + suffix, ours[clock], peers, f"{ours['converted']} layers")
     return table
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
-    table = Table("Transformers with random weights, in CUDA graphs")
-    for name, ours, peer in _pairs(WORK, ["graph_us"], options):
-        table.add(name, ours["graph_us"], {"`torch.compile`": peer["graph_us"]}, note(ours, peer))
-        if options.profile:
-            yield _kernels(name, ours["profile"])
-            yield _kernels(f"{name}, the peer", peer["profile"])
-    yield table
-
-    table = Table("Narrow models in each mode, against float16 in that mode", has_mean=True)
-    clocks = {"host_us": "", "graph_us": ", CUDA graph"}
-    for mode in ("eager", "compiled"):
-        work = {
-            f"{name}, {mode}": replace(case, compiled=mode == "compiled")
-            for name, case in SIZES.items()
-        }
-        for name, ours, peer in _pairs(work, list(clocks), options):
-            for clock, suffix in clocks.items():
-                peers = {"float16": peer[clock]}
-                table.add(name + suffix, ours[clock], peers, f"{ours['converted']} layers")
-    if table.rows:
-        yield table
+    work = {name: replace(case, predicts=True) for name, case in WORK.items()}
+    pairs = list(_pairs(work, ["graph_us"], options))
+    for name, ours, peer in pairs if options.profile else ():
+        yield _kernels(name, ours["profile"])
+        yield _kernels(f"{name}, the peer", peer["profile"])
+    tables = work_table(pairs), sizes_table(_pairs(SIZES, list(CLOCKS), options))
+    yield from (table for table in tables if table.rows)
