@@ -150,7 +150,8 @@ class Run:
         torch.manual_seed(0)
         self._layers = pack_layers(case.layer for group in self.groups for case in group.cases)
         source = random_pool(torch.half).take(1 << 28)
-        self._copy = Replay(torch.empty_like(source).copy_, [(source,)], 2), 2 * source.nbytes
+        # In a graph `copy_` is not a kernel, and is slower than one that moves the same bytes.
+        self._copy = Replay(torch.neg, [(source,)], 2), 2 * source.nbytes
         for group in self.groups:
             for case in group.cases:
                 self.entries[group.title].append(self._entry(case, group.peers))

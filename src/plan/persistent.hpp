@@ -38,6 +38,7 @@ struct Raster {
   int parts = 1;  ///< of each tile that is cut
   int part_columns;
   bool is_two_four;
+  int steps;  ///< along K
 
   Raster(const Layout& layout, int tokens, int fused_gate, int features, int cluster_size, int sms)
       : tile_features(features),
@@ -49,7 +50,8 @@ struct Raster {
         whole_tiles(int64_t{token_groups} * feature_tiles),
         clusters(std::min<int64_t>(whole_tiles, std::max(sms / cluster, 1))),
         part_columns(tile_columns),
-        is_two_four(layout.is<TwoFourLayout>()) {
+        is_two_four(layout.is<TwoFourLayout>()),
+        steps(BlockSteps::of(layout).count) {
     const int64_t last_wave = whole_tiles % clusters;
     if (last_wave == 0 || 2 * last_wave > clusters) return;
     const int unit = is_two_four ? column_unit<TwoFourLayout> : column_unit<BlocksLayout>;

@@ -25,6 +25,7 @@ CASES = {
     "bytes": ("int8", ("relu", "quantize")),
     "bytes with a residual": ("int8", ("residual", "quantize")),
     "residual block": ("int8", ("bytes", "relu", "quantize")),
+    "lowest zero point": ("int8", ("bytes", "quantize from 0")),
     "residual of bytes": ("float16", ("bytes", "clamp")),
     "gate": ("bfloat16", ("gate", "residual")),
     "interpreted": ("bfloat16", ("gate", "double", "residual")),
@@ -72,8 +73,10 @@ def test_every_tiling_gives_the_layer(rng, tokens, features, depth, dtype, steps
             expected = expected + (values.double() - 7) * 0.02
         elif step == "double":
             epilogue, expected = epilogue.mul(2), expected * 2
-        elif step == "quantize":
-            epilogue, expected = epilogue.quantize(STEP), (expected / STEP).clamp(-128, 127)
+        elif step.startswith("quantize"):
+            zero_point = 0 if step == "quantize" else -128
+            epilogue = epilogue.quantize(STEP, zero_point)
+            expected = (expected / STEP + zero_point).clamp(-128, 127)
             error = error / STEP + 0.5
         else:
             operand = residual[0] if step == "row" else residual

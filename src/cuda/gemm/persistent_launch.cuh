@@ -35,7 +35,15 @@ inline StagedBoxes boxes_for(const Context& context, const Program& program,
   const int size = params.stages_residual ? residual_size : params.stages_result ? result_size : 0;
   params.box_bytes = box_side * box_side * size;
   params.boxes = (raster.wants_ping_pong() ? 2 : 1) * raster.tile_columns / box_side;
-  params.term_sets = raster.wants_ping_pong() ? 2 : 1;
+  // A long mainloop hides the assistants' work, and has more use for the memory.
+  constexpr int most_short_steps = 8;
+  const bool is_short =
+      raster.steps <= most_short_steps && raster.whole_tiles + raster.cut_tiles > raster.clusters;
+  params.box_sets = is_short && params.boxes * params.box_bytes <= 16 << 10 &&
+                            raster.tile_features <= persistent::ping_pong_features
+                        ? 2
+                        : 1;
+  params.term_sets = raster.wants_ping_pong() ? 2 : params.box_sets;
   const bool is_staged =
       params.stages_result && params.stages_residual == program.shortcut.adds_residual;
   params.recipe = is_staged ? recipe_of(program) : Recipe::general;

@@ -36,7 +36,7 @@ struct Sm90Block {
   [[nodiscard]] SIEVELET_DEVICE PingPong turns() const {
     return {barriers() + barrier_bytes - PingPong::bytes};
   }
-  /// One of 16 that are the epilogue's, behind those of the pipeline and of split-K.
+  /// One of 22 that are the epilogue's, behind those of the pipeline and of split-K.
   [[nodiscard]] SIEVELET_DEVICE Barrier epilogue_barrier(int index) const {
     return {barriers() + barrier_bytes / 2 + 64 + 8 * index};
   }

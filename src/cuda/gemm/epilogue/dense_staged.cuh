@@ -22,15 +22,17 @@ struct StagedBoxes {
   bool stages_result;
   bool stages_residual;
   int box_bytes;
-  int boxes;  ///< of one warpgroup
+  int boxes;  ///< of one warpgroup's tile
   /// With two sets of terms, the next tile's come while the consumers finish this one.
   int term_sets;
+  /// With two sets of boxes too, so does its residual, and no consumer waits for a store.
+  int box_sets;
   Recipe recipe;
   bool streams;  ///< the result and the residual, so that they do not push the operands out of the
                  ///< L2
 
   [[nodiscard]] SIEVELET_INLINE int storage_bytes() const {
-    return 2 * (boxes * box_bytes + term_sets * int{sizeof(Terms)});
+    return 2 * (box_sets * boxes * box_bytes + term_sets * int{sizeof(Terms)});
   }
 };
 
@@ -48,44 +50,54 @@ class StagedEpilogue : public EpilogueDefaults {
     if (params_.stages_result) prefetch_map(params_.result);
     if (params_.stages_residual) prefetch_map(params_.residual);
 #pragma unroll
-    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-      ready(warpgroup).initialize(32 + 1);
+    for (int i = 0; i < 4; ++i) {
+      const Slot slot{i / 2, i % 2};
+      ready(slot).initialize(32 + 1);
 #pragma unroll
-      for (int group = 0; group < groups; ++group) done(warpgroup, group).initialize(4);
+      for (int group = 0; group < groups; ++group) done(slot, group).initialize(4);
     }
   }
 
+  /// One warp runs this alone, and slowly, so it reloads no terms that it can keep.
   template <class Mainloop>
   SIEVELET_DEVICE void assist(const Mainloop& mainloop, int warpgroup) const {
     if (warpgroup >= 2) return;
     uint32_t parities = 0;  // of the `done` barriers, which narrow tiles do not all use
     DenseTile previous = {};
-    int set = 0;
-    for (TileScheduler tiles(mainloop); tiles.advance();) {
-      if (block_.is_others_turn(tiles.turn(), warpgroup)) continue;
+    Slot slot{warpgroup, 0};
+    int held[2] = {-1, -1};  // the columns whose terms this set has, and the next
+    const auto store_previous = [&] { store_boxes(previous, {warpgroup, slot.set ^ 1}, parities); };
+    for (TileScheduler tiles(mainloop); tiles.advance(); slot.set ^= 1) {
+      if (block_.is_others_turn(tiles.turn(), warpgroup) && !tiles.advance()) break;
       const DenseTile tile = mainloop.part_of(tiles.tile(), warpgroup);
       if (tiles.turn() < 2) wait_for_previous_kernel();
-      if (params_.term_sets == 1) store_boxes(previous, warpgroup, parities);
-      terms(warpgroup, set).template load<32>(block_.product, program_, tile, lane_index());
-      if (params_.term_sets == 2) store_boxes(previous, warpgroup, parities);
+      if (params_.term_sets == 1) store_previous();
+      const int columns = tile.column + tile.columns / box_side;
+      if (held[0] < 0 || Terms::rows_vary(program_))
+        terms(slot).template load_rows<32>(program_, tile, lane_index());
+      if (held[0] != columns)
+        terms(slot).template load_columns<32>(block_.product, program_, tile, lane_index());
+      commit_copies();
+      held[0] = params_.term_sets == 1 ? columns : held[1];
+      held[1] = columns;
+      if (params_.term_sets > params_.box_sets) store_previous();
+      if (lane_index() == 0) refill_boxes(tile, slot);
       wait_for_copies<0>();
-      ready(warpgroup).arrive();
-      if (lane_index() == 0) refill_boxes(tile, warpgroup);
+      ready(slot).arrive();
       __syncwarp();
+      if (params_.box_sets == 2) store_previous();
       previous = tile;
-      set ^= params_.term_sets - 1;
     }
-    store_boxes(previous, warpgroup, parities);
+    store_previous();
     if (lane_index() == 0) wait_for_boxes_to_leave();
   }
 
   static SIEVELET_DEVICE Nothing prepare(const DenseTile&, int) { return {}; }
 
   SIEVELET_DEVICE void finish(const DenseTile& tile, int warp, Accumulators& acc, Nothing) {
-    const int warpgroup = warp / 4;
-    const Terms& mine = terms(warpgroup, ready_parity_ & (params_.term_sets - 1));
-    ready(warpgroup).wait(ready_parity_);
-    ready_parity_ ^= 1;
+    const Slot slot{warp / 4, finished_ & 1};
+    const Terms& mine = terms(slot);
+    ready(slot).wait(finished_++ >> 1 & 1);
     take_off_zero_points(acc, fragment_of(warp), mine);
     with_constant<int(Recipe::count)>(int(params_.recipe), [&](auto recipe) {
       const FusedOps ops =
@@ -93,7 +105,7 @@ class StagedEpilogue : public EpilogueDefaults {
       const Fragment fragment = fragment_of(warp);
       // The boxes go through the same instructions. Four copies would outgrow the instruction
       // cache, and fetching them takes longer than running them.
-      for_each_box(tile, warpgroup, [&](const Box& box) {
+      for_each_box(tile, slot, [&](const Box& box) {
         const auto terms_of = [&](int group) {
           return fragment.reader(mine, box.row, block_of(group) * box_side);
         };
@@ -109,7 +121,7 @@ class StagedEpilogue : public EpilogueDefaults {
         if (ops.adds_residual) subtile.add(ops, residual);
         store(ops, fragment, tile, box, subtile);
         __syncwarp();
-        if (lane_index() == 0) done(warpgroup, box.group).arrive();
+        if (lane_index() == 0) done(slot, box.group).arrive();
       });
     });
   }
@@ -128,17 +140,24 @@ class StagedEpilogue : public EpilogueDefaults {
     uint32_t address;
   };
 
-  /// Opens when the terms and the residual have come, and the boxes' last results have left.
-  [[nodiscard]] SIEVELET_DEVICE Barrier ready(int warpgroup) const {
-    return block_.epilogue_barrier(2 * groups + warpgroup);
-  }
-  [[nodiscard]] SIEVELET_DEVICE Barrier done(int warpgroup, int group) const {
-    return block_.epilogue_barrier(warpgroup * groups + group);
-  }
+  /// A warpgroup's tiles take two sets of barriers in turn, and of terms and boxes if there are
+  /// two.
+  struct Slot {
+    int warpgroup;
+    int set;
+  };
 
-  [[nodiscard]] SIEVELET_DEVICE Terms& terms(int warpgroup, int set) const {
-    const uint32_t start = block_.epilogue_storage() + 2 * params_.boxes * params_.box_bytes;
-    return reinterpret_cast<Terms*>(shared_memory() + start)[2 * set + warpgroup];
+  [[nodiscard]] SIEVELET_DEVICE Barrier done(Slot slot, int group) const {
+    return block_.epilogue_barrier((2 * slot.set + slot.warpgroup) * (groups + 1) + group);
+  }
+  /// Opens when the terms and the residual have come, and the boxes' last results have left.
+  [[nodiscard]] SIEVELET_DEVICE Barrier ready(Slot slot) const { return done(slot, groups); }
+
+  [[nodiscard]] SIEVELET_DEVICE Terms& terms(Slot slot) const {
+    const uint32_t start =
+        block_.epilogue_storage() + 2 * params_.box_sets * params_.boxes * params_.box_bytes;
+    return reinterpret_cast<Terms*>(
+        shared_memory() + start)[2 * (slot.set & (params_.term_sets - 1)) + slot.warpgroup];
   }
 
   /// Made anew for each use, or the addresses of every recipe would stay in registers throughout.
@@ -157,12 +176,13 @@ class StagedEpilogue : public EpilogueDefaults {
   }
 
   template <class Body>
-  SIEVELET_DEVICE void for_each_box(const DenseTile& tile, int warpgroup, Body body) const {
+  SIEVELET_DEVICE void for_each_box(const DenseTile& tile, Slot slot, Body body) const {
     const int count = tile.weight_blocks(block_.product);
     const int step = program_.gated || count == 1 ? 2 : 1;
     const int end = is_tall() ? groups : count;
+    const int before = 2 * (slot.set & (params_.box_sets - 1)) + slot.warpgroup;
     uint32_t address =
-        block_.memory + block_.epilogue_storage() + warpgroup * params_.boxes * params_.box_bytes;
+        block_.memory + block_.epilogue_storage() + before * params_.boxes * params_.box_bytes;
 #pragma unroll 1
     for (int group = 0; group < end; group += step, address += params_.box_bytes) {
       body(Box{group, row_of(group), (block_of(group) >> program_.gated) * box_side, address});
@@ -171,29 +191,31 @@ class StagedEpilogue : public EpilogueDefaults {
 
   /// Loads a residual box by box, over the first half of the mainloop. All at once, and in every
   /// block at the same moment, it would hold up the stages.
-  SIEVELET_DEVICE void refill_boxes(const DenseTile& tile, int warpgroup) const {
+  SIEVELET_DEVICE void refill_boxes(const DenseTile& tile, Slot slot) const {
     const Product& product = block_.product;
     auto due = static_cast<uint32_t>(clock());
     wait_for_boxes_to_leave();
     const int bytes = params_.stages_residual
                           ? tile.tokens * tile.columns * size_of(program_.sources[0].dtype)
                           : 0;
-    expect_bytes(ready(warpgroup), bytes);
+    expect_bytes(ready(slot), bytes);
     if (bytes == 0) return;
-    const int pace = product.layout.depth_tiles() * product.plan.tile_features / 2;
-    for_each_box(tile, warpgroup, [&](const Box& box) {
+    const int pace =
+        params_.box_sets == 2 ? 0 : product.layout.depth_tiles() * product.plan.tile_features / 2;
+    for_each_box(tile, slot, [&](const Box& box) {
       for (due += pace; int(due - uint32_t(clock())) > 0;) __nanosleep(40);
       load_box(box.address, params_.residual, tile.column + box.column, tile.token + box.row, 0,
-               ready(warpgroup), cache_policy(params_.streams));
+               ready(slot), cache_policy(params_.streams));
     });
   }
 
   /// Stores each box once the consumers have filled it. An empty tile has none.
-  SIEVELET_DEVICE void store_boxes(const DenseTile& tile, int warpgroup, uint32_t& parities) const {
+  SIEVELET_DEVICE void store_boxes(const DenseTile& tile, Slot slot, uint32_t& parities) const {
     if (tile.columns == 0) return;
-    for_each_box(tile, warpgroup, [&](const Box& box) {
-      done(warpgroup, box.group).wait(parities >> box.group & 1);
-      parities ^= 1 << box.group;
+    for_each_box(tile, slot, [&](const Box& box) {
+      const int bit = slot.set * groups + box.group;
+      done(slot, box.group).wait(parities >> bit & 1);
+      parities ^= 1 << bit;
       if (!params_.stages_result || lane_index() != 0) return;
       fence_async_proxy();  // for the consumers' writes, which the barrier has ordered before it
       store_box(box.address, params_.result, tile.column + box.column, tile.token + box.row, 0,
@@ -277,7 +299,7 @@ class StagedEpilogue : public EpilogueDefaults {
   const Sm90Block& block_;
   const Program& program_;
   const Params& params_;
-  uint32_t ready_parity_ = 0;
+  int finished_ = 0;  ///< tiles
 };
 
 using StagedDenseEpilogue = StagedEpilogue<PieceFragment>;

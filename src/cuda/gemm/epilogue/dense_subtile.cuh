@@ -12,17 +12,21 @@ inline bool has_dense_shortcut(const Program& program) {
   return program.shortcut.applies && !program.shortcut.rows_jump;
 }
 
-/// A ReLU and then `requantize`, with no zero point. Unsigned saturation does the ReLU, even for a
-/// quotient that overflows to NaN.
+/// A ReLU and then `requantize`, with a zero point of 0 or -128. Unsigned saturation does the ReLU,
+/// even for a quotient that overflows to NaN.
 template <int Count>
 SIEVELET_DEVICE void requantize_relu(const Shortcut& shortcut, DType out, float (&values)[Count]) {
-  const float highest = (out == DType::int8 ? 127 : 255) * shortcut.scale;
+  const float highest = (highest_of(out) - shortcut.zero_point) * shortcut.scale;
+  const uint32_t shift = shortcut.zero_point == 0 ? 0 : 0x80808080;
 #pragma unroll
   for (float& value : values) {
     value = exact_quotient(smaller(value, highest), shortcut.scale, shortcut.reciprocal);
   }
 #pragma unroll
-  for (int i = 0; i < Count; i += piece) encode<DType::uint8>(values + i);
+  for (int i = 0; i < Count; i += piece) {
+    encode<DType::uint8>(values + i);
+    for (int j = i; j < i + 2; ++j) values[j] = __uint_as_float(word(values[j]) ^ shift);
+  }
 }
 
 /// A thread's pieces in `Rows` rows, 8 apart, of `Chunks` chunks. They go by chunk, then by row.

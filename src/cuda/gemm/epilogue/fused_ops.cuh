@@ -39,7 +39,7 @@ struct FusedOps {
 enum class Recipe : int {
   general,
   bytes,                ///< any other that ends in `quantize`, with no gate
-  relu_bytes,           ///< ReLU, and `quantize` with no zero point
+  relu_bytes,           ///< ReLU, and `quantize` with a zero point of 0 or the lowest
   residual_relu_bytes,  ///< the same after a residual of bytes
   // Results of 16 bits: one for float16, and the next for bfloat16.
   plain,
@@ -59,11 +59,13 @@ inline Recipe recipe_of(const FusedOps& ops) {
   const bool is_linear = !ops.gated && ops.activation == Op::none;
   if (ops.quantizes) {
     if (ops.gated) return Recipe::general;
-    const bool ends_with_relu = ops.adds_residual
-                                    ? is_linear && ops.clamps && ops.numbers.low == 0 &&
-                                          ops.numbers.high == __builtin_inff()
-                                    : only_relu && !ops.clamps;
-    if (!ends_with_relu || ops.numbers.zero_point != 0) return Recipe::bytes;
+    const bool clamps_as_relu = ops.numbers.low == 0 && ops.numbers.high == __builtin_inff();
+    const bool has_relu_at_most =
+        (is_linear || (only_relu && !ops.adds_residual)) && (!ops.clamps || clamps_as_relu);
+    // The lowest zero point saturates at zero, with a ReLU or without.
+    const bool stops_at_zero = ops.numbers.zero_point == lowest_of(ops.out) ||
+                               (ops.numbers.zero_point == 0 && (only_relu || ops.clamps));
+    if (!has_relu_at_most || !stops_at_zero) return Recipe::bytes;
     return ops.adds_residual ? Recipe::residual_relu_bytes : Recipe::relu_bytes;
   }
   const auto typed = [&](Recipe recipe) {

@@ -66,20 +66,47 @@ struct alignas(16) TileTerms {
   template <int Threads>
   SIEVELET_DEVICE void load(const Product& product, const Program& program, const DenseTile& tile,
                             int thread) {
+    load_rows<Threads>(program, tile, thread);
+    load_columns<Threads>(product, program, tile, thread);
+    commit_copies();
+  }
+
+  /// Whether tiles of different tokens have different terms.
+  static SIEVELET_DEVICE bool rows_vary(const Program& program) {
+    const Terms& terms = program.heads[value_pass].rows;
+    return terms.scale.data != nullptr || terms.zero_point.data != nullptr ||
+           terms.sum.data != nullptr;
+  }
+
+  template <int Threads>
+  SIEVELET_DEVICE void load_rows(const Program& program, const DenseTile& tile, int thread) {
     static_assert(sizeof(TileTerms) == blocks::terms_bytes(Features));
     const Head& head = program.heads[value_pass];
+    const float* scales = static_cast<float*>(head.rows.scale.data) + tile.token;
+    // One warp's loop would take longer than a short tile does.
+    if (Threads == 32 && head.rows.scale.row_stride == 1 && !head.corrects_columns &&
+        reinterpret_cast<std::uintptr_t>(scales) % 16 == 0 &&
+        tile.tokens <= program.rows - tile.token) {
+      copy_async(shared_address(rows.scale + 4 * thread), scales + 4 * thread,
+                 4 * thread < tile.tokens);
+    } else {
 #pragma unroll 1
-    for (int i = thread; i < tile.tokens; i += Threads) {
-      const int64_t row = min(tile.token + i, program.rows - 1);
-      load_word(rows.scale[i], head.rows.scale, row);
-      if (head.corrects_columns) load_word(rows.sum[i], head.rows.sum, row);
-    }
-    constexpr int each = Features <= Threads ? 1 : Features / Threads;
-    if (thread * each < tile.weight_blocks(product) * blocks::features) {
-      load_columns<each>(program, tile, thread * each);
+      for (int i = thread; i < tile.tokens; i += Threads) {
+        const int64_t row = min(tile.token + i, program.rows - 1);
+        load_word(rows.scale[i], head.rows.scale, row);
+        if (head.corrects_columns) load_word(rows.sum[i], head.rows.sum, row);
+      }
     }
     if (head.corrects_rows) load_zero_points<Threads>(program, tile, thread);
-    commit_copies();
+  }
+
+  template <int Threads>
+  SIEVELET_DEVICE void load_columns(const Product& product, const Program& program,
+                                    const DenseTile& tile, int thread) {
+    constexpr int each = Features <= Threads ? 1 : Features / Threads;
+    if (thread * each < tile.weight_blocks(product) * blocks::features) {
+      load_run<each>(program, tile, thread * each);
+    }
   }
 
  private:
@@ -93,7 +120,7 @@ struct alignas(16) TileTerms {
   }
 
   template <int Count>
-  SIEVELET_DEVICE void load_columns(const Program& program, const DenseTile& tile, int first) {
+  SIEVELET_DEVICE void load_run(const Program& program, const DenseTile& tile, int first) {
     const int block = first / blocks::features;
     const bool of_gate = program.gated && block % 2 == 1;
     const Head& head = program.heads[of_gate ? gate_pass : value_pass];
@@ -116,6 +143,12 @@ struct alignas(16) TileTerms {
     float values[Count] = {};
     if (bias.data != nullptr) {
       with_dtype<DType::float16, DType::bfloat16, DType::float32>(bias.dtype, [&](auto dtype) {
+        if constexpr (Count == piece) {
+          if (bias.aligned) {
+            fetch_aligned<size_of(decltype(dtype)::value)>(bias.data, column, values);
+            return decode<decltype(dtype)::value>(values);
+          }
+        }
 #pragma unroll
         for (int i = 0; i < Count; ++i) {
           values[i] = load_as(in_global(bias.data), dtype, (column + i) * bias.column_stride);
