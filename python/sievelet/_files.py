@@ -89,9 +89,13 @@ def _read_entries(
     def read_weight(index: int) -> Weight:
         return Weight(*archive.read_weight(framework, index, device), framework)
 
+    def read_arrays() -> None:
+        for key in indices.keys() - weights.keys():
+            objects[key] = archive.read_array(framework, indices[key], device)
+
+    objects: dict[Any, Any] = {}
     weights = {key: index for key, index in indices.items() if key[0]}
-    packed = in_parallel(read_weight, weights.values(), "loading", shows_progress)
-    objects: dict[Any, Any] = dict(zip(weights, packed, strict=True))
-    for key in indices.keys() - weights.keys():
-        objects[key] = archive.read_array(framework, indices[key], device)
+    label = "loading" if shows_progress else None
+    packed = in_parallel(read_weight, weights.values(), label, meanwhile=read_arrays)
+    objects.update(zip(weights, packed, strict=True))
     return {name: objects[is_weight, stored] for name, is_weight, stored in entries}

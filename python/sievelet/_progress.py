@@ -48,11 +48,23 @@ def progress(items: Collection[T], label: str, enabled: bool = True) -> Iterator
             stream.write("\n")
 
 
-def in_parallel(work: Callable[[T], R], items: Collection[T], label: str, enabled: bool) -> list[R]:
-    """`work` on each item, on all cores. It is for native calls, which release the GIL."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+def in_parallel(
+    work: Callable[[T], R],
+    items: Collection[T],
+    label: str | None = None,
+    *,
+    threads: int | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> list[R]:
+    """`work` on each item, by default on all cores, with progress if there is a `label`. It is for
+    native calls, which release the GIL. `meanwhile` runs on this thread."""
+    if threads == 1:
+        meanwhile()
+        return [work(item) for item in progress(items, label or "", bool(label))]
+    pool = ThreadPoolExecutor(threads or len(os.sched_getaffinity(0)))
     try:
         futures = [pool.submit(work, item) for item in items]
-        return [future.result() for future in progress(futures, label, enabled)]
+        meanwhile()
+        return [future.result() for future in progress(futures, label or "", bool(label))]
     finally:
         pool.shutdown(cancel_futures=True)

@@ -46,6 +46,7 @@ def saved(tmp_path):
     [
         ("llama", {}),
         ("llama", {"sparsity": 0.5, "vector": 8, "smoothing": 0.5}),
+        ("llama", {"pattern": "2:4"}),
         ("gpt2", {"activations": "static"}),
         ("gpt_neox", {"weights": "float16", "sparsity": 0.75}),
         ("t5", {"smoothing": 0.5}),

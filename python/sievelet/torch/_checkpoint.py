@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,16 +12,20 @@ from torch import Tensor, nn
 from .. import _files
 from .._arguments import choice
 from .._runtime import devices
+from .._weights import Weight
 from ._compressed_export import write_compressed_tensors
 from ._compressed_tensors import read_checkpoint, schemes_of
+from ._dispatch import is_dispatched, undispatched
 from ._edits import Edits
 from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, settle, slots_of
 from ._folders import CONFIG, FILE_NAME, GENERATION, as_path, local_path, read_json, staging
 from ._layers import PackedLayer
 from ._names import renamer
+from ._parallel import LocalLayers, is_dtensor
 from ._shards import Shards
 from ._stored import prevailing_type
 from ._walk import check_model, named_modules
+from ._whole import Cutter, cut_floats, write_whole
 
 #: 2 adds rotated layers, asymmetric dynamic ones, and layers of their own float type.
 _VERSIONS = (1, 2)
@@ -28,8 +33,10 @@ _VERSIONS = (1, 2)
 
 def _device_for(model: nn.Module, given: Any) -> torch.device:
     if given is None:
-        held = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-        given = next(held, "cpu")
+        parameters: list[Any] = list(model.parameters())
+        held = (parameter.device for parameter in parameters if not parameter.is_meta)
+        meshes = (p.device_mesh.device_type for p in parameters if is_dtensor(p))
+        given = next(held, None) or next(meshes, "cpu")
     try:
         device = torch.empty(0, device=given).device  # which gives plain "cuda" its index
     except (AssertionError, RuntimeError, TypeError):
@@ -48,10 +55,11 @@ def save(
 
     A Hugging Face model's configuration goes beside them. `"compressed-tensors"` is for other
     libraries, and holds only dense, unrotated int8. Old files stay until the new are whole.
+    All ranks of a sharded model call this, and the first writes the whole model.
     """
     check_model(model)
     writers = {"sievelet": _write, "compressed-tensors": write_compressed_tensors}
-    choice("format", format, writers)(model, as_path(directory))
+    write_whole(model, partial(choice("format", format, writers), model, as_path(directory)))
 
 
 def _write(model: nn.Module, folder: Path) -> None:
@@ -102,18 +110,30 @@ def load(
     model's, or the CPU. If anything fails, the model is as it was.
     """
     check_model(model)
+    if is_dispatched(model):
+        if device is not None:
+            raise ValueError(f"device is {device!r}; expected None for a model with a device_map")
+        device = "cpu"  # from where each tensor goes to its place
     device = _device_for(model, device)
     path = local_path(directory)
     with torch.inference_mode(False), torch.device("cpu"), Edits(model) as edits:
-        entries = _read(path, model, device, progress)
-        try:
-            Filler(edits, entries, device).fill()
-        except ValueError as error:
-            raise ValueError(f"{path} does not fit the model: {error}") from None
-        del entries  # so that each weight is freed as it joins its siblings
+        with undispatched(edits):
+            _fill(edits, path, device, "loading" if progress else None)
         _restore_generation(edits, path / GENERATION)
         settle(edits.model)
     return edits.model.eval()
+
+
+def _fill(edits: Edits, path: Path, device: torch.device, label: str | None) -> None:
+    local = LocalLayers(edits)
+    entries = _read(path, edits.model, device, label)
+    try:
+        Cutter(edits.model).cut_layers(entries)
+        local.put_back(lambda name: isinstance(entries.get(f"{name}.weight".lstrip(".")), Weight))
+        cut_floats(edits.model, entries)
+        Filler(edits, entries, device).fill()
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit the model: {error}") from None
 
 
 def _restore_generation(edits: Edits, path: Path) -> None:
@@ -124,15 +144,22 @@ def _restore_generation(edits: Edits, path: Path) -> None:
         edits.put(attributes, "generation_config", settings.from_dict(read_json(path)))
 
 
-def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) -> dict[str, Any]:
+def _read(path: Path, model: nn.Module, device: torch.device, label: str | None) -> dict[str, Any]:
     if (path / FILE_NAME).is_file():
         path /= FILE_NAME
     elif (path / CONFIG).is_file():
-        return _read_pretrained(path, model, device, progress)
+        return _read_pretrained(path, model, device, label)
     elif not path.is_file():
         state = f"holds neither {FILE_NAME} nor config.json" if path.exists() else "does not exist"
         raise ValueError(f"{path} {state}; expected a saved model")
-    entries = _files.read(path, device, progress)
+    if cutter := Cutter(model):
+        shards = Shards.of_archive(path)
+        if VERSION_KEY not in shards.unread:
+            shards.rename(renamer(model))
+        entries: Any = shards.take_packed(partial(cutter.weight, device=device), label)
+        entries |= shards.take_the_rest(device)
+    else:
+        entries = _files.read(path, device, label is not None)
     if not isinstance(entries, dict):
         raise ValueError(f"{path} holds a {type(entries).__name__}; expected a model's tensors")
     version = entries.get(VERSION_KEY)
@@ -146,16 +173,16 @@ def _read(path: Path, model: nn.Module, device: torch.device, progress: bool) ->
 
 
 def _read_pretrained(
-    folder: Path, model: nn.Module, device: torch.device, progress: bool
+    folder: Path, model: nn.Module, device: torch.device, label: str | None
 ) -> dict[str, Any]:
     schemes = schemes_of(folder)
     has_weights = any(folder.glob("model*.safetensors*"))
     shards = Shards.of_folder(folder) if schemes or has_weights else Shards([])
     shards.rename(renamer(model))
     if shards.packed_names():  # what `save_pretrained` wrote of a converted model
-        packed = shards.take_packed(lambda _: device, progress)
+        packed = shards.take_packed(partial(Cutter(model).weight, device=device), label)
         return {VERSION_KEY: torch.tensor(1), **packed, **shards.take_the_rest(device)}
     if schemes is not None:
-        return read_checkpoint(shards, schemes, model, device, progress)
+        return read_checkpoint(shards, schemes, model, device, label)
     state = "holds a float model" if has_weights else f"holds a float model, or lacks {FILE_NAME}"
     raise ValueError(f"{folder} {state}; load a float model as usual, and convert it")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,12 +11,12 @@ from torch import nn
 
 from .._progress import in_parallel
 from .._quantize import Quantized
-from .._weights import Weight, pack
-from ._folders import CONFIG, described_quantization, read_json
-from ._pretrained import METHOD
+from .._weights import Weight
+from ._folders import CONFIG, METHOD, described_quantization, read_json
 from ._shards import Shards
 from ._stored import Grid
 from ._walk import named_modules
+from ._whole import Cutter
 
 _FORMATS = ("int-quantized", "naive-quantized")
 _EXPECTED = "expected W8A8: int8 weights by channel or tensor, and int8 activations"
@@ -130,7 +131,7 @@ def schemes_of(folder: Path) -> Schemes | None:
         raise ValueError(f"{path}: quantization_config is malformed: {error!r}") from None
 
 
-def _weight(shards: Shards, key: str, device: torch.device) -> Weight:
+def _weight(shards: Shards, cutter: Cutter, device: torch.device, key: str) -> Weight:
     path = shards.unread[f"{key}_scale"].path
     values, scale = shards.take(key), shards.take(f"{key}_scale")
     if values.dtype != torch.int8 or values.dim() != 2:
@@ -141,13 +142,13 @@ def _weight(shards: Shards, key: str, device: torch.device) -> Weight:
     if f"{key}_zero_point" in shards.unread:
         zero_point = shards.take(f"{key}_zero_point")
     try:
-        return pack(Quantized(values, scale.float(), zero_point, axis=0), device=device)
+        return cutter.quantized(key, Quantized(values, scale.float(), zero_point, axis=0), device)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {key}: {error}") from None
 
 
 def read_checkpoint(
-    shards: Shards, schemes: Schemes, model: nn.Module, device: torch.device, shows_progress: bool
+    shards: Shards, schemes: Schemes, model: nn.Module, device: torch.device, label: str | None
 ) -> dict[str, Any]:
     """The checkpoint's weights and tensors on `device`, named as `save` names them."""
     entries: dict[str, Any] = {}
@@ -171,7 +172,5 @@ def read_checkpoint(
             shards.unread.pop(f"{prefix}input_zero_point", None)
         if kind == "asymmetric":
             entries |= Grid(None).tensors(prefix)
-    weights = in_parallel(
-        lambda k: _weight(shards, k, device), quantized, "loading", shows_progress
-    )
+    weights = in_parallel(partial(_weight, shards, Cutter(model), device), quantized, label)
     return entries | dict(zip(quantized, weights, strict=True)) | shards.take_the_rest(device)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .._progress import progress
-from .._quantize import quantize
 from .._weights import Weight, is_missed, pack
 from . import _rotation
+from ._agreement import Agreement
 from ._calibration import Driver, Statistics, collect, evaluating
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
@@ -58,12 +58,14 @@ class Conversion:
         self.options = options
         self.batches = batches
         self.layers = survey(edits.model, options.skip)
+        self.agreement = Agreement(self.layers)
         candidates = [layer for layer in self.layers if layer.reason is None]
         self.flow = Flow([Source([layer]) for layer in candidates])
         if batches and candidates:
             self.flow = trace(edits.model, candidates, batches[0])
             if isinstance(batches[0], Driver) and all(s.tokens is None for s in self.flow.sources):
                 raise ValueError("calibration called no layer; expected a function that runs model")
+        self.flow.chains = list(filter(self.agreement.can_reorder, self.flow.chains))
         self.planner = Planner(self.flow, options, edits.model, self.layers)
         self.plans = self.planner.plans
         self.speedup: float | None = None
@@ -95,6 +97,7 @@ class Conversion:
             with evaluating(self.edits.model):
                 self.planner.allocate(self.edits.model, self.batches, powers)
         self.planner.leave_the_slow()
+        self.agreement.leave_the_same()
         self.speedup, self.tokens = self.planner.prediction() or (None, None)
         if reorders and self.options.pattern.two_four:
             self._reorder_columns(powers)
@@ -174,7 +177,7 @@ class Conversion:
             prunes = any(self.plans[layer].prunes for layer in _converted(source))
             with_hessian = prunes and self.options.method == "second-order"
             room -= Statistics.nbytes(source.layers[0].matrix.shape[1], with_hessian)
-            if group and room < 0:
+            if group and self.agreement.least(room) < 0:
                 if source.tokens is not None and all(member.called_once for member in group):
                     stop_at = source.layers[0].modules
                 break
@@ -188,7 +191,7 @@ class Conversion:
         pruned = [self._pruned(layer, statistics) for layer in layers]
         is_sparse = any(self.plans[layer].is_sparse for layer in layers)
         form = (self.options, layers[0], is_sparse, self.options.static and statistics is not None)
-        rotation = _rotation.block_for(*form)
+        rotation = self.agreement.rotation(_rotation.block_for(*form))
         if statistics is None:
             taken = self._uncalibrated_input(layers[0].matrix)
         else:
@@ -196,7 +199,8 @@ class Conversion:
             taken = self._calibrated_input(source, weights, statistics, rotation)
         taken.rotation = rotation
         if rotation is None and isinstance(self.options.rotation, int):
-            taken.notes += (f"not rotated, since {_rotation.obstacle(*form)}",)
+            obstacle = _rotation.obstacle(*form) or "another rank's shard is not"
+            taken.notes += (f"not rotated, since {obstacle}",)
         return [
             row
             for layer, (weight, shift) in zip(layers, pruned, strict=True)
@@ -242,12 +246,13 @@ class Conversion:
         taken = _Input(statistics.sample)
         if _converted(source) != source.layers:
             source.norm = None  # a layer that stays float needs its output as it is
-        options = self.options
-        if options.smooths and (
-            found := choose_smoothing(
+        self.agreement.prepare(source)
+        options, found = self.options, None
+        if options.smooths:
+            found = choose_smoothing(
                 source, weights, statistics, options.strength, options.static, rotation
             )
-        ):
+        if found := self.agreement.smoothing(source, found):
             taken.factor = found.multiplier
             if found.norm_parameters is None:
                 taken.multiplier = found.multiplier.to(source.layers[0].matrix.dtype)
@@ -256,7 +261,7 @@ class Conversion:
             place = "in the norm" if taken.multiplier is None else "at run time"
             taken.notes = (f"smoothed {place}, strength {found.strength:g}",)
         if options.static:
-            taken.grid = static_grid(statistics, taken.factor)
+            taken.grid = self.agreement.grid(static_grid(statistics, taken.factor))
         return taken
 
     def _packed(self, layer: Layer, weight: Tensor, rotation: int | None) -> Weight:
@@ -265,7 +270,7 @@ class Conversion:
         weight = aligned(weight)
         try:
             if dtype == "int8":
-                return packed(quantize(weight, axis=0, rotation=rotation))
+                return packed(self.agreement.quantized(layer, weight, rotation))
             return packed(weight, dtype=dtype)
         except ValueError as error:
             raise ValueError(f"{layer.name}: {error}") from None

@@ -11,10 +11,12 @@ from .._weights import Pattern, Vector
 from ._attention import leave_fused_paths, split_attention
 from ._calibration import batches_of
 from ._conversion import Conversion
+from ._dispatch import undispatched
 from ._edits import Edits
 from ._layers import PackedLayer, join_siblings, mark_odd_types
 from ._options import Options, checked_options
 from ._output_error import output_errors, sample_outputs
+from ._parallel import LocalLayers, move_biases_to_first_ranks
 from ._report import Report, model_bytes, other_matrices
 from ._stored_forms import adopt_stored_forms
 from ._walk import check_model, matches, named_modules, warn_of_unmatched
@@ -67,7 +69,7 @@ def convert(
         progress=progress,
     )
     batches = [] if calibration is None else batches_of(calibration)
-    with torch.inference_mode(False), torch.no_grad(), Edits(model) as edits:
+    with torch.inference_mode(False), torch.no_grad(), Edits(model) as edits, undispatched(edits):
         report = _convert(edits, options, batches)
     adopt_stored_forms(edits.model, options.min_speedup)
     if not any(row.converted for row in report):
@@ -84,6 +86,7 @@ def convert(
 
 
 def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
+    local = LocalLayers(edits)
     original_bytes = model_bytes(edits.model)
     originals = split_attention(edits, lambda name: not any(matches(name, g) for g in options.skip))
     warn_of_unmatched(edits.model, stacklevel=3, skip=options.skip, sparsity=options.sparsities)
@@ -96,6 +99,8 @@ def _convert(edits: Edits, options: Options, batches: list[Any]) -> Report:
     for split, original in originals.items():
         if not any(isinstance(child, PackedLayer) for child in split.children()):
             edits.replace(split, original)
+    local.put_back()
+    move_biases_to_first_ranks(edits.model)
     leave_fused_paths(edits)
     join_siblings(edits.model)
     mark_odd_types(edits.model)

@@ -129,6 +129,8 @@ class _Tracer(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if name in _QUERIES and not isinstance(result, Tensor):
             return result
+        if name == "to" and result is args[0]:  # as the hooks of a `device_map` do everywhere
+            return result
         for tensor, value in zip(tensors, values, strict=True):
             value.is_used = True
             if id(tensor) in self.weights:

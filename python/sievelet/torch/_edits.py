@@ -65,6 +65,8 @@ class Edits:
         self._parked: list[tuple[weakref.ref[Tensor], torch.device]] = []
         #: Layers whose weight is a view of another module's, which undoing must reach through it.
         self.borrowers: set[nn.Module] = set()
+        #: Whether replaced layers refer to themselves, so that only the collector frees them.
+        self.leaves_cycles = False
         self._places: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)
         self._index(model)
 
@@ -74,19 +76,21 @@ class Edits:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        while self._undo:
-            undo = self._undo.pop()
-            if error is not None:
-                undo()
-            del undo
+        if error is not None:
+            self.undo()
+        self._undo.clear()
         self._places.clear()
         self.borrowers.clear()
-        if any(reference() is not None for reference, _ in self._parked):
+        if self.leaves_cycles or any(reference() is not None for reference, _ in self._parked):
             gc.collect()
         # What is still alive is back in the model, or held by the caller.
         for reference, device in self._parked:
             if (parameter := reference()) is not None:
                 _move(parameter, device)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
 
     def _index(self, root: nn.Module) -> None:
         for parent in root.modules():

@@ -51,7 +51,7 @@ def listed(names: list[str]) -> str:
 
 def settle(model: nn.Module) -> None:
     """The last step of loading."""
-    join_siblings(model)
+    join_siblings(model, threads=4)
     mark_odd_types(model)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 from .._missing import remedies
 from .._progress import in_parallel
 
+#: Our `quant_method`.
+METHOD = "sievelet"
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 WEIGHTS = "model.safetensors"
@@ -92,7 +94,7 @@ def _download(repository: str) -> Path:
     fetch(GENERATION)
     is_quantized = has_config and described_quantization(read_json(folder / CONFIG))
     if is_quantized and not is_ours and not fetch(WEIGHTS) and fetch(INDEX):
-        in_parallel(fetch, set(weight_map(folder / INDEX).values()), "downloading", False)
+        in_parallel(fetch, set(weight_map(folder / INDEX).values()))
     return folder
 
 

@@ -13,9 +13,11 @@ from .._arguments import dtype_name
 from .._files import weight_from
 from .._frameworks import framework_of
 from .._products import linear, spmm
+from .._progress import in_parallel
 from .._quantize import quantize
 from .._weights import Weight
 from . import _traced
+from ._dispatch import HOOK, follow_hook
 from ._shared_input import SharedInput
 from ._stored import (
     BYTES,
@@ -136,6 +138,11 @@ class PackedLayer(Converted):
     def weight(self, _: Tensor) -> None:
         refuse_write()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == HOOK:  # accelerate is placing the layer
+            follow_hook(self)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
             refuse_write()
@@ -165,6 +172,8 @@ class PackedLayer(Converted):
 
     def multiply(self, x: Tensor, bias: Tensor | None, feature_major: bool = False) -> Tensor:
         """`[..., K]` to `[..., N]`, or `[..., K, T]` to `[..., N, T]`."""
+        if not torch.compiler.is_compiling() and hasattr(x, "trigger_wait"):
+            x = x.trigger_wait()  # the result of a collective, which may be under way
         given, dtype = x, x.dtype
         if self.result_type != "input":
             dtype = self.dtype if self.result_type == "weight" else self.result_type
@@ -424,10 +433,11 @@ def packed_layer(
     return kind(original, stored, bias, grid, multiplier)
 
 
-def join_siblings(model: nn.Module) -> None:
-    """Layers side by side, such as q, k and v, are likely to read one input."""
+def join_siblings(model: nn.Module, threads: int = 1) -> None:
+    """Layers side by side, such as q, k and v, are likely to read one input. Each thread holds a
+    second copy of one family's weights."""
     families = [
-        [child for child in parent.children() if isinstance(child, PackedLayer)]
+        [c for c in parent.children() if isinstance(c, PackedLayer) and not c.stored.is_offloaded]
         for parent in model.modules()
         if not isinstance(parent, nn.Sequential | nn.ModuleList)
     ]
@@ -439,7 +449,8 @@ def join_siblings(model: nn.Module) -> None:
             layer.shared_input = shared if depths[layer.in_features] > 1 else None
         if len(untied := [layer.stored for layer in family if uses[layer.stored] == 1]) > 1:
             family[-1].siblings = untied
-            join(untied)
+    joined = [family[-1].siblings for family in families if family and family[-1].siblings]
+    in_parallel(join, joined, threads=threads)
 
 
 def mark_odd_types(model: nn.Module) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ._walk import local_of
+
 _PAGE = mmap.PAGESIZE
 
 
@@ -25,7 +27,7 @@ def release_pages(files: Iterable[str], kept: Iterable[Tensor]) -> None:
     those under the `kept` tensors stay."""
     advise = ctypes.CDLL(None).madvise
     advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    on_host = [t for t in (getattr(t, "_local_tensor", t) for t in kept) if t.is_cpu]
+    on_host = [tensor for tensor in map(local_of, kept) if tensor.is_cpu]
     spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in on_host)
     for mapping in _mappings_of(files):
         start = mapping.start

@@ -1,5 +1,6 @@
 """What lets transformers save a converted model, and find the quantizer that loads it again."""
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 
 from ._edits import overriding
-from ._folders import CONFIG, as_path, staging, update_config
+from ._folders import CONFIG, METHOD, as_path, staging, update_config
 from ._layers import PackedLayer
 from ._shards import HEADER
+from ._whole import is_sharded, write_whole
 
-METHOD = "sievelet"
 #: transformers only warns of a `quant_method` that it does not know, and makes random weights. But
 #: it refuses this as the name of a file of weights, and quotes it. Our quantizer takes it away.
 GUARD = {"transformers_weights": "this model needs `import sievelet.torch` before it is loaded"}
@@ -28,7 +29,10 @@ def write_pretrained(model: Any, quantization: dict[str, Any], **arguments: Any)
     with (
         overriding(model, "hf_quantizer", None),
         overriding(model.config, "quantization_config", quantization),
+        contextlib.ExitStack() as stack,
     ):
+        if getattr(model.config, "distributed_config", None):  # the tensors are whole already
+            stack.enter_context(overriding(model.config, "distributed_config", None))
         _saving["for_floats"](model, **arguments)
 
 
@@ -61,7 +65,11 @@ def _adapt_saving(base: Any) -> None:
             return for_floats(self, *args, **kwargs)
         given = inspect.signature(for_floats).bind(self, *args, **kwargs).arguments
         arguments = {key: value for key, value in given.items() if key not in ("self", "kwargs")}
-        return _save_converted(self, arguments | given.get("kwargs", {}))
+        arguments |= given.get("kwargs", {})
+        for name in ("state_dict", "distributed_checkpoint"):
+            if arguments.get(name) and is_sharded(self):
+                raise ValueError(f"{name} is given; expected none for a sharded, converted model")
+        return write_whole(self, functools.partial(_save_converted, self, arguments))
 
     base.save_pretrained = save_pretrained
 

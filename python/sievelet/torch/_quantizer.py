@@ -7,7 +7,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._pretrained import GUARD, METHOD
+from ._folders import METHOD
+from ._pretrained import GUARD
 from ._report import Report
 from ._restoring import Restorer
 from ._streaming import Streamer

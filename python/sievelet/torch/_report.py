@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._arguments import dtype_name
-from ._walk import Layer, address_of, matrix_of, named_modules
+from ._walk import Layer, address_of, local_of, matrix_of, named_modules
 
 #: An error of the whole model's output above these is warned of. A few percent of a language
 #: model's logits can be much of its perplexity, which the divergence shows.
@@ -57,7 +57,7 @@ def float_rows(layer: Layer) -> Iterator[Row]:
 
 
 def _bytes(tensor: Tensor) -> int:
-    return 0 if is_lazy(tensor) else tensor.numel() * tensor.element_size()
+    return 0 if is_lazy(tensor) else local_of(tensor).numel() * tensor.element_size()
 
 
 def model_bytes(model: nn.Module) -> int:

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from .._files import tensors_of
 from ._attention import split_attention
+from ._dispatch import undispatched
 from ._edits import Edits
 from ._filling import LAYER_KEYS, VERSION_KEY, Filler, listed, settle
 from ._folders import CONFIG, INDEX
 from ._names import with_prefix
+from ._parallel import LocalLayers, shard_of
 from ._shards import HEADER, Shards
+from ._whole import Cutter
 
 #: Whether an encoder has one is an argument of its constructor, which no file records.
 _POOLER = r"\bpooler\."
@@ -91,25 +94,35 @@ class Restorer:
 
     def finish(self, model: Any) -> None:
         model._keys_to_ignore_on_load_unexpected = self._ignored
-        devices = {name: model.get_parameter(name).device for name in self.weights}
         self._shards.rename(lambda key: key if self._is_of_packed_layer(key) else None)
         with torch.inference_mode(False), torch.device("cpu"), Edits(model) as edits:
-            entries: dict[str, Any] = self._shards.take_packed(devices.__getitem__, False)
-            entries |= self._shards.take_the_rest(torch.device("cpu"))
-            for target, source in self._tied.items():
-                if target in entries and source in entries and _are_equal(entries, target, source):
-                    entries[target] = entries[source]
-            for name, shape in self.weights.items():
-                layer = model.get_submodule(name.removesuffix(".weight"))
-                layer.weight = nn.Parameter(layer.weight.new_empty(shape, device="meta"))
-            try:
-                Filler(edits, entries | {VERSION_KEY: None}, torch.device("cpu")).fill_layers()
-            except ValueError as error:
-                raise ValueError(
-                    f"{self._folder / CONFIG} does not fit the weights: {error}"
-                ) from None
-            del entries
+            with undispatched(edits):
+                local = LocalLayers(edits)
+                self._fill(edits)
+                local.put_back()
             settle(model)
+
+    def _fill(self, edits: Edits) -> None:
+        layers: dict[str, Any] = {
+            name: edits.model.get_submodule(name.removesuffix(".weight")) for name in self.weights
+        }
+        cutter = Cutter(edits.model)
+        entries: dict[str, Any] = self._shards.take_packed(
+            lambda name, parts: cutter.weight(name, parts, layers[name].weight.device)
+        )
+        entries |= self._shards.take_the_rest(torch.device("cpu"))
+        for target, source in self._tied.items():
+            if target in entries and source in entries and _are_equal(entries, target, source):
+                entries[target] = entries[source]
+        for name, layer in layers.items():
+            outline = layer.weight.new_empty(self.weights[name], device="meta")
+            shard = shard_of(layer)
+            layer.weight = nn.Parameter(shard.part(outline) if shard else outline)
+        try:
+            cutter.cut_layers(entries)
+            Filler(edits, entries | {VERSION_KEY: None}, torch.device("cpu")).fill_layers()
+        except ValueError as error:
+            raise ValueError(f"{self._folder / CONFIG} does not fit the weights: {error}") from None
 
     def _is_of_packed_layer(self, key: str) -> bool:
         owner, _, last = key.rpartition(".")

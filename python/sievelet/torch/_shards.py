@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._files import weight_from
+from .. import _native
 from .._missing import remedies
 from .._progress import in_parallel
 from .._weights import Weight
@@ -49,6 +49,22 @@ class Shards:
         shards.check_against(folder / INDEX)
         return shards
 
+    @classmethod
+    def of_archive(cls, path: Path) -> "Shards":
+        """A file from `save`, with its weights in parts as a `state_dict` has them."""
+        entries, shards = _native.Archive(path).entries, cls([path])
+        parts: dict[str, dict[str, _Place]] = defaultdict(dict)
+        for key, place in shards.unread.items():
+            prefix, _, part = key.rpartition(".")
+            parts[prefix][part] = place
+        stored, shards.unread = shards.unread, {}
+        for name, is_weight, key in entries:
+            if is_weight:
+                shards.unread |= {f"{name}.{part}": place for part, place in parts[key].items()}
+            else:
+                shards.unread[name] = stored[key]
+        return shards
+
     def check_against(self, index: Path) -> None:
         for key, name in weight_map(index).items():
             if key not in self.unread:
@@ -68,15 +84,21 @@ class Shards:
 
     def take_the_rest(self, device: torch.device) -> dict[str, Tensor]:
         # Copies, since a tensor may be a mapping of its file.
-        return {key: self.take(key).to(device, copy=True) for key in list(self.unread)}
+        made: dict[_Place, Tensor] = {}
+        places = dict(self.unread)
+        for key, place in places.items():
+            made[place] = made[place] if place in made else self.take(key).to(device, copy=True)
+        self.unread.clear()
+        return {key: made[place] for key, place in places.items()}
 
     def packed_names(self) -> list[str]:
         """Of the weights that a converted model's `state_dict` holds in parts."""
         return [key.removesuffix(HEADER) for key in self.unread if key.endswith(f"weight{HEADER}")]
 
     def take_packed(
-        self, device_of: Callable[[str], torch.device], shows_progress: bool
+        self, make: Callable[[str, dict[str, Tensor]], Weight], label: str | None = None
     ) -> dict[str, Weight]:
+        """`make` takes a weight's name and its parts."""
         parts: dict[str, list[str]] = defaultdict(list)
         for name, _, part in (key.rpartition(".") for key in self.unread):
             parts[name].append(part)
@@ -86,9 +108,9 @@ class Shards:
             self.unread.pop(name, None)  # the placeholder that `save_pretrained` writes
             tensors = {part: self.take(f"{name}.{part}") for part in parts[name]}
             try:
-                return weight_from(tensors, device_of(name))
+                return make(name, tensors)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{path}: {name}: {error}") from None
 
         names = self.packed_names()
-        return dict(zip(names, in_parallel(read, names, "loading", shows_progress), strict=True))
+        return dict(zip(names, in_parallel(read, names, label), strict=True))

@@ -100,6 +100,8 @@ class Absent:
 class Stored:
     """Holds a packed weight. Tied layers share one, so that they stay tied when they move."""
 
+    is_offloaded = False
+
     def __init__(self, packed: Weight | Absent) -> None:
         self.packed: Any = packed
         self._buffer_tables: list[dict[str, Any]] = []

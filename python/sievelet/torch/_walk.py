@@ -178,7 +178,13 @@ def _weight_obstacle(weight: Tensor) -> str | None:
     return "its weight is empty" if weight.numel() == 0 else None
 
 
+def local_of(tensor: Tensor) -> Tensor:
+    """What this rank holds of a `DTensor`."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def address_of(tensor: Tensor) -> Any:
+    tensor = local_of(tensor)
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (tensor.device, tensor.data_ptr()) if has_memory and tensor.data_ptr() else id(tensor)
 
