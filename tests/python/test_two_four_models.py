@@ -149,11 +149,21 @@ def test_round_trips(device, tmp_path, weights):
     assert "2:4" in repr(model.to("meta"))
 
 
+@pytest.mark.parametrize("options", [{}, {"pattern": "2:4"}])
+def test_from_pretrained_finds_or_makes_the_pattern(tmp_path, options):
+    model = language_model("gpt2")
+    (model if options else with_zeros(model)).save_pretrained(tmp_path)
+    config = {"quant_method": "sievelet", "min_speedup": 0, **options}
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config)
+    assert loaded.transformer.h[1].mlp.c_fc.stored.packed.pattern == "2:4"
+
+
 @torch.no_grad()
 def test_compressed_tensors_holds_the_zeros(tmp_path):
     model, _ = convert(language_model("llama"), pattern="2:4", skip="lm_head")
     sv.torch.save(model, tmp_path, format="compressed-tensors")
     loaded, (batch,) = sv.torch.load(language_model("llama"), tmp_path), token_batches(model, 1)
+    assert loaded.model.layers[0].mlp.down_proj.stored.packed.pattern == "2:4"
     assert torch.equal(loaded(**batch).logits, model(**batch).logits)
 
 

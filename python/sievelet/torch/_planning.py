@@ -16,7 +16,7 @@ from ._calibration import run
 from ._cost import Cost, Format, Formats
 from ._dataflow import Flow, Source
 from ._options import Options, sparsity_of
-from ._pruning import allocate, is_two_four, sensitivities
+from ._pruning import allocate, is_two_four, looks_two_four, sensitivities
 from ._walk import Layer
 
 #: The rows of a call that times are predicted for, where nothing tells.
@@ -34,8 +34,6 @@ _HEIGHTS = (128, 64, 32, 16, 8)
 _MOST_FILL = 1.01
 #: Strips of two rows that keep more of a 2:4 weight than this show that it has no column vectors.
 _SCATTERED = 0.65
-#: A weight that keeps less is not taken for 2:4 unasked, since CSR may suit it better.
-_LEAST_TWO_FOUR = 0.25
 _SENSITIVITY_BATCHES = 4
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -116,7 +114,7 @@ class Planner:
         nonzeros = int(torch.linalg.vector_norm(matrix, 0, 1, dtype=torch.float32).double().sum())
         if not 0 < nonzeros <= (1 - _LEAST_ZEROS) * matrix.numel():
             return
-        fits = nonzeros >= _LEAST_TWO_FOUR * matrix.numel() and is_two_four(matrix)
+        fits = looks_two_four(matrix)
         if fits and _kept_in_pairs(matrix) > _SCATTERED:
             plan.make_two_four()
             return

@@ -16,6 +16,7 @@ from ._edits import Edits
 from ._filling import DERIVED, prefixed_modules, slots_of
 from ._layers import PackedLayer, packed_layer
 from ._parallel import Ranks, Shard, distributed_like, gathered_whole, is_dtensor, shard_of
+from ._pruning import looks_two_four
 from ._stored import Grid, Stored
 
 #: Takes a matrix, or a vector and the axis of the weight that it lies along.
@@ -60,7 +61,11 @@ class Cutter:
             by_row = (torch.as_tensor(part).flatten() for part in (whole.scale, whole.zero_point))
             scale, zero_point = (part.expand(whole.shape[0]).contiguous() for part in by_row)
             whole = _reshaped(Quantized(whole.values, scale, zero_point, 0), shard.part)
-        return pack(whole, device=device)
+        packed = pack(whole, device=device)
+        is_dense = not (packed.vector or torch.as_tensor(whole.zero_point).any())
+        if is_dense and looks_two_four(whole.values):
+            return pack(whole, pattern="2:4", device=device)
+        return packed
 
     def weight(self, name: str, parts: Mapping[str, Tensor], device: torch.device) -> Weight:
         if name not in self._shards:

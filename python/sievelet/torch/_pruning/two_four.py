@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 
 from .pattern import scores_of
 
+#: A weight that keeps less is not taken for 2:4 unasked, since CSR may suit it better.
+_LEAST_KEPT = 0.25
 #: The sweep changes the columns beyond a block once, with one product.
 _BLOCK = 128
 _PAIRS = tuple(combinations(range(4), 2))
@@ -19,6 +21,14 @@ _PAIRINGS = 32
 def is_two_four(matrix: Tensor) -> bool:
     kept = pad(matrix != 0, (0, -matrix.shape[1] % 4))
     return bool((kept.unflatten(1, (-1, 4)).sum(2, dtype=torch.uint8) <= 2).all())
+
+
+def looks_two_four(matrix: Tensor) -> bool:
+    """Whether it fits the pattern and keeps so much that it was presumably pruned to it."""
+    # The first row rules out a dense weight, at no cost.
+    if not (matrix.numel() and is_two_four(matrix[:1]) and is_two_four(matrix)):
+        return False
+    return int((matrix != 0).sum(1, dtype=torch.int32).sum()) >= _LEAST_KEPT * matrix.numel()
 
 
 def _inverse_factor(covariance: Tensor) -> Tensor:
