@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "sievelet/conv.hpp"
 #include "sievelet/detect.hpp"
 #include "sievelet/epilogue.hpp"
 #include "sievelet/weight.hpp"
@@ -57,6 +58,15 @@ class Graph {
   /// used. The result is of `dtype`; by default of x's float type, or float32.
   Value linear(Value x, const Weight& w, std::optional<Value> bias = {},
                std::optional<DType> dtype = {});
+
+  /// As the function, and otherwise as `linear`. With int32 as `dtype` it gives the exact sums.
+  Value conv2d(Value x, const Weight& w, std::optional<Value> bias = {},
+               const ConvGeometry& geometry = {}, std::optional<DType> dtype = {});
+  /// Of `[B, C, H, W]` floats, or of bytes, which keep their scale and zero point.
+  Value max_pool2d(Value x, HeightWidth kernel_size, const ConvGeometry& geometry,
+                   bool ceil_mode = false);
+  /// The mean of each channel of floats or of a quantized value, as `[B, C, 1, 1]` floats.
+  Value global_average_pool(Value x);
 
   /// The steps of an `Epilogue`, on floats and quantized values. They compute in float32; the
   /// result has the type that the float arrays share, or else float32.

@@ -1,4 +1,5 @@
 // `Graph`. Python fills in nodes, and names values by their numbers.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -154,6 +155,11 @@ void bind_node(nb::module_& module) {
       .def_rw("axis", &Node::axis)
       .def_rw("begin", &Node::begin)
       .def_rw("end", &Node::end)
+      .def_rw("kernel_size", &Node::kernel_size)
+      .def_rw("stride", &Node::stride)
+      .def_rw("padding", &Node::padding)
+      .def_rw("dilation", &Node::dilation)
+      .def_rw("ceil_mode", &Node::ceil_mode)
       .def_rw("nms", &Node::nms)
       .def_rw("onnx_nms", &Node::onnx_nms)
       .def_rw("detect", &Node::detect)

@@ -18,6 +18,7 @@ from ._arguments import (
     optional_real,
     real,
 )
+from ._conv import Padding, Pair, geometry_of, kernel_of, pair_of
 from ._detect import (
     Detections,
     check_graph_arguments,
@@ -72,6 +73,11 @@ def _check_entries(name: str, shape: Sequence[Dimension], expected: list[Dimensi
     if known and given != wanted:
         wish = expected if expected else "one number, or an axis"
         raise ValueError(f"{name} has shape {list(shape)}; expected {wish}")
+
+
+def _window(size: Sequence[int], stride: Pair, padding: Padding, dilation: Pair) -> dict[str, Any]:
+    geometry = geometry_of(size, stride, padding, dilation)
+    return {"stride": geometry[:2], "padding": geometry[2:6], "dilation": geometry[6:]}
 
 
 class Builder:
@@ -137,13 +143,50 @@ class Builder:
         self, x: Operand, w: Weight, bias: Operand = None, *, out_dtype: DTypeLike | None = None
     ) -> Value:
         """As `sievelet.linear`, for a weight without a gate."""
+        return self._add("linear", {"x": x}, {"bias": bias}, **self._product(w, out_dtype))
+
+    def _product(self, w: Weight, out_dtype: DTypeLike | None) -> dict[str, Any]:
         if not isinstance(w, Weight):
             raise TypeError(f"w is a {type(w).__name__}; expected a Weight, from sievelet.pack")
         index = self._graph.add_weight(w._packed)
         if index == len(self._weights):
             self._weights.append(w)
-        dtype = None if out_dtype is None else dtype_name(out_dtype)
-        return self._add("linear", {"x": x}, {"bias": bias}, weight=index, dtype=dtype)
+        return {"weight": index, "dtype": None if out_dtype is None else dtype_name(out_dtype)}
+
+    def conv2d(
+        self,
+        x: Operand,
+        w: Weight,
+        bias: Operand = None,
+        *,
+        stride: Pair = 1,
+        padding: Padding = 0,
+        dilation: Pair = 1,
+        out_dtype: DTypeLike | None = None,
+    ) -> Value:
+        """As `sievelet.conv2d`."""
+        fields = self._product(w, out_dtype) | _window(kernel_of(w), stride, padding, dilation)
+        return self._add("conv2d", {"x": x}, {"bias": bias}, **fields)
+
+    def max_pool2d(
+        self,
+        x: Operand,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Padding = 0,
+        dilation: Pair = 1,
+        ceil_mode: bool = False,
+    ) -> Value:
+        """As in PyTorch. A quantized value stays one."""
+        size = pair_of("kernel_size", kernel_size)
+        window = _window(size, size if stride is None else stride, padding, dilation)
+        return self._add(
+            "max_pool2d", {"x": x}, kernel_size=size, ceil_mode=bool(ceil_mode), **window
+        )
+
+    def global_average_pool(self, x: Operand) -> Value:
+        """The mean of each channel of floats or of a quantized value, as `[B, C, 1, 1]` floats."""
+        return self._add("global_average_pool", {"x": x})
 
     def add(self, a: Operand, b: Operand) -> Value:
         return self._add("add", {"a": a, "b": b})

@@ -6,6 +6,7 @@
 #include "formats/quoting.hpp"
 #include "graph/boxes.hpp"
 #include "graph/dimensions.hpp"
+#include "graph/images.hpp"
 #include "graph/rows.hpp"
 #include "graph/runner.hpp"
 
@@ -83,6 +84,8 @@ void settle_shapes(const Definition& definition, int index, std::span<View> view
     for (int axis = 0; axis < x.rank(); ++axis) groups[axis] = 1;
     for (const int axis : node.axes) groups[axis] = x[axis];
     if (!node.symmetric) results[2].shape = groups;
+  } else if (makes_images(node.op)) {
+    shape = image_shape(definition, node, x);
   } else if (is_norm(node.op)) {
     for (size_t input = 1; input < norm_inputs.size(); ++input) {
       const ValueId value = node.inputs[input];

@@ -38,6 +38,11 @@ std::string describe(const Definition& definition, const Schedule& schedule,
     const ValueFacts& result = definition[kernel.result];
     text << " -> " << result.dtype << ' ' << describe(result.shape) << '\n';
     for (const std::string& note : kernel.notes) text << indented(note);
+    if (kernel.x_as != none) {
+      const int node = definition[kernel.x_as].node;
+      text << "  does " << definition.describe(node) << " in its own pass over x\n";
+      is_listed[node] = true;
+    }
     if (kernel.feature_major) text << "  stays feature-major, for the sparse layer after it\n";
     if (kernel.weight && kernel.may_enlarge) {
       text << "  takes one more launch in a call where an operand enlarges the product\n";

@@ -7,6 +7,7 @@
 #include "core/errors.hpp"
 #include "graph/dimensions.hpp"
 #include "graph/gates.hpp"
+#include "graph/images.hpp"
 #include "graph/rows.hpp"
 #include "graph/schedule.hpp"
 #include "ops/weight.hpp"
@@ -180,7 +181,11 @@ class Fusion {
       return false;
     }
     const ValueFacts& operand = definition_[inputs_[node][1 - place]];
-    return !is_byte(operand.dtype) && operand.shape == Dimensions{kernel.weight->shape()[0]};
+    if (is_byte(operand.dtype)) return false;
+    const int64_t features = kernel.weight->shape()[0];
+    if (head_of(kernel).op == Operator::linear) return operand.shape == Dimensions{features};
+    return operand.shape == Dimensions{features, 1, 1} ||
+           operand.shape == Dimensions{1, features, 1, 1};
   }
 
   /// Makes `node` the kernel's last.
@@ -215,7 +220,8 @@ class Fusion {
     const ValueId factor = inputs_[node][1 - place];
     const Kernel* up = chain_of(inputs_[node][place]);
     const Kernel* gate = chain_of(factor);
-    if (gate == nullptr || !up->weight || !gate->weight || up->x.values != gate->x.values ||
+    if (gate == nullptr || head_of(*up).op != Operator::linear ||
+        head_of(*gate).op != Operator::linear || up->x.values != gate->x.values ||
         !up->operands.empty() || gate->operands.size() != 1 ||
         gate->epilogue.steps()[0].kind != Step::Kind::activate) {
       return false;
@@ -244,9 +250,9 @@ class Fusion {
     const auto merit = [&](int place) {
       const ValueId value = inputs_[node][place];
       const Kernel* kernel = chain_of(value);
-      const bool is_product = kernel != nullptr && kernel->weight;
-      return std::tuple(!definition_[value].number, is_product,
-                        is_product && kernel->operands.empty(), value);
+      const bool multiplies = kernel != nullptr && kernel->weight;
+      return std::tuple(!definition_[value].number, multiplies,
+                        multiplies && kernel->operands.empty(), value);
     };
     return merit(1) > merit(0) ? std::vector{1, 0} : std::vector{0, 1};
   }
@@ -283,7 +289,7 @@ class Fusion {
     if (is_step(node.op)) return add_step(index);
     if (node.inputs.empty()) return;
     Kernel kernel{.x = parts_of(definition_, node.inputs[0])};
-    if (node.op == Operator::linear) {
+    if (is_product(node.op)) {
       kernel.weight = definition_.weights()[node.weight];
       kernel.bias = node.inputs[1];
     }
@@ -323,7 +329,10 @@ class Fusion {
 
 Schedule make_schedule(Definition& definition, std::span<const ValueId> outputs, bool fuse) {
   Schedule schedule = Fusion(definition, outputs, fuse).schedule();
-  if (fuse) fuse_rows(definition, outputs, schedule.kernels);
+  if (fuse) {
+    fuse_rows(definition, outputs, schedule.kernels);
+    fuse_images(definition, outputs, schedule.kernels);
+  }
   assign_homes(definition, outputs, schedule);
   return schedule;
 }

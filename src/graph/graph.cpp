@@ -2,6 +2,7 @@
 #include "sievelet/graph.hpp"
 
 #include "core/checks.hpp"
+#include "graph/images.hpp"
 #include "graph/state.hpp"
 
 namespace sievelet {
@@ -62,6 +63,26 @@ Value Graph::linear(Value x, const Weight& w, std::optional<Value> bias,
                     std::optional<DType> dtype) {
   return edges().add({.op = Operator::linear, .dtype = dtype, .weight = state_->add_weight(w)},
                      {x, bias});
+}
+
+Value Graph::conv2d(Value x, const Weight& w, std::optional<Value> bias,
+                    const ConvGeometry& geometry, std::optional<DType> dtype) {
+  Node node{.op = Operator::conv2d, .dtype = dtype, .weight = state_->add_weight(w)};
+  set_geometry(node, geometry);
+  return edges().add(std::move(node), {x, bias});
+}
+
+Value Graph::max_pool2d(Value x, HeightWidth kernel_size, const ConvGeometry& geometry,
+                        bool ceil_mode) {
+  Node node{.op = Operator::max_pool2d,
+            .kernel_size = {kernel_size.height, kernel_size.width},
+            .ceil_mode = ceil_mode};
+  set_geometry(node, geometry);
+  return edges().add(std::move(node), {x});
+}
+
+Value Graph::global_average_pool(Value x) {
+  return edges().add({.op = Operator::global_average_pool}, {x});
 }
 
 Value Graph::add(Value a, Value b) { return edges().add({.op = Operator::add}, {a, b}); }

@@ -24,12 +24,24 @@ void place_outputs(const Definition& definition, std::span<const ValueId> output
   }
 }
 
+/// What convolutions and pools make is channels-last, and so is what steps make of that.
+bool is_channels_last(const Definition& definition, ValueId value, std::span<const Home> homes) {
+  const Node& node = definition.producer(value);
+  if (definition[value].shape.size() != 4) return false;
+  if (makes_images(node.op)) return true;
+  if (!is_step(node.op) && node.op != Operator::quantize_dynamic) return false;
+  return std::ranges::any_of(node.inputs,
+                             [&](ValueId input) { return homes[input].channels_last; });
+}
+
 /// A reshape would have to copy padded rows, and narrow ones would grow by too much.
 void choose_padding(const Definition& definition, Schedule& schedule) {
   for (const Kernel& kernel : schedule.kernels) {
     Home& home = schedule.homes[schedule.homes[kernel.result].root];
     if (definition.producer(kernel.result).op == Operator::reshape) home.pads_rows = false;
-    if (!kernel.weight || kernel.feature_major) continue;
+    if (!kernel.weight || kernel.feature_major || home.channels_last ||
+        kernel.weight->shape().rank() != 2)
+      continue;
     home.pads_rows = home.output < 0 && kernel.weight->shape()[0] > piece;
   }
 }
@@ -68,6 +80,9 @@ void assign_homes(const Definition& definition, std::span<const ValueId> outputs
   for (ValueId value = 0; value < std::ssize(definition.values()); ++value) {
     const Node& node = definition.producer(value);
     homes.push_back(is_view(node.op) ? homes[node.inputs[0]] : Home{value});
+    if (!is_view(node.op) || node.op == Operator::reshape) {
+      homes.back().channels_last = is_channels_last(definition, value, homes);
+    }
     homes.back().is_sliced |= node.op == Operator::slice;
   }
   place_outputs(definition, outputs, homes);

@@ -7,6 +7,7 @@
 #include "graph/boxes.hpp"
 #include "graph/definition.hpp"
 #include "graph/dimensions.hpp"
+#include "graph/images.hpp"
 #include "ops/rowwise.hpp"
 
 namespace sievelet::graph {
@@ -18,6 +19,7 @@ size_t input_count(Operator op) {
     case Operator::constant:
     case Operator::number: return 0;
     case Operator::linear:
+    case Operator::conv2d:
     case Operator::lookup:
     case Operator::onnx_nms: return 2;
     case Operator::quantize:
@@ -68,6 +70,9 @@ class Inference {
         return {{.dtype = node_.array.dtype, .shape = dimensions_of(node_.array.shape)}};
       case Operator::number: return {{.number = node_.number}};
       case Operator::linear: return {linear()};
+      case Operator::conv2d: return {conv2d()};
+      case Operator::max_pool2d: return {max_pool2d()};
+      case Operator::global_average_pool: return {global_average_pool()};
       case Operator::lookup: return {lookup()};
       case Operator::convert:
         return {{.dtype = dtype_among(float_types), .shape = x(operand_types).shape}};
@@ -123,17 +128,35 @@ class Inference {
     return axis < 0 ? axis + rank : axis;
   }
 
-  [[nodiscard]] ValueFacts linear() const {
+  static bool may_be(const Dimension& axis, int64_t extent) {
+    return !is_fixed(axis) || axis.extent == extent;
+  }
+
+  [[nodiscard]] const Weight& weight(int rank) const {
     if (node_.weight < 0 || node_.weight >= std::ssize(definition_.weights())) {
       fail("weight is ", node_.weight, "; expected one of the graph's ",
            definition_.weights().size());
     }
     const Weight& w = definition_.weights()[node_.weight];
+    if (w.shape().rank() != rank) {
+      fail("w has shape ", w.shape(), "; expected ", rank == 2 ? "[N, K]" : "[N, C, R, S]");
+    }
+    return w;
+  }
+
+  void check_bias(const Weight& w) const {
+    if (node_.inputs[1] == none) return;
+    const ValueFacts& bias = array("bias", 1);
+    check_dtype("bias", bias.dtype, float_types);
+    if (bias.shape.size() != 1 || !may_be(bias.shape[0], w.shape()[0])) {
+      fail("bias has shape ", describe(bias.shape), "; expected ", Shape{w.shape()[0]});
+    }
+  }
+
+  [[nodiscard]] ValueFacts linear() const {
+    const Weight& w = weight(2);
     const ValueFacts& tokens = x(is_byte(w.dtype()) ? operand_types : DTypes{w.dtype()});
     if (w.rotation() != 0) check_dtype("x, for a w with a rotation,", tokens.dtype, float_types);
-    const auto may_be = [](const Dimension& axis, int64_t extent) {
-      return !is_fixed(axis) || axis.extent == extent;
-    };
     if (tokens.shape.empty() || !may_be(tokens.shape.back(), w.shape()[1])) {
       fail("x has shape ", describe(tokens.shape), "; expected [..., ", w.shape()[1],
            "] for w of shape ", w.shape());
@@ -146,15 +169,55 @@ class Inference {
              "expected one for the whole, or one for each token");
       }
     }
-    if (node_.inputs[1] != none) {
-      const ValueFacts& bias = array("bias", 1);
-      check_dtype("bias", bias.dtype, float_types);
-      if (bias.shape.size() != 1 || !may_be(bias.shape[0], w.shape()[0])) {
-        fail("bias has shape ", describe(bias.shape), "; expected ", Shape{w.shape()[0]});
-      }
-    }
+    check_bias(w);
     return {.dtype = node_.dtype ? dtype_among(float_types) : float_type_of(tokens),
             .shape = followed_by(without_last(tokens.shape, 1), {w.shape()[0]})};
+  }
+
+  /// The first input, whose scale and zero point are the same along its last `uniform` axes.
+  [[nodiscard]] const ValueFacts& images(size_t uniform, const char* expected) const {
+    const ValueFacts& source = x(operand_types);
+    if (source.shape.size() != 4) {
+      fail("x has shape ", describe(source.shape), "; expected [B, C, H, W]");
+    }
+    for (const ValueId part : {source.scale, source.zero_point}) {
+      if (part == none) continue;
+      const std::span<const Dimension> grid = definition_[part].shape;
+      if (!std::ranges::all_of(grid.last(std::min(uniform, grid.size())),
+                               [](const Dimension& axis) { return axis.extent == 1; })) {
+        fail("x has a scale or zero_point of shape ", describe(definition_[part].shape),
+             "; expected one for the whole, or one for each ", expected);
+      }
+    }
+    return source;
+  }
+
+  [[nodiscard]] ValueFacts conv2d() const {
+    const Weight& w = weight(4);
+    const ValueFacts& source = images(3, "image");
+    if (!may_be(source.shape[1], w.shape()[1])) {
+      fail("x has shape ", describe(source.shape), "; expected [B, ", w.shape()[1],
+           ", H, W] for w of shape ", w.shape());
+    }
+    check_bias(w);
+    DType dtype = float_type_of(source);
+    if (node_.dtype == DType::int32 && is_byte(source.dtype) && node_.inputs[1] == none) {
+      dtype = DType::int32;
+    } else if (node_.dtype) {
+      dtype = dtype_among(float_types);
+    }
+    return {.dtype = dtype, .shape = image_dimensions(definition_, node_)};
+  }
+
+  [[nodiscard]] ValueFacts max_pool2d() const {
+    ValueFacts result = images(2, "image or channel");
+    result.shape = image_dimensions(definition_, node_);
+    return result;
+  }
+
+  [[nodiscard]] ValueFacts global_average_pool() const {
+    return {.dtype = float_type_of(images(2, "image or channel")),
+            .shape = image_dimensions(definition_, node_)};
   }
 
   [[nodiscard]] ValueFacts unary() const {

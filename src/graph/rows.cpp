@@ -6,6 +6,7 @@
 
 #include "core/views.hpp"
 #include "graph/dimensions.hpp"
+#include "graph/uses.hpp"
 #include "ops/weight.hpp"
 
 namespace sievelet::graph {
@@ -14,16 +15,7 @@ namespace {
 class RowFusion {
  public:
   RowFusion(Definition& definition, std::span<const ValueId> outputs, std::vector<Kernel>& kernels)
-      : definition_(definition),
-        kernels_(kernels),
-        readers_(definition.values().size()),
-        makers_(definition.values().size()) {
-    for (Kernel& kernel : kernels) {
-      makers_[kernel.result] = &kernel;
-      for_each_read(definition, kernel, [&](ValueId value) { readers_[value].push_back(&kernel); });
-    }
-    for (const ValueId output : outputs) readers_[output].push_back(nullptr);
-  }
+      : definition_(definition), kernels_(kernels), uses_(definition, outputs, kernels) {}
 
   void run() {
     for (Kernel& kernel : kernels_) {
@@ -34,15 +26,10 @@ class RowFusion {
         take_quantizing(kernel, *rows);
       }
     }
-    std::erase_if(kernels_, [](const Kernel& kernel) { return kernel.nodes.empty(); });
+    Uses::drop_joined(kernels_);
   }
 
  private:
-  [[nodiscard]] bool runs(const Kernel& kernel, std::initializer_list<Operator> ops) const {
-    return std::ranges::equal(kernel.nodes, ops, {},
-                              [this](int node) { return definition_.nodes()[node].op; });
-  }
-
   /// Whether a pass reads only float arrays of its result's type, as the fast row kernel does.
   [[nodiscard]] bool has_one_type(const Kernel& pass) const {
     bool agree = true;
@@ -54,18 +41,19 @@ class RowFusion {
   }
 
   [[nodiscard]] std::optional<Rows> as_activation(const Kernel& pass) const {
-    const bool gates = runs(pass, {Operator::activate, Operator::mul});
-    if (!(gates || runs(pass, {Operator::activate})) || !has_one_type(pass)) return std::nullopt;
+    const bool gates = uses_.runs(&pass, {Operator::activate, Operator::mul});
+    if (!(gates || uses_.runs(&pass, {Operator::activate})) || !has_one_type(pass))
+      return std::nullopt;
     return Rows{
         .node = pass.nodes[0], .floats = pass.result, .up = gates ? pass.operands[1].values : none};
   }
 
   void take_sum(Kernel& norm) {
     const ValueId sum = norm.x.values;
-    Kernel* pass = makers_[sum];
-    const std::vector<Kernel*>& readers = readers_[sum];
-    if (pass == nullptr || !runs(*pass, {Operator::add}) || !has_one_type(*pass) ||
-        readers[0] != &norm || std::ranges::count(readers, &norm) > 1) {
+    Kernel* pass = uses_.maker(sum);
+    const std::vector<Kernel*>& readers = uses_.readers(sum);
+    if (!uses_.runs(pass, {Operator::add}) || !has_one_type(*pass) || readers[0] != &norm ||
+        std::ranges::count(readers, &norm) > 1) {
       return;
     }
     Rows& rows = norm.rows.value();
@@ -93,15 +81,22 @@ class RowFusion {
   [[nodiscard]] bool is_quantizer(const Kernel& reader, const Rows& rows) const {
     const Node& node = definition_.nodes()[reader.nodes[0]];
     const bool follows_norm = is_norm(definition_.nodes()[rows.node].op);
-    if (runs(reader, {Operator::quantize_dynamic})) return quantizes_tokens(node, follows_norm);
-    return follows_norm && runs(reader, {Operator::quantize}) &&
-           definition_[node.inputs[1]].number && definition_[node.inputs[2]].number;
+    if (uses_.runs(&reader, {Operator::quantize_dynamic}))
+      return quantizes_tokens(node, follows_norm);
+    return follows_norm && uses_.quantizes_by_numbers(&reader);
   }
 
-  /// Whether `reader` would start with a pass that quantizes each token.
+  /// Whether `reader` would start with a pass that quantizes each token, and is no better at it.
   [[nodiscard]] bool is_int8_layer(const Kernel& reader) const {
-    return definition_.nodes()[reader.nodes[0]].op == Operator::linear &&
-           reader.weight.value().packed().layout.is_dense() && is_byte(reader.weight->dtype());
+    if (definition_.nodes()[reader.nodes[0]].op != Operator::linear) return false;
+    const Weight& w = reader.weight.value();
+    return is_byte(w.dtype()) &&
+           (!w.packed().prefers_feature_major() || transposes_rows_fast(w.shape()[1]));
+  }
+
+  static bool reads_like(const Weight& w, const Rows& rows) {
+    return rows.quantizes_for_products && rows.rotation == w.rotation() &&
+           rows.feature_major == w.packed().prefers_feature_major();
   }
 
   Parts add_temporaries(const Rows& rows) {
@@ -112,10 +107,10 @@ class RowFusion {
             scale};
   }
 
-  /// The first reader that quantizes decides how. Layers with its rotation share the bytes.
+  /// The first reader that quantizes decides how. Layers that read alike share the bytes.
   void take_quantizing(Kernel& kernel, Rows rows) {
     bool keeps_floats = false;
-    for (Kernel* reader : readers_[rows.floats]) {
+    for (Kernel* reader : uses_.readers(rows.floats)) {
       const bool is_first = rows.quantized.values == none;
       if (reader == nullptr || reader->nodes.empty() || reader->x.values != rows.floats) {
         keeps_floats = true;  // NOLINT(bugprone-branch-clone)
@@ -125,12 +120,11 @@ class RowFusion {
         kernel.stored.insert(kernel.stored.end(), reader->stored.begin(), reader->stored.end());
         kernel.nodes.push_back(reader->nodes[0]);
         reader->nodes.clear();
-      } else if (is_int8_layer(*reader) &&
-                 (is_first ||
-                  (rows.quantizes_for_products && rows.rotation == reader->weight->rotation()))) {
+      } else if (is_int8_layer(*reader) && (is_first || reads_like(*reader->weight, rows))) {
         if (is_first) {
           rows.quantized = add_temporaries(rows);
           rows.rotation = reader->weight->rotation();
+          rows.feature_major = reader->weight->packed().prefers_feature_major();
           rows.quantizes_for_products = true;
           kernel.stored.insert(kernel.stored.end(), {rows.quantized.values, rows.quantized.scale});
         }
@@ -148,9 +142,7 @@ class RowFusion {
 
   Definition& definition_;
   std::vector<Kernel>& kernels_;
-  /// Of each value, in order, and once for each time. Null stands for an output.
-  std::vector<std::vector<Kernel*>> readers_;
-  std::vector<Kernel*> makers_;
+  const Uses uses_;
 };
 
 }  // namespace

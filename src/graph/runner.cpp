@@ -4,11 +4,10 @@
 #include <algorithm>
 
 #include "core/checks.hpp"
-#include "core/program_builder.hpp"
 #include "core/views.hpp"
 #include "graph/boxes.hpp"
+#include "graph/passes.hpp"
 #include "graph/rows.hpp"
-#include "ops/active_backend.hpp"
 #include "ops/softmax.hpp"
 #include "ops/staging.hpp"
 #include "sievelet/quantize.hpp"
@@ -30,6 +29,15 @@ int64_t token_pitch(const View& result) {
   return padded_row_bytes(result.device, tokens_in(result.shape), size) / size;
 }
 
+Shape feature_major_strides(const View& view) {
+  return appended(row_major_strides(leading(view.shape, -1)), {token_pitch(view)});
+}
+
+/// Whether a row kernel writes `value` feature-major.
+bool is_transposed_by(const Kernel& kernel, ValueId value) {
+  return kernel.rows && kernel.rows->feature_major && value == kernel.rows->quantized.values;
+}
+
 Shape stored_shape(Shape shape, const Home& home) {
   if (home.pads_rows) shape[-1] = round_up(shape[-1], piece);
   return shape;
@@ -42,37 +50,6 @@ bool is_row_major(const View& view) {
 void make_row_major(View& view, void* data) {
   view.data = data;
   view.strides = row_major_strides(view.shape);
-}
-
-void run_pass(const Context& context, const Operand& x, const Epilogue& steps, const View& y) {
-  if (y.shape.elements() == 0) return;
-  ProgramBuilder builder(y);
-  builder.assign(x);
-  builder.append(steps);
-  ActiveBackend(context)->elementwise(context, builder.build(), {});
-}
-
-View as_bytes(const View& view) {
-  const int size = size_of(view.dtype);
-  View bytes(view.data, DType::uint8, appended(view.shape, {size}), view.device);
-  for (int axis = 0; axis < view.shape.rank(); ++axis) {
-    bytes.strides[axis] = view.strides[axis] * size;
-  }
-  return bytes;
-}
-
-void copy(const Context& context, const View& from, const View& to) {
-  if (from.dtype == DType::float32 || is_half(from.dtype) || is_byte(from.dtype)) {
-    return run_pass(context, from, {}, to);
-  }
-  run_pass(context, as_bytes(from), {}, as_bytes(to));
-}
-
-template <class Visit>
-void for_each_array(Operand& operand, Visit visit) {
-  for (Parameter* part : {&operand.values, &operand.scale, &operand.zero_point}) {
-    if (part->array) visit(*part->array);
-  }
 }
 
 /// Makes a product's arguments those of one matrix with a transposed result, if their strides
@@ -148,6 +125,7 @@ std::vector<std::string> Runner::plans() {
   plans.reserve(launches_.size());
   for (const Launch& launch : launches_) {
     plans.push_back(launch.product  ? launch.product->explain()
+                    : launch.conv   ? launch.conv->explain()
                     : launch.copies ? "pass: copies x, since it has gaps\n"
                                     : "");
   }
@@ -191,7 +169,7 @@ void Runner::reserve_buffers() {
       const bool lies_in_output =
           home.output >= 0 && !destinations_.empty() && is_row_major(destinations_[home.output]);
       if (home.buffer < 0 || lies_in_output) continue;
-      const int64_t elements = kernel.feature_major
+      const int64_t elements = kernel.feature_major || is_transposed_by(kernel, value)
                                    ? Shape{token_pitch(view), view.shape[-1]}.elements()
                                    : stored_shape(view.shape, home).elements();
       size_t& bytes = buffer_bytes_[home.buffer];
@@ -211,7 +189,8 @@ void Runner::place(ValueId value) {
     if (is_row_major(destination)) return make_row_major(view, destination.data);
   }
   view.data = home.buffer < 0 ? nowhere : buffers_[home.buffer];
-  view.strides = row_major_strides(stored_shape(view.shape, home));
+  view.strides = home.channels_last ? channels_last(view.data, view.dtype, view.shape).strides
+                                    : row_major_strides(stored_shape(view.shape, home));
 }
 
 /// Whether a value that has none in this call may have some in a smaller one.
@@ -253,7 +232,11 @@ size_t Runner::plan(const Kernel& kernel, Launch& launch) {
     place_view(kernel, launch);
     return 0;
   }
-  for (const ValueId value : kernel.stored) place(value);
+  for (const ValueId value : kernel.stored) {
+    place(value);
+    if (is_transposed_by(kernel, value))
+      views_[value].strides = feature_major_strides(views_[value]);
+  }
   if (kernel.rows) {
     check_extents("the result", views_[kernel.rows->floats].shape);
     return 0;
@@ -264,6 +247,12 @@ size_t Runner::plan(const Kernel& kernel, Launch& launch) {
     bind_operand(launch.options.epilogue.steps()[step].operand, kernel.operands[step]);
   }
   launch.y = views_[kernel.result];
+  if (node.op == Operator::conv2d) {
+    const PlannedStream stream = destinations_.empty() ? PlannedStream() : stream_;
+    return launch.conv
+        .emplace(definition_, kernel, views_, launch.x, launch.options.epilogue, stream)
+        .workspace_bytes(covers_smaller_);
+  }
   if (kernel.weight) return plan_product(kernel, launch);
   check_extents("the result", launch.y.shape);
   return node.op == Operator::quantize_dynamic ? quantize_dynamic_workspace(views_[kernel.x.values])
@@ -281,7 +270,7 @@ size_t Runner::plan_product(const Kernel& kernel, Launch& launch) {
   if (options.transpose_out) {
     const int64_t tokens = tokens_in(result.shape);
     const int64_t pitch = token_pitch(result);
-    result.strides = appended(row_major_strides(leading(result.shape, -1)), {pitch});
+    result.strides = feature_major_strides(result);
     launch.y = {result.data, result.dtype, {result.shape[-1], tokens}, {pitch, 1}, result.device};
   }
   if (covers_smaller_ && may_have_gaps(kernel.x.values)) {
@@ -323,6 +312,7 @@ void Runner::launch(const Context& context, const Kernel& kernel, const Launch& 
   const Node& node = head_of(kernel);
   const View& x = views_[kernel.x.values];
   if (launch.product) return launch.product->run(context, launch.y);
+  if (launch.conv) return launch.conv->run(context, launch.y);
   if (kernel.rows) return row_call(definition_, kernel, views_).run(context);
   if (is_step(node.op)) return run_pass(context, launch.x, launch.options.epilogue, launch.y);
   if (selects_boxes(node.op)) {
@@ -332,11 +322,11 @@ void Runner::launch(const Context& context, const Kernel& kernel, const Launch& 
   if (launch.copies) {
     return copy(context, x, {views_[kernel.result].data, x.dtype, x.shape, x.device});
   }
-  if (node.op == Operator::quantize_dynamic) {
-    Operand q;
-    bind_operand(q, parts_of(definition_, kernel.result));
-    quantize_dynamic(context, x, {launch.y, q.scale, q.zero_point});
-  }
+  if (is_view(node.op)) return;
+  Operand y;
+  bind_operand(y, parts_of(definition_, kernel.result));
+  if (is_pool(node.op)) return run_pool(context, node, launch.x, y);
+  find_scales_and_quantize(context, x, y);
 }
 
 }  // namespace sievelet::graph

@@ -2,6 +2,7 @@
 // allocate nothing, even on the host.
 #pragma once
 
+#include "graph/images.hpp"
 #include "graph/schedule.hpp"
 #include "ops/product_call.hpp"
 
@@ -36,6 +37,7 @@ class Runner {
     Operand x;
     ProductOptions options;
     std::optional<ProductCall> product;
+    std::optional<ConvLaunch> conv;
     View y;
     bool copies = false;  ///< a reshape of an array with gaps
   };

@@ -23,6 +23,7 @@ struct Rows {
   int rotation = 0;
   /// Whether `quantized` are temporaries, which products read in place of `floats`.
   bool quantizes_for_products = false;
+  bool feature_major = false;  ///< those bytes, for sparse layers
 };
 
 /// A node and the steps that were folded into it. A view is one too, though it launches nothing.
@@ -33,6 +34,7 @@ struct Kernel {
 
   Parts x = {};                       ///< of a product, or what a pass over steps starts from
   std::optional<Weight> weight = {};  ///< of a product
+  ValueId x_as = none;  ///< the bytes that a convolution makes of x itself, and does not store
   ValueId bias = none;
   Epilogue epilogue = {};            ///< with stand-ins for its arrays
   std::vector<Parts> operands = {};  ///< one for each step
@@ -47,11 +49,12 @@ struct Kernel {
 
 /// Where a value lies.
 struct Home {
-  ValueId root = none;     ///< itself, or what it is a view of
-  int buffer = -1;         ///< in the workspace
-  int output = -1;         ///< the caller's array that it is written to, if its strides allow
-  bool pads_rows = false;  ///< to whole pieces, which a product stores as vectors
-  bool is_sliced = false;  ///< a view that may leave out some of its root
+  ValueId root = none;         ///< itself, or what it is a view of
+  int buffer = -1;             ///< in the workspace
+  int output = -1;             ///< the caller's array that it is written to, if its strides allow
+  bool pads_rows = false;      ///< to whole pieces, which a product stores as vectors
+  bool channels_last = false;  ///< an image, as convolutions read and write them
+  bool is_sliced = false;      ///< a view that may leave out some of its root
 };
 
 struct Schedule {

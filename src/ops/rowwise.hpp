@@ -40,6 +40,9 @@ struct RowwiseCall {
 /// A thread block has a row to itself, so very short or very long ones would leave threads idle.
 constexpr bool fills_row_kernel(int64_t columns) { return columns >= 32 && columns <= 1 << 16; }
 
+/// Whether a thread block can hold enough such rows to write them feature-major in whole runs.
+constexpr bool transposes_rows_fast(int64_t columns) { return columns % 8 == 0 && columns <= 4096; }
+
 void check_eps(double eps);
 
 /// That `rotation` is zero, or a block size that suits the last axis of `shape`.

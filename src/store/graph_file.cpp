@@ -117,7 +117,7 @@ class GraphReader {
         decode(json[key], member);
       }
     });
-    if (node.op == Operator::linear) {
+    if (is_product(node.op)) {
       node.weight = graph_.state().add_weight(loader_.weight(entry_at(json["weight"], true)));
     }
     if (node.op == Operator::constant) {
@@ -158,7 +158,7 @@ void write_graph(const std::filesystem::path& path, const Graph& graph) {
     nlohmann::json json = {{"op", name_of(node.op)}};
     for_each_field(node, [&](const char* key, const auto& member) { json[key] = encode(member); });
     const std::string name = node.label.empty() ? join(name_of(node.op), nodes.size()) : node.label;
-    if (node.op == Operator::linear) {
+    if (is_product(node.op)) {
       const auto [entry, is_new] = weight_entries.try_emplace(node.weight);
       if (is_new) entry->second = archive.add(name, definition.weights()[node.weight]);
       json["weight"] = entry->second;

@@ -68,7 +68,7 @@ void for_each_field(DetectOptions& options, const Field& field) {
 }
 
 /// The oldest format that has the operator.
-constexpr int format_of(graph::Operator op) { return graph::is_norm(op) ? 2 : 1; }
+constexpr int format_of(graph::Operator op) { return is_norm(op) || makes_images(op) ? 2 : 1; }
 
 /// All but the operator, and the weight or array, which are entries of the file.
 template <class Field>
@@ -93,6 +93,14 @@ void for_each_field(graph::Node& node, const Field& field) {
       field("axes", node.axes);
       field("dtype", node.dtype);
       return field("symmetric", node.symmetric);
+    case conv2d:
+    case max_pool2d:
+      field("stride", node.stride);
+      field("padding", node.padding);
+      field("dilation", node.dilation);
+      if (node.op == conv2d) return field("dtype", node.dtype);
+      field("kernel_size", node.kernel_size);
+      return field("ceil_mode", node.ceil_mode);
     case layer_norm:
     case rms_norm: return field("eps", node.number);
     case softmax: return field("axis", node.axis);
@@ -108,6 +116,7 @@ void for_each_field(graph::Node& node, const Field& field) {
       field("levels", node.levels);
       return field("max_out", node.max_out);
     case constant:
+    case global_average_pool:
     case add:
     case sub:
     case mul:

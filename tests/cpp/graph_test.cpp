@@ -29,6 +29,26 @@ Graph residual_block(const Array& weight, Device device) {
   return graph;
 }
 
+TEST(Graph, RunsAConvolutionItsPoolsAndANorm) {
+  const std::vector<int8_t> taps = {1, 1, 1, 1, -1, -1, -1, -1};
+  const Weight w = pack(Quantized{View(taps.data(), DType::int8, {2, 1, 2, 2})});
+  Graph graph;
+  const auto x = graph.input("x", {"batch", 1, "height", "width"});
+  const auto pooled = graph.max_pool2d(graph.conv2d(graph.quantize(x, 1), w), 2, {.stride = 2});
+  const auto means = graph.reshape(graph.global_average_pool(pooled), {"batch", 2});
+  graph.set_outputs({{"means", means}, {"normed", graph.layer_norm(means, {.eps = 0})}});
+
+  // The windows' sums are 12, 16, 24 and 28.
+  const std::vector<float> image = {1, 2, 3, 4, 5, 6, 7, 8, 9};
+  const std::vector<View> inputs = {{image.data(), DType::float32, {1, 1, 3, 3}}};
+  std::vector<float> results(4);
+  const std::vector<View> outputs = {{results.data(), DType::float32, {1, 2}},
+                                     {&results[2], DType::float32, {1, 2}}};
+  std::vector<std::byte> workspace(graph.workspace(inputs));
+  graph.run({.workspace = workspace}, inputs, outputs);
+  EXPECT_EQ(results, (std::vector<float>{28, -12, 1, -1}));
+}
+
 TEST(Graph, OneWorkspaceServesEverySmallerCall) {
   const Array weight = random_array(DType::int8, {24, 40});
   for (const Device device : devices()) {

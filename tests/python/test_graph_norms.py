@@ -123,6 +123,17 @@ def test_layers_with_other_rotations_quantize_for_themselves(device, rng):
     assert_fusing_changes_nothing(g, {"x": floats(rng, device, 64)})
 
 
+def test_a_norm_writes_feature_major_for_a_sparse_layer(device, rng):
+    weight = floats(rng, device, 32, 128)
+    w = sv.pack(sv.quantize(weight * sv.prune(weight, 0.5, vector=8), axis=0), vector=8)
+    g = sv.Graph(device)
+    g.set_outputs({"y": g.linear(g.layer_norm(g.input("x", [2, None, 128], "float16")), w)})
+    inputs = {"x": floats(rng, device, 2, 24, 128, dtype="float16")}
+    assert "pass:" not in g.explain(inputs)
+    for tokens in (24, 5, 0):
+        assert_fusing_changes_nothing(g, {"x": inputs["x"][:, :tokens]})
+
+
 def test_bad_norms_are_refused():
     g = sv.Graph()
     x, open_x = g.input("x", [2, 8]), g.input("open", [None, None])

@@ -7,10 +7,16 @@ from ._nodes import blaming, op_of
 
 _GEMM = {"alpha", "beta", "transA", "transB"}
 _NORM = {"axis", "epsilon", "stash_type"}  # the statistics are always float32
+_WINDOW = {"auto_pad", "dilations", "kernel_shape", "pads", "strides"}
+_AVERAGE_POOL = _WINDOW | {"ceil_mode", "count_include_pad"}  # which change no global pool
 _READ: dict[str, set[str]] = {
+    "AveragePool": _AVERAGE_POOL,
+    "BatchNormalization": {"epsilon", "momentum"},  # the second concerns only training
     "Cast": {"to", "saturate", "round_mode"},  # the last two concern only float8
     "Clip": {"min", "max"},
     "Concat": {"axis"},
+    "Conv": _WINDOW | {"group"},
+    "ConvInteger": _WINDOW | {"group"},
     "DequantizeLinear": {"axis", "block_size", "output_dtype"},
     "Flatten": {"axis"},
     "Gather": {"axis"},
@@ -19,10 +25,13 @@ _READ: dict[str, set[str]] = {
     "LayerNormalization": _NORM,
     "LeakyRelu": {"alpha"},
     "MatMulInteger": set(),
+    "MaxPool": _WINDOW | {"ceil_mode", "storage_order"},  # the last concerns only the indices
     "NonMaxSuppression": {"center_point_box"},
+    "QLinearConv": _WINDOW | {"group"},
     "QLinearMatMul": set(),
     "QuantizeLinear": {"axis", "block_size", "output_dtype", "precision", "saturate"},
     "RMSNormalization": _NORM,
+    "ReduceMean": {"axes", "keepdims", "noop_with_empty_axes"},
     "ReduceProd": {"axes", "keepdims", "noop_with_empty_axes"},
     "Reshape": {"allowzero"},
     "Shape": {"start", "end"},
@@ -41,6 +50,7 @@ _READ_IN_CONTRIB: dict[str, set[str]] = {
     # The accuracy level allows a kernel to be less exact, and asks for nothing.
     "MatMulNBits": {"K", "N", "bits", "block_size", "accuracy_level"},
     "QGemm": _GEMM - {"beta"},
+    "QLinearAveragePool": _AVERAGE_POOL,
     "QLinearLeakyRelu": {"alpha"},
     "QLinearSoftmax": {"axis", "opset"},
     "QuantizeLinear": {"axis"},
@@ -51,7 +61,14 @@ _READ_IN_CONTRIB: dict[str, set[str]] = {
 }
 _READ |= {f"com.microsoft.{op}": names for op, names in _READ_IN_CONTRIB.items()}
 #: ONNX Runtime writes these out even where they are 0, and so ask for nothing.
-_SWITCHES = {"transA", "transBatchA", "transBatchB", "weight_prepacked"}
+_SWITCHES = {
+    "channels_last",
+    "training_mode",
+    "transA",
+    "transBatchA",
+    "transBatchB",
+    "weight_prepacked",
+}
 
 
 def check_attributes(node: NodeProto, is_expanded: bool) -> None:

@@ -1,6 +1,7 @@
 """Rules that bring the QOperator and dynamic forms to QDQ, so that one lowering serves all."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -12,23 +13,31 @@ from ._nodes import attribute, inputs_of, op_of
 _QLINEAR = {
     "QLinearMatMul": ("MatMul", 2),
     "com.microsoft.QLinearAdd": ("Add", 2),
+    "com.microsoft.QLinearAveragePool": ("AveragePool", 1),
+    "com.microsoft.QLinearGlobalAveragePool": ("GlobalAveragePool", 1),
     "com.microsoft.QLinearMul": ("Mul", 2),
     "com.microsoft.QLinearLeakyRelu": ("LeakyRelu", 1),
     "com.microsoft.QLinearSigmoid": ("Sigmoid", 1),
     "com.microsoft.QLinearSoftmax": ("Softmax", 1),
 }
 _RENAMED = {f"com.microsoft.{op}": op for op in ("DequantizeLinear", "Gelu", "QuantizeLinear")}
-QOPERATOR_OPS = frozenset({*_QLINEAR, *_RENAMED, "com.microsoft.QGemm"})
+QOPERATOR_OPS = frozenset({*_QLINEAR, *_RENAMED, "QLinearConv", "com.microsoft.QGemm"})
+
+
+def _attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {one.name: helper.get_attribute_value(one) for one in node.attribute}
 
 
 def expand_fused_node(model: Model, node: NodeProto, new: Replacement) -> None:
     """Spells out a QOperator or `com.microsoft` node in ONNX's plain operators."""
     op = op_of(node)
-    attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    attributes = _attributes_of(node)
     if op in _RENAMED:
         new.add(_RENAMED[op], *node.input, **attributes)
     elif op == "com.microsoft.QGemm":
         _expand_qgemm(node, new)
+    elif op == "QLinearConv":
+        _expand_qlinear_conv(node, new)
     elif op in _QLINEAR:
         plain, count = _QLINEAR[op]
         *operands, scale, zero_point = inputs_of(node, 3 * count + 2)
@@ -50,6 +59,23 @@ def _quantize_as(node: NodeProto, new: Replacement, floats: str, scale: str, zer
     new.add("QuantizeLinear", floats, scale, zero or new.add("Sub", own_zero, own_zero))
 
 
+def _float_bias(new: Replacement, bias: str, a_scale: str, b_scale: str) -> str:
+    """From one in the units of the integer sums."""
+    whole = new.add("Cast", bias, to=TensorProto.FLOAT)
+    return new.add("Mul", whole, new.add("Mul", a_scale, b_scale))
+
+
+def _expand_qlinear_conv(node: NodeProto, new: Replacement) -> None:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point, bias = inputs_of(node, 9)
+    operands = [
+        new.add("DequantizeLinear", x, x_scale, x_zero),
+        new.add("DequantizeLinear", w, w_scale, w_zero, axis=0),
+    ]
+    if bias:
+        operands.append(_float_bias(new, bias, x_scale, w_scale))
+    _quantize_as(node, new, new.add("Conv", *operands, **_attributes_of(node)), scale, zero_point)
+
+
 def _expand_qgemm(node: NodeProto, new: Replacement) -> None:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero_point = inputs_of(node, 9)
     transposed = attribute(node, "transB", 0)
@@ -57,9 +83,8 @@ def _expand_qgemm(node: NodeProto, new: Replacement) -> None:
         new.add("DequantizeLinear", a, a_scale, a_zero),
         new.add("DequantizeLinear", b, b_scale, b_zero, axis=0 if transposed else 1),
     ]
-    if bias:  # in the units of the integer sums
-        whole = new.add("Cast", bias, to=TensorProto.FLOAT)
-        operands.append(new.add("Mul", whole, new.add("Mul", a_scale, b_scale)))
+    if bias:
+        operands.append(_float_bias(new, bias, a_scale, b_scale))
     alpha = attribute(node, "alpha", 1.0)
     flags = {"transA": attribute(node, "transA", 0), "transB": transposed}
     floats = new.add("Gemm", *operands, alpha=alpha, beta=alpha, **flags)
@@ -109,7 +134,10 @@ def expand_gemm(model: Model, node: NodeProto, new: Replacement) -> None:
 
 
 def scale_integer_product(model: Model, node: NodeProto, new: Replacement) -> None:
-    """`Cast(MatMulInteger(a, b)) * (a's scale * b's scale)` as a MatMul of dequantized operands."""
+    """`Cast(MatMulInteger(a, b)) * (a's scale * b's scale)` as a MatMul of dequantized operands.
+
+    The same goes for ConvInteger.
+    """
     if op_of(node) != "Mul":
         return
     for sums, factor in itertools.permutations(node.input):
@@ -118,8 +146,21 @@ def scale_integer_product(model: Model, node: NodeProto, new: Replacement) -> No
             continue
         for a_scale, b_scale in itertools.permutations(scales.input):
             is_dynamic = model.made_by(a_scale, "DynamicQuantizeLinear")
-            if is_dynamic and model.is_constant(b_scale) and model.constant(b_scale).ndim <= 1:
+            if (
+                is_dynamic
+                and model.is_constant(b_scale)
+                and _scales_features(model, product, b_scale)
+            ):
                 return _multiply(new, product, a_scale, b_scale)
+
+
+def _scales_features(model: Model, product: NodeProto, scale: str) -> bool:
+    shape = model.constant(scale).shape
+    if product.op_type == "MatMulInteger":
+        return len(shape) <= 1
+    return (
+        all(n == 1 for axis, n in enumerate(shape, -len(shape)) if axis != -3) and len(shape) <= 4
+    )
 
 
 def expand_integer_product(model: Model, node: NodeProto, new: Replacement) -> None:
@@ -129,18 +170,30 @@ def expand_integer_product(model: Model, node: NodeProto, new: Replacement) -> N
         _multiply(new, product, one, one)
 
 
+def expand_conv_integer(model: Model, node: NodeProto, new: Replacement) -> None:
+    """A ConvInteger that is left gives its int32 sums, which only an output can take."""
+    if op_of(node) == "ConvInteger":
+        one = new.constant(np.float32(1))
+        _multiply(new, node, one, one, gives_sums=True)
+
+
 def _integer_product(model: Model, floats: str) -> NodeProto | None:
     cast = model.made_by(floats, "Cast")
     if cast is None or attribute(cast, "to") not in (TensorProto.FLOAT, TensorProto.FLOAT16):
         return None
-    return model.made_by(cast.input[0], "MatMulInteger")
+    return model.made_by(cast.input[0], "MatMulInteger", "ConvInteger")
 
 
-def _multiply(new: Replacement, product: NodeProto, a_scale: str, b_scale: str) -> None:
+def _multiply(
+    new: Replacement, product: NodeProto, a_scale: str, b_scale: str, **more: Any
+) -> None:
     a, b, a_zero, b_zero = inputs_of(product, 4)
+    op, a_axis, b_axis = ("Conv", 0, 0) if product.op_type == "ConvInteger" else ("MatMul", -2, -1)
     new.add(
-        "MatMul",
-        new.add("DequantizeLinear", a, a_scale, a_zero, axis=-2),
-        new.add("DequantizeLinear", b, b_scale, b_zero, axis=-1),
+        op,
+        new.add("DequantizeLinear", a, a_scale, a_zero, axis=a_axis),
+        new.add("DequantizeLinear", b, b_scale, b_zero, axis=b_axis),
+        **_attributes_of(product),
+        **more,
     )
     new.nodes[-1].name, new.nodes[-1].doc_string = product.name, product.doc_string

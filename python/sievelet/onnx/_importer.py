@@ -41,6 +41,7 @@ def import_model(
         _forms.expand_gemm,
         _forms.scale_integer_product,
         _forms.expand_integer_product,
+        _forms.expand_conv_integer,
         rewrite_norm,
         ActivationFinder(),
         Tabulator(),

@@ -17,6 +17,7 @@ from ._nodes import BYTE_TYPES, attribute, blaming, describe, dtype_named_by, in
 from ._norms import NORM
 from ._shapes import flattened, new_shape
 from ._weights import Weights
+from ._windows import check_covers_image, check_image, numbers_in, window_of
 
 #: Our own operator `(x, table)`, with the attribute `first`.
 LOOKUP = "sievelet.Lookup"
@@ -240,6 +241,69 @@ class Lowering:
             floats = self._graph.convert(floats, weight.dtype)
         return self._graph.linear(floats, weight)
 
+    def _conv(self, node: NodeProto) -> Value:
+        x, w, bias = inputs_of(node, 3)
+        if (groups := attribute(node, "group", 1)) != 1:
+            raise ValueError(
+                f"group is {groups}; expected 1, since only dense convolutions run here"
+            )
+        weight, images = self._weights.filter(w), self._results.get(x)
+        if not isinstance(images, _Dequantized):
+            raise ValueError(f"its input {x!r} is not quantized; expected a quantized model")
+        return self._graph.conv2d(
+            images.bytes,
+            weight,
+            self._stored(bias) if bias else None,
+            out_dtype="int32" if attribute(node, "gives_sums") else None,
+            **window_of(node, images.bytes.shape, weight.shape[2:]),
+        )
+
+    def _max_pool(self, node: NodeProto) -> _Result:
+        if any(node.output[1:]):
+            raise ValueError("it gives its indices too; expected only the values")
+        size, ceil_mode = numbers_in(node, "kernel_shape", [1, 1]), attribute(node, "ceil_mode", 0)
+
+        def pooled(x: Value) -> Value:
+            window = window_of(node, x.shape, size)
+            return self._graph.label(
+                self._graph.max_pool2d(x, size, ceil_mode=ceil_mode, **window), node.name
+            )
+
+        return self._on_bytes(node.input[0], pooled)
+
+    def _average_pool(self, node: NodeProto) -> Value:
+        x = self._floats(node.input[0])
+        if node.op_type == "AveragePool":
+            check_covers_image(node, x.shape)
+        check_image(x.shape)
+        return self._graph.global_average_pool(x)
+
+    def _reduce_mean(self, node: NodeProto) -> Value:
+        name, given = inputs_of(node, 2)
+        x, axes = (
+            self._floats(name),
+            self._known(given).tolist() if given else attribute(node, "axes"),
+        )
+        if len(x.shape) != 4 or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
+            raise ValueError(
+                f"a mean over the axes {axes} of {list(x.shape)} is not supported; expected one "
+                "over the height and width of images, or within a norm"
+            )
+        means = self._graph.global_average_pool(x)
+        return means if attribute(node, "keepdims", 1) else self._graph.reshape(means, x.shape[:2])
+
+    def _batch_norm(self, node: NodeProto) -> Value:
+        x = self._floats(node.input[0])
+        gain, bias, mean, variance = (
+            self._model.constant(name).astype(float) for name in node.input[1:]
+        )
+        factor = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        dtype = np.float16 if x.dtype == "float16" else np.float32
+        shape = (-1, *[1] * (len(x.shape) - 2))
+        return x * factor.astype(dtype).reshape(shape) + (bias - mean * factor).astype(
+            dtype
+        ).reshape(shape)
+
     def _softmax(self, node: NodeProto) -> Value:
         graph, x = self._graph, self._stored(node.input[0])
         flattens = attribute(node, "opset", self._model.opset) < 13
@@ -265,14 +329,16 @@ class Lowering:
     def _reshape(self, node: NodeProto) -> _Result:
         second = inputs_of(node, 2)[1]
         argument = self._known(second) if second else None
+        return self._on_bytes(
+            node.input[0], lambda x: self._graph.reshape(x, new_shape(node, x, argument))
+        )
 
-        def reshaped(x: Value) -> Value:
-            return self._graph.reshape(x, new_shape(node, x, argument))
-
-        source = self._results.get(node.input[0])
+    def _on_bytes(self, name: str, select: Callable[[Value], Value]) -> _Result:
+        """What only moves or picks elements can do that before they are dequantized."""
+        source = self._results.get(name)
         if isinstance(source, _Dequantized) and source.axis is None:
-            return dataclasses.replace(source, bytes=reshaped(source.bytes))
-        return reshaped(self._stored(node.input[0]))
+            return dataclasses.replace(source, bytes=select(source.bytes))
+        return select(self._stored(name))
 
     def _nms(self, node: NodeProto) -> _Selection:
         boxes, scores, most, iou_threshold, score_threshold = inputs_of(node, 5)
@@ -291,17 +357,22 @@ _HANDLERS: dict[str, Callable[[Lowering, NodeProto], _Result]] = {
     **dict.fromkeys(_BINARY, Lowering._binary),
     **dict.fromkeys(_UNARY, Lowering._unary),
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), Lowering._reshape),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), Lowering._average_pool),
+    "BatchNormalization": Lowering._batch_norm,
     "Cast": Lowering._cast,
     "Clip": Lowering._clip,
+    "Conv": Lowering._conv,
     "DequantizeLinear": Lowering._dequantize,
     "DynamicQuantizeLinear": Lowering._dynamic_quantize,
     "Gelu": Lowering._gelu,
     "Identity": Lowering._identity,
     "LeakyRelu": Lowering._leaky_relu,
     "MatMul": Lowering._matmul,
+    "MaxPool": Lowering._max_pool,
     "Neg": Lowering._neg,
     "NonMaxSuppression": Lowering._nms,
     "QuantizeLinear": Lowering._quantize,
+    "ReduceMean": Lowering._reduce_mean,
     "Softmax": Lowering._softmax,
     "Swish": Lowering._swish,
     LOOKUP: Lowering._lookup,

@@ -1,4 +1,4 @@
-"""The right side of a MatMul as a `Weight`."""
+"""The right side of a MatMul, or the filter of a Conv, as a `Weight`."""
 
 from onnx import NodeProto
 
@@ -43,6 +43,24 @@ class Weights:
         if key not in self._packed:
             self._packed[key] = self._pack_integers(node, flipped)
         return self._packed[key]
+
+    def filter(self, name: str) -> Weight:
+        node = self._model.made_by(self._untransposed(name)[0], "DequantizeLinear")
+        is_plain = node and not attribute(node, "block_size", 0) and not self._untransposed(name)[1]
+        if node is None or not is_plain:
+            raise ValueError(f"its weight {name!r} is not quantized; expected a quantized model")
+        key = (*inputs_of(node, 3), attribute(node, "axis", 1) % 4)
+        if (weight := self._packed.get(key)) is None:
+            values, *grid = (self._model.constant(one) for one in node.input if one)
+            if values.ndim != 4 or values.dtype.name not in BYTE_TYPES:
+                found = f"{values.dtype} of shape {list(values.shape)}"
+                raise ValueError(f"its weight is {found}; expected int8 or uint8, [N, C, R, S]")
+            if key[-1] != 0 and any(part.size > 1 for part in grid):
+                raise ValueError(f"its weight has scales along axis {key[-1]}; expected axis 0")
+            scale, zero_point = [*(part.reshape(-1) for part in grid), 0][:2]
+            quantized = Quantized(values, scale, zero_point, axis=0)
+            weight = self._packed[key] = pack(quantized, device=self._device)
+        return weight
 
     def _pack_integers(self, node: NodeProto, flipped: bool) -> Weight | None:
         values = self._matrix(node.input[0], flipped)
