@@ -52,7 +52,7 @@ def _removals(factor: Tensor) -> Tensor:
     weights w to e. The least error that the loss can add is |e|², and the row changes by -e·U."""
     corners = factor.unflatten(0, (-1, 4)).unflatten(2, (-1, 4)).diagonal(dim1=0, dim2=2)
     corners = corners.movedim(-1, 0).to("cpu", torch.float64)
-    removals = corners.new_zeros(len(corners), 4, len(_PAIRS), 4)
+    removals: Tensor = corners.new_zeros(len(corners), 4, len(_PAIRS), 4)
     for index, pair in enumerate(_PAIRS):
         removals[:, :, index][:, pair] = torch.linalg.pinv(corners[:, :, pair])
     return removals.to(factor)
