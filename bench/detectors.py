@@ -124,11 +124,11 @@ def roi_align_table() -> Table:
             for stride in strides
         }
         given: list[Any] = list(maps.values())
-        options = {}
+        options: dict[str, Any] = {}
         if "int8" in work:
             given, options = [sv.Quantized(m.to(torch.int8)) for m in given], {"out_scale": 1.0}
         scales = [1 / stride for stride in strides]
-        ours = functools.partial(sv.roi_align, given, boxes, 7, scales, 2, **options)
+        ours: Any = functools.partial(sv.roi_align, given, boxes, 7, scales, 2, **options)
         exact = pool({k: m.float() for k, m in maps.items()}, list(boxes.float()), [SIZE] * 8)
         check(ours().values if options else ours(), exact, 0.005)
         theirs = functools.partial(pool, maps, list(boxes.to(dtype)), [SIZE] * 8)

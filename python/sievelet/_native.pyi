@@ -93,6 +93,7 @@ class DetectOptions:
     min_size: float | None
     agnostic: bool
     iou_threshold: float
+    def set_rotated(self, overlap: Overlap, greedy: bool, /) -> None: ...
 
 class NmsOptions:
     def __init__(self, *fields: float | BoxFormat | None) -> None: ...

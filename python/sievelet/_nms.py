@@ -99,7 +99,7 @@ def _padded(boxes: Array, scores: Array, iou_threshold: float, *options: Any) ->
         optional_real("score_threshold", score_threshold),
     )
     if is_traced(boxes):
-        return _plugins.torch_tracing.nms_padded(*arguments, top_k, max_out, decay, sigma)
+        return list(_plugins.torch_tracing.nms_padded(*arguments, top_k, max_out, decay, sigma))
     limits = optional_integer("top_k", top_k), optional_integer("max_out", max_out)
     return run_padded(*arguments, *limits, decay, sigma)
 

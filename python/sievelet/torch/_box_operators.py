@@ -156,7 +156,7 @@ def roi_align(maps: list[Any], boxes: Tensor, size: Sequence[int], *arguments: A
 def _sizes_for_operator(sizes: Any, boxes: Tensor) -> tuple[Any, list[Any] | None]:
     if not isinstance(sizes, Sequence):
         return sizes, None
-    pairs = sizes if len(sizes) == 0 or isinstance(sizes[0], Sequence | Tensor) else [sizes]
+    pairs: Any = sizes if len(sizes) == 0 or isinstance(sizes[0], Sequence | Tensor) else [sizes]
     if len(pairs) > 0 and isinstance(pairs[0], Tensor):
         return torch.stack(list(pairs)).to(boxes.device), None
     if any(len(pair) != 2 for pair in pairs):

@@ -26,7 +26,7 @@ class MaskedDetections(NamedTuple):
 _register_namedtuple(MaskedDetections, serialized_type_name="sievelet.MaskedDetections")
 
 
-def _by_anchor(levels: list[Tensor], width: int) -> Tensor:
+def _by_anchor(levels: list[Tensor], width: int) -> Any:
     """A head's `[B, anchors * width, H, W]` for each level, as `[B, all anchors, width]`."""
     return torch.cat([each.permute(0, 2, 3, 1).flatten(1) for each in levels], dim=1).unflatten(
         1, (-1, width)
