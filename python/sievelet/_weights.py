@@ -60,14 +60,24 @@ def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
 class Weight:
     """An immutable `[N, K]` matrix or `[N, C, R, S]` filter for one device, from `pack`."""
 
-    __slots__ = ("_buffer", "_framework", "_layout", "_nbytes", "_packed", "_streams", "_tensor")
+    __slots__ = (
+        "_buffer",
+        "_framework",
+        "_layout",
+        "_nbytes",
+        "_packed",
+        "_shape",
+        "_streams",
+        "_tensor",
+    )
 
     def __init__(self, packed: _native.Weight, buffer: Array | None, framework: Framework) -> None:
         self._packed = packed
         self._buffer = buffer
         self._framework = framework
         self._nbytes = packed.nbytes  # less for one of several in a buffer
-        # What a traced graph takes. The tracer cannot call native code, so both are made ahead.
+        # What a traced graph takes. The tracer cannot call native code, so these are made ahead.
+        self._shape = packed.shape
         self._layout = _native.layout_of(packed)
         self._tensor = _as_parameter(packed, buffer)
         # Freeing memory that is not a framework's waits for the whole device.
@@ -77,7 +87,7 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._packed.shape
+        return self._shape
 
     @property
     def dtype(self) -> str:

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
 from .._progress import progress
-from ._layers import strided
-from ._walk import CONVOLUTIONS, is_compiled_wrapper
+from ._walk import CONVOLUTIONS, is_compiled_wrapper, strided
 
 #: The tokens kept of each input, on which rescalings are tried and errors measured.
 SAMPLE_TOKENS = 256

@@ -19,15 +19,17 @@ from ._dispatch import is_dispatched, undispatched
 from ._edits import Edits
 from ._filling import DERIVED, VERSION_KEY, Filler, prefixed_modules, settle, slots_of
 from ._folders import CONFIG, FILE_NAME, GENERATION, as_path, local_path, read_json, staging
+from ._folding import FoldedNorm
 from ._layers import PackedLayer
 from ._names import renamer
 from ._parallel import LocalLayers, is_dtensor
 from ._shards import Shards
 from ._stored import prevailing_type
-from ._walk import check_model, named_modules
+from ._walk import check_model, is_spatial, named_modules
 from ._whole import Cutter, cut_floats, write_whole
 
-#: 2 adds rotated layers, asymmetric dynamic ones, and layers of their own float type.
+#: 2 adds rotated layers, asymmetric dynamic ones, layers of their own float type, convolutions
+#: with a kernel or padding, and folded batch norms.
 _VERSIONS = (1, 2)
 
 
@@ -71,6 +73,9 @@ def _write(model: nn.Module, folder: Path) -> None:
         entries[name] = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     prevailing = prevailing_type(entries.values()) or torch.float32
     for prefix, module in prefixed_modules(model):
+        is_new = isinstance(module, PackedLayer) and (is_spatial(module) or module.result_scale)
+        if is_new or isinstance(module, FoldedNorm):
+            entries[VERSION_KEY] = torch.tensor(2, device="cpu")
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise TypeError(
                 f"{prefix[:-1] or 'model'} has extra state; only a state_dict holds that"

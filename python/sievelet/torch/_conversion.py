@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from .._progress import progress
+from .._quantize import dequantize, quantize
 from .._weights import Weight, is_missed, pack
 from . import _rotation
 from ._agreement import Agreement
 from ._calibration import Driver, Statistics, collect, evaluating
+from ._convolution_conversion import Convolutions
+from ._convolutions import PackedConv2d
 from ._dataflow import Flow, Source, reorder, trace
 from ._edits import Edits
-from ._layers import describe, packed_layer, resident_bytes
+from ._image_scales import ChannelStatistics, Scales, sample_shape
+from ._layers import PackedLayer, describe, packed_layer, resident_bytes
 from ._options import Options
 from ._planning import Planner
 from ._pruning import order_columns, order_rows, prune_weight
@@ -68,6 +72,8 @@ class Conversion:
         self.flow.chains = list(filter(self.agreement.can_reorder, self.flow.chains))
         self.planner = Planner(self.flow, options, edits.model, self.layers)
         self.plans = self.planner.plans
+        convolutions = [one for one in candidates if one.is_convolution and one.reason is None]
+        self.convolutions = Convolutions(edits, options, batches, convolutions)
         self.speedup: float | None = None
         self.tokens: int | None = None
 
@@ -78,13 +84,26 @@ class Conversion:
             if layer.reason is not None:
                 speedup = self.plans[layer].speedup if layer in self.plans else None
                 rows += [replace(row, speedup=speedup) for row in float_rows(layer)]
-        sources = [source for source in self.flow.sources if _converted(source)]
+        # A 1×1 convolution with a scale for each pixel is a linear layer in all but its layout.
+        of_images = [
+            one for one in self._dense_convolutions() if one.is_spatial or self.options.static
+        ]
+        rows += self._convert_convolutions(of_images)
+        sources = [s for s in self.flow.sources if _converted(s) and s.layers[0] not in of_images]
         statistics: dict[Source, Statistics] = {}
         for index, source in enumerate(progress(sources, "converting", self.options.progress)):
             if self.batches and source not in statistics:
                 statistics = self._calibrate(sources[index:])
             rows += self._convert_source(source, statistics.pop(source, None))
         return rows
+
+    def _dense_convolutions(self) -> list[Layer]:
+        return [
+            layer
+            for layer, plan in self.plans.items()
+            if isinstance(layer.modules[0], nn.Conv2d) and not (layer.reason or plan.is_sparse)
+            if self.options.weights == "int8"
+        ]
 
     def _plan(self) -> None:
         powers: dict[Source, Tensor] = {}
@@ -96,7 +115,10 @@ class Conversion:
         if self.options.allocates:
             with evaluating(self.edits.model):
                 self.planner.allocate(self.edits.model, self.batches, powers)
-        self.planner.leave_the_slow()
+        speedups = self.convolutions.leave_the_slow(self._dense_convolutions())
+        for layer, speedup in speedups.items():
+            self.plans[layer].speedup = speedup
+        self.planner.leave_the_slow(speedups)
         self.agreement.leave_the_same()
         self.speedup, self.tokens = self.planner.prediction() or (None, None)
         if reorders and self.options.pattern.two_four:
@@ -229,8 +251,9 @@ class Conversion:
                 mean=statistics.mean if layer.has_bias else None,
             )
 
-    def _uncalibrated_input(self, matrix: Tensor) -> _Input:
-        shape, generator = (_RANDOM_TOKENS, matrix.shape[1]), torch.Generator().manual_seed(0)
+    def _uncalibrated_input(self, matrix: Tensor, shape: tuple[int, ...] = ()) -> _Input:
+        shape = shape or (_RANDOM_TOKENS, matrix.shape[1])
+        generator = torch.Generator().manual_seed(0)
         sample = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         notes = ("calibration did not call it",) if self.batches else ()
         return _Input(sample.to(matrix.device), notes=notes)
@@ -275,25 +298,94 @@ class Conversion:
         except ValueError as error:
             raise ValueError(f"{layer.name}: {error}") from None
 
+    def _convert_convolutions(self, layers: Sequence[Layer]) -> list[Row]:
+        statistics = self.convolutions.calibrate(layers)
+        scales = dict(self.convolutions.scales(statistics))
+        return [
+            row
+            for layer in progress(layers, "converting convolutions", self.options.progress)
+            for row in self._replace_convolution(layer, statistics.get(layer), scales.get(layer))
+        ]
+
+    def _replace_convolution(
+        self, layer: Layer, statistics: ChannelStatistics | None, scales: Scales | None
+    ) -> list[Row]:
+        original = layer.modules[0]
+        rows, weight, shift = list(float_rows(layer)), original.weight.detach().float(), None
+        if statistics is None or scales is None:
+            taken = self._uncalibrated_input(weight, sample_shape(original))
+        else:
+            taken = _Input(statistics.sample.to(weight.device), scales.grid)
+            if scales.multiplier is not None:
+                taken.multiplier = scales.multiplier.to(original.weight)
+                taken.notes = (f"smoothed at run time, strength {scales.strength:g}",)
+        if isinstance(self.options.rotation, int):
+            taken.notes += ("not rotated, since it is a convolution",)
+        multiplier = 1.0 if taken.multiplier is None else taken.multiplier.float()[:, None, None]
+        if statistics is not None and (layer.has_bias or layer in self.convolutions.affines):
+            # The rounding of the weight would shift each result's mean.
+            rounded = dequantize(quantize(weight / multiplier, axis=0)) * multiplier
+            shift = (weight - rounded).sum((2, 3)) @ statistics.mean.to(weight.device)
+        with torch.autocast(weight.device.type, enabled=False):
+            exact = nn.Conv2d._conv_forward(original, taken.sample, weight, None)
+            smoothed = weight / multiplier
+            packed, factor = self._install(
+                layer, smoothed if layer.is_spatial else smoothed.flatten(1), shift, taken
+            )
+            assert isinstance(packed, PackedConv2d)
+            found = packed.convolve(
+                packed.padded(taken.sample), None if shift is None else shift * factor
+            ).float()
+        return self._rows(
+            layer, rows, packed, taken, found.movedim(1, -1), exact.movedim(1, -1) * factor
+        )
+
     def _replace(
         self, layer: Layer, weight: Tensor, shift: Tensor | None, taken: _Input
     ) -> list[Row]:
         is_smoothed = isinstance(taken.factor, Tensor)
         weight = weight / taken.factor if is_smoothed else weight
-        stored = Stored(self._packed(layer, weight, taken.rotation))
         rows = list(float_rows(layer))
         x = taken.sample
         exact = torch.cat([x @ part.float().T for part in layer.matrix.split(_FLOAT32_ROWS)], 1)
-        for module in layer.modules:
-            bias = module.bias if shift is None else (module.bias + shift).to(module.bias.dtype)
+        packed, factor = self._install(layer, weight, shift, taken)
+        x = x * taken.factor if taken.multiplier is None else x
+        found = packed.multiply(x, None if shift is None else shift * factor)
+        return self._rows(layer, rows, packed, taken, found, exact * factor)
+
+    def _install(
+        self, layer: Layer, weight: Tensor, shift: Tensor | None, taken: _Input
+    ) -> tuple[PackedLayer, Tensor | float]:
+        """Returns the first of the new modules, and each result's factor from a folded norm."""
+        affine = self.convolutions.fold(layer)
+        if affine is not None:
+            weight = weight * affine.factor.view(-1, *[1] * (weight.dim() - 1))
+            self.plans[layer].notes.append("batch norm folded")
+        stored = Stored(self._packed(layer, weight, taken.rotation))
+        for module in reversed(layer.modules):
+            bias = module.bias
+            if shift is not None or affine is not None:
+                total: Any = sum(term.float() for term in (bias, shift) if term is not None)
+                total = total if affine is None else total * affine.factor + affine.shift
+                bias = total.to((module.weight if bias is None else bias).dtype)
             packed = packed_layer(module, stored, bias, taken.grid, taken.multiplier)
             self.edits.replace(module, packed)
         self.edits.park(layer.modules[0])
+        return packed, 1.0 if affine is None else affine.factor
 
-        found = packed.multiply(x * taken.factor if taken.multiplier is None else x, shift)
+    def _rows(
+        self,
+        layer: Layer,
+        rows: list[Row],
+        packed: PackedLayer,
+        taken: _Input,
+        found: Tensor,
+        exact: Tensor,
+    ) -> list[Row]:
+        """From the layer's `rows` as they were, and its products on the sample."""
         error = float((found - exact).norm() / exact.norm().clamp(min=1e-30))
         plan = self.plans[layer]
-        if plan.prunes and is_missed(plan.sparsity, 1 - stored.packed.density):
+        if plan.prunes and is_missed(plan.sparsity, 1 - packed.stored.packed.density):
             plan.notes.append(f"asked for {100 * plan.sparsity:.3g}% sparse")
         first, *tied = (
             replace(

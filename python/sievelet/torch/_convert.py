@@ -42,7 +42,7 @@ def convert(
     compiled: bool = True,
     progress: bool = True,
 ) -> tuple[Any, Report]:
-    """Replaces the model's linear layers and 1×1 convolutions by packed ones, in place.
+    """Replaces the model's linear layers and convolutions by packed ones, in place.
 
     Returns the model, and a report with a row for each layer. `calibration` holds model inputs, or
     is a function that runs the model; `skip` holds name globs. A layer is left to PyTorch if its

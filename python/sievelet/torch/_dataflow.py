@@ -23,7 +23,7 @@ _ELEMENTWISE = re.compile(
     "|(e|ge|re|si|leaky_re)lu|relu6|hard(swish|tanh)|dropout|clone|contiguous|to|b?float(16)?|half"
 )
 #: Functions that read no values, unless they return a tensor, as `.T` does.
-_QUERIES = {"get", "dim", "size", "stride", "numel", "len", "is_contiguous", "is_floating_point"}
+QUERIES = {"get", "dim", "size", "stride", "numel", "len", "is_contiguous", "is_floating_point"}
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ class _Value:
     writers: frozenset[Layer] = frozenset()
 
 
-def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth > 0 and not isinstance(value, nn.Module | type):
@@ -79,7 +79,7 @@ def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
         elif not isinstance(value, tuple | list):
             value = list(getattr(value, "__dict__", {}).values())
         for item in value:
-            yield from _tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1)
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -123,11 +123,11 @@ class _Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_paused:
             return func(*args, **kwargs)
-        tensors = list(_tensors_in((args, kwargs)))
+        tensors = list(tensors_in((args, kwargs)))
         values = [self.value(tensor) for tensor in tensors]
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
-        if name in _QUERIES and not isinstance(result, Tensor):
+        if name in QUERIES and not isinstance(result, Tensor):
             return result
         if name == "to" and result is args[0]:  # as the hooks of a `device_map` do everywhere
             return result
@@ -182,7 +182,7 @@ class _Tracer(TorchFunctionMode):
                 self.value(result).norm = (module, few)
         else:
             # Whoever calls this module on its own must get what it gave before.
-            for tensor in _tensors_in(result):
+            for tensor in tensors_in(result):
                 self.value(tensor).is_used = True
         self.is_paused = False
 
@@ -223,6 +223,7 @@ class _Tracer(TorchFunctionMode):
                 and has_plain_weight(layer.modules[0])
                 and layer.modules[0] in self.untied
                 and layer not in self.weight_readers
+                and not layer.is_spatial
                 and layer.is_convolution == writers[0].is_convolution
                 for layer in members
             )
@@ -248,7 +249,7 @@ def trace(model: nn.Module, layers: Sequence[Layer], batch: Any) -> Flow:
                 stack.enter_context(after)
         with tracer:
             result = run(model, batch)
-    for tensor in _tensors_in(result):
+    for tensor in tensors_in(result):
         tracer.ordered |= tracer.value(tensor).writers
     uncalled = [Source([layer]) for layer in layers if layer not in tracer.inputs]
     return Flow(tracer.sources() + uncalled, tracer.chains(), tracer.weight_readers)

@@ -11,6 +11,7 @@ from .._quantize import Quantized, dequantize
 from .._weights import Weight
 from ._attention import leave_fused_paths, split_attention
 from ._edits import Edits
+from ._folding import adopt_folds
 from ._layers import (
     FLOAT_TYPE,
     PackedLayer,
@@ -20,7 +21,7 @@ from ._layers import (
     packed_layer,
 )
 from ._stored import BYTES, GRID_KEYS, Grid, Stored, prevailing_type, shared_multiplier
-from ._walk import form_obstacle, is_transposed, matrix_of, named_modules
+from ._walk import form_obstacle, is_transposed, named_modules, packed_shape
 
 #: An entry of checkpoints that were saved from a model. Each weight has a version of its own.
 VERSION_KEY = "sievelet.torch.version"
@@ -66,6 +67,7 @@ class Filler:
         split_attention(
             self.edits, lambda name: f"{name}.q_proj.weight".removeprefix(".") in self.entries
         )
+        adopt_folds(self.edits, self.entries.__contains__)
         self._replace_layers(prevailing_type(self.entries.values()))
         self._compute_buffers()
         missing = self._assign_tensors()
@@ -122,8 +124,7 @@ class Filler:
             if module in replaced:
                 continue
             replaced.add(module)
-            is_packed = isinstance(module, PackedLayer)
-            shape = module.stored.packed.shape if is_packed else matrix_of(module).shape
+            shape = packed_shape(module)
             check_weight(f"{prefix}weight", packed, shape)
             multiplier = None
             if f"{prefix}input_multiplier" in self.entries:

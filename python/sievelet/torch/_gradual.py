@@ -152,7 +152,7 @@ def prune(
     sparsities, skip = sparsities_of(sparsity, chosen), globs_of("skip", skip)
     warn_of_unmatched(model, stacklevel=2, skip=skip, sparsity=sparsities)
 
-    layers = [layer for layer in survey(model, skip) if layer.reason is None]
+    layers = [layer for layer in survey(model, skip) if not (layer.reason or layer.is_spatial)]
     masks = _masks(model, layers, sparsities, skip, chosen)
     if calibration is not None:
         if optimizer is not None and optimizer.state:

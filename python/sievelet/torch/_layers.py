@@ -51,6 +51,12 @@ class _NoGradient(torch.autograd.Function):
         raise RuntimeError("a converted layer has no gradient; train the model before converting")
 
 
+def without_gradient(x: Tensor, y: Tensor) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        y = _NoGradient.apply(x, [y])
+    return y
+
+
 def _as_bias(bias: Tensor | None) -> nn.Parameter | None:
     """The same parameter where it will do, so that its ties hold."""
     bias = None if bias is None else aligned(bias)
@@ -64,6 +70,7 @@ class PackedLayer(Converted):
     #: Rescales the input's channels, where no normalisation before the layer could take that on.
     input_multiplier: Tensor | None
     is_plain_linear = False
+    has_siblings = True
     #: Differs for a subclass of the float layer that casts.
     result_type: ResultType = "input"
     #: Whether most of the model has another float type, so that a checkpoint must name this one.
@@ -89,7 +96,7 @@ class PackedLayer(Converted):
         #: Held by the last layer of a parent, which PyTorch moves and loads after the others.
         self.siblings: list[Stored] = []
         self.weight_shape = tuple(original.weight.shape)
-        self.out_features, self.in_features = stored.packed.shape
+        self.out_features, self.in_features = stored.packed.shape[:2]
         #: The float type that the model takes the weight to have.
         self.dtype: torch.dtype = original.weight.dtype
         self.register_parameter("bias", _as_bias(bias))
@@ -105,6 +112,7 @@ class PackedLayer(Converted):
                 name: value
                 for name, value in vars(original).items()
                 if isinstance(value, int | float | str | tuple | torch.dtype)
+                or name == "_reversed_padding_repeated_twice"
             }
         self._describe_weight()
         vars(self).update(self.float_attributes | vars(self))
@@ -112,6 +120,7 @@ class PackedLayer(Converted):
     def _set_grid(self, grid: Grid | None) -> None:
         self.input_scale = None if grid is None else grid.scale
         self.input_zero_point = 0 if grid is None else grid.zero_point
+        self.result_scale = None if grid is None else grid.result_scale
         self.is_asymmetric = grid is not None and grid.scale is None
 
     def _describe_weight(self) -> None:
@@ -135,7 +144,10 @@ class PackedLayer(Converted):
         return self.float_weight() if torch.compiler.is_compiling() else WeightView(self)
 
     @weight.setter
-    def weight(self, _: Tensor) -> None:
+    def weight(self, weight: Tensor) -> None:
+        self.assign_weight(weight)
+
+    def assign_weight(self, weight: Any) -> None:
         refuse_write()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -145,8 +157,9 @@ class PackedLayer(Converted):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight":
-            refuse_write()
-        super().register_parameter(name, param)
+            self.assign_weight(param)
+        else:
+            super().register_parameter(name, param)
 
     def float_weight(self) -> Tensor:
         """The matrix that the layer multiplies by, laid out as the float layer had it."""
@@ -170,20 +183,23 @@ class PackedLayer(Converted):
                 "load_state_dict or sievelet.torch.load"
             )
 
+    def result_dtype(self, x: Tensor) -> torch.dtype:
+        if not isinstance(self.result_type, str):
+            return self.result_type
+        if self._device_type != "meta" and torch.is_autocast_enabled(self._device_type):
+            return torch.get_autocast_dtype(self._device_type)
+        return x.dtype if self.result_type == "input" else self.dtype
+
     def multiply(self, x: Tensor, bias: Tensor | None, feature_major: bool = False) -> Tensor:
         """`[..., K]` to `[..., N]`, or `[..., K, T]` to `[..., N, T]`."""
         if not torch.compiler.is_compiling() and hasattr(x, "trigger_wait"):
             x = x.trigger_wait()  # the result of a collective, which may be under way
-        given, dtype = x, x.dtype
-        if self.result_type != "input":
-            dtype = self.dtype if self.result_type == "weight" else self.result_type
+        given, dtype = x, self.result_dtype(x)
         if self.stored.is_absent:
             self._check_meta(x.device)
             shape = list(x.shape)
             shape[-1 - feature_major] = self.out_features
             return x.new_empty(shape, dtype=dtype)
-        if torch.is_autocast_enabled(self.device.type) and isinstance(self.result_type, str):
-            dtype = torch.get_autocast_dtype(self.device.type)
         if (multiplier := self.input_multiplier) is not None:
             x = x * (multiplier[:, None] if feature_major else multiplier)
         operand: Any = x
@@ -201,9 +217,7 @@ class PackedLayer(Converted):
             y: Tensor = spmm(self.stored.packed, operand, bias, out_dtype=dtype)
         else:
             y = linear(operand, self.stored.packed, bias, out_dtype=dtype)
-        if given.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            y = _NoGradient.apply(given, [y])
-        return y
+        return without_gradient(given, y)
 
     def _quantized_input(self, x: Tensor) -> _native.QuantizedRows:
         if (multiplier := self._buffers["input_multiplier"]) is not None:
@@ -268,14 +282,18 @@ class PackedLayer(Converted):
         self._describe_weight()
         join(self.siblings)
 
+    def prepare(self) -> None:
+        """Computes what `forward` needs of the input multiplier, once that has its values."""
+
     def _share(self) -> None:
         self.input_multiplier = shared_multiplier(self.input_multiplier)
+        self.prepare()
         join(self.siblings)
 
     def grid_tensors(self, prefix: str) -> dict[str, Tensor]:
         if self.input_scale is None and not self.is_asymmetric:
             return {}
-        return Grid(self.input_scale, self.input_zero_point).tensors(prefix)
+        return Grid(self.input_scale, self.input_zero_point, self.result_scale).tensors(prefix)
 
     def type_tensors(self, prefix: str) -> dict[str, Tensor]:
         return {prefix + FLOAT_TYPE: torch.zeros((), dtype=self.dtype, device="cpu")}
@@ -322,7 +340,7 @@ class PackedLayer(Converted):
 
     def _adopt(self, packed: Weight, prefix: str, state_dict: Mapping[str, Any]) -> None:
         """Takes a loaded weight, and makes room for what it was converted with."""
-        check_weight("it", packed, (self.out_features, self.in_features))
+        check_weight("it", packed, self.stored.packed.shape)
         self._set_grid(Grid.from_tensors(prefix, state_dict))
         self.stored.hold(packed)
         self._describe_weight()
@@ -365,47 +383,6 @@ class PackedConv1D(PackedLayer):
         return self._multiply_eagerly(x)
 
 
-class PackedConv(PackedLayer):
-    """Stands for a 1×1 convolution. The result is channels-last if the input is."""
-
-    def __init__(self, original: Any, *arguments: Any) -> None:
-        super().__init__(original, *arguments)
-        self.in_channels, self.out_channels = self.in_features, self.out_features
-        self.kernel_size, self.stride = original.kernel_size, original.stride
-        self.padding, self.dilation, self.groups = original.padding, original.dilation, 1
-
-    def forward(self, input: Tensor) -> Tensor:
-        channels = -len(self.stride) - 1
-        if input.dim() + channels not in (0, 1) or input.shape[channels] != self.in_channels:
-            raise ValueError(
-                f"input has shape {list(input.shape)}; expected an optional batch axis, "
-                f"{self.in_channels} channels and {len(self.stride)} more axes"
-            )
-        x = strided(input, self.stride)
-        if x.stride(channels) == 1:
-            return self.multiply(x.movedim(channels, -1), self.bias).movedim(-1, channels)
-        y = self.multiply(x.flatten(channels + 1), self.bias, feature_major=True)
-        return torch.unflatten(y, -1, x.shape[channels + 1 :])
-
-
-class PackedConv1d(PackedConv, nn.Conv1d):
-    pass
-
-
-class PackedConv2d(PackedConv, nn.Conv2d):
-    pass
-
-
-class PackedConv3d(PackedConv, nn.Conv3d):
-    pass
-
-
-def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
-    """The positions that a 1×1 convolution reads."""
-    steps: tuple[Any, ...] = (..., *(slice(None, None, step) for step in stride))
-    return x if max(stride) == 1 else x[steps]
-
-
 def check_weight(name: str, packed: Weight, shape: tuple[int, ...]) -> None:
     if tuple(packed.shape) != tuple(shape):
         raise ValueError(f"{name} has shape {list(packed.shape)}; expected {list(shape)}")
@@ -425,6 +402,8 @@ def packed_layer(
     if isinstance(original, PackedLayer):
         kind = type(original)
     elif isinstance(original, CONVOLUTIONS):
+        from ._convolutions import PackedConv1d, PackedConv2d, PackedConv3d
+
         kind = (PackedConv1d, PackedConv2d, PackedConv3d)[len(original.kernel_size) - 1]
     elif is_transposed(original):
         from ._transformers_conv1d import PackedTransformersConv1D
@@ -436,8 +415,12 @@ def packed_layer(
 def join_siblings(model: nn.Module, threads: int = 1) -> None:
     """Layers side by side, such as q, k and v, are likely to read one input. Each thread holds a
     second copy of one family's weights."""
+    layers = {module for module in model.modules() if isinstance(module, PackedLayer)}
+    for layer in layers:
+        layer.prepare()
+    layers = {layer for layer in layers if layer.has_siblings and not layer.stored.is_offloaded}
     families = [
-        [c for c in parent.children() if isinstance(c, PackedLayer) and not c.stored.is_offloaded]
+        [child for child in parent.children() if isinstance(child, PackedLayer) and child in layers]
         for parent in model.modules()
         if not isinstance(parent, nn.Sequential | nn.ModuleList)
     ]

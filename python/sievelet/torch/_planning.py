@@ -1,6 +1,6 @@
 """Which layers are converted, and how sparse each becomes. No weight is changed here."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, product
@@ -99,6 +99,11 @@ class Planner:
                 layer.reason = f"the model reads its weight directly, with {function}"
             elif not torch.stack(layer.matrix.aminmax()).isfinite().all():
                 layer.reason = "its weight holds a NaN or an infinity"
+            elif layer.is_spatial:
+                if options.weights != "int8":
+                    layer.reason = "only int8 convolutions can have padding or a kernel above 1"
+                elif sparsity_of(options.sparsities, layer.names):
+                    plan.notes.append("dense, since only 1×1 convolutions are pruned")
             elif sparsity := sparsity_of(options.sparsities, layer.names):
                 plan.sparsity, plan.vector, plan.prunes = sparsity, options.pattern.vector, True
                 if options.pattern.two_four:
@@ -192,7 +197,9 @@ class Planner:
                 if level == 0:
                     self.plans[layers[name]].make_dense()
 
-    def leave_the_slow(self) -> None:
+    def leave_the_slow(self, judged: Collection[Layer] = ()) -> None:
+        """`judged` are convolutions that have been weighed elsewhere."""
+        self.chains = [chain for chain in self.chains if chain.layers[0] not in judged]
         for layer, plan in self.plans.items():
             if layer.reason is None and self._format(layer, plan.sparsity) is None:
                 layer.reason = "dense float layers run best in PyTorch"

@@ -14,6 +14,7 @@ from ._dispatch import undispatched
 from ._edits import Edits
 from ._filling import LAYER_KEYS, VERSION_KEY, Filler, listed, settle
 from ._folders import CONFIG, INDEX
+from ._folding import adopt_folds
 from ._names import with_prefix
 from ._parallel import LocalLayers, shard_of
 from ._shards import HEADER, Shards
@@ -53,6 +54,7 @@ class Restorer:
             split_attention(
                 edits, lambda n: stored(with_prefix(model, f"{n}.q_proj.weight", stored))
             )
+            adopt_folds(edits, lambda key: stored(with_prefix(model, key, stored)))
         own = model.state_dict()
         modules = dict(model.named_modules(remove_duplicate=False))
 

@@ -1,5 +1,6 @@
 """Moving the range of outlier channels from activations into weights, as SmoothQuant does."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from ._calibration import Statistics, evaluating
 from ._dataflow import Source
 from ._stored import Grid
 
-_STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+STRENGTHS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 #: Each strength is tried on about this many rows of each weight.
 _TRIAL_ROWS = 256
 #: A multiplier that no norm absorbs takes time at every call, so it must cut the error to this
 #: share, and the error must be worth cutting.
 _WORTHWHILE_SHARE = 0.7
 _NEGLIGIBLE_ERROR = 0.01
+_FEW_TOKENS = 256
 #: Keeps multipliers, and the norms' weights after them, well within float16.
 _MOST_FACTOR = 256.0
 
@@ -38,7 +40,7 @@ def static_grid(statistics: Statistics, multiplier: Tensor | float = 1.0) -> Gri
     return Grid(float(fitted.scale), int(fitted.zero_point))
 
 
-def _multiplier(input_range: Tensor, weight_range: Tensor, strength: float) -> Tensor:
+def multiplier_for(input_range: Tensor, weight_range: Tensor, strength: float) -> Tensor:
     # A channel that calibration saw idle may not stay so, and is not amplified without bound.
     input_range = input_range.clamp(min=max(float(input_range.mean()) / 8, 1e-20))
     weight_range = weight_range.clamp(min=max(float(weight_range.mean()) / 8, 1e-20))
@@ -46,6 +48,11 @@ def _multiplier(input_range: Tensor, weight_range: Tensor, strength: float) -> T
     multiplier = (logarithm - logarithm.median()).exp().clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
     # Values that every float type holds, so that `model.half()` and the like leave them exact.
     return multiplier.bfloat16().float()
+
+
+def is_worthwhile(plain_error: float, smoothed_error: float) -> bool:
+    """Of a multiplier that takes time at every call."""
+    return smoothed_error <= _WORTHWHILE_SHARE * plain_error and plain_error >= _NEGLIGIBLE_ERROR
 
 
 def _error(
@@ -69,6 +76,24 @@ def _error(
         error = rounded @ dequantize(quantize(rows, axis=0, rotation=rotation)).T - exact
         total += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
     return float((total / len(weights)) ** 0.5)
+
+
+def _is_overfitted(weights: Sequence[Tensor], statistics: Statistics, strength: float) -> bool:
+    """Whether a static smoothing from half of a few tokens does harm on the other half. A
+    classifier gets one token from each image, and so its channels' ranges are barely known."""
+    if not 2 <= statistics.tokens < _FEW_TOKENS:
+        return False
+    half, seen = copy.copy(statistics), statistics.sample[::2]
+    half.low, half.high = seen.amin(0).clamp(max=0), seen.amax(0).clamp(min=0)
+    half.sample = statistics.sample[1::2]
+    multiplier = multiplier_for(*_ranges(weights, half), strength)
+    return _error(weights, half, multiplier, True, None) > _error(weights, half, 1.0, True, None)
+
+
+def _ranges(weights: Sequence[Tensor], statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """Of each channel, in the input and in the weights."""
+    weight_range = torch.stack([weight.abs().amax(0).float() for weight in weights]).amax(0)
+    return torch.maximum(statistics.high, -statistics.low), weight_range
 
 
 def _absorbed(source: Source, multiplier: Tensor) -> dict[str, Tensor] | None:
@@ -115,20 +140,19 @@ def choose_smoothing(
     rotation: int | None,
 ) -> Smoothing | None:
     """Smoothing of the given strength, or without one the best, if any is worth its cost."""
-    input_range = torch.maximum(statistics.high, -statistics.low)
-    weight_range = torch.stack([weight.abs().amax(0).float() for weight in weights]).amax(0)
+    input_range, weight_range = _ranges(weights, statistics)
     if strength is not None:
-        multiplier = _multiplier(input_range, weight_range, strength)
+        multiplier = multiplier_for(input_range, weight_range, strength)
         return Smoothing(strength, multiplier, _absorbed(source, multiplier))
 
     plain = _error(weights, statistics, 1.0, static, rotation)
-    multipliers = {one: _multiplier(input_range, weight_range, one) for one in _STRENGTHS}
+    multipliers = {one: multiplier_for(input_range, weight_range, one) for one in STRENGTHS}
     error, best = min(
         (_error(weights, statistics, m, static, rotation), s) for s, m in multipliers.items()
     )
-    if not error < plain:
+    if not error < plain or (static and _is_overfitted(weights, statistics, best)):
         return None
     parameters = _absorbed(source, multipliers[best])
-    if parameters is None and (error > _WORTHWHILE_SHARE * plain or plain < _NEGLIGIBLE_ERROR):
+    if parameters is None and not is_worthwhile(plain, error):
         return None
     return Smoothing(best, multipliers[best], parameters)

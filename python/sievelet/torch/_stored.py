@@ -17,8 +17,9 @@ from ._sharing import share_buffer
 
 _ON_HOST = torch.empty(0, device="cpu")
 ASYMMETRIC = "input_asymmetric"
+_RESULT_SCALE = "result_scale"
 #: What a checkpoint may hold of a `Grid`.
-GRID_KEYS = ("input_scale", "input_zero_point", ASYMMETRIC)
+GRID_KEYS = ("input_scale", "input_zero_point", ASYMMETRIC, _RESULT_SCALE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Grid:
 
     scale: float | None
     zero_point: int = 0
+    #: Of a convolution whose result is only another's residual, so that it too can be int8.
+    result_scale: float | None = None
 
     @classmethod
     def from_tensors(cls, prefix: str, tensors: Mapping[str, Any]) -> "Grid | None":
@@ -37,19 +40,24 @@ class Grid:
         if scale is None:
             return None
         zero_point = tensors.get(f"{prefix}input_zero_point", torch.zeros((), device="cpu"))
-        if scale.numel() != 1 or not 0 < scale.item() < torch.inf:
-            raise ValueError(f"{prefix}input_scale is {scale}; expected one positive number")
+        result_scale = tensors.get(prefix + _RESULT_SCALE)
+        for name, each in (("input_scale", scale), (_RESULT_SCALE, result_scale)):
+            if each is not None and (each.numel() != 1 or not 0 < each.item() < torch.inf):
+                raise ValueError(f"{prefix}{name} is {each}; expected one positive number")
         if zero_point.numel() != 1 or zero_point.item() not in range(-128, 128):
             raise ValueError(f"{prefix}input_zero_point is {zero_point}; expected one int8")
-        return cls(float(scale.item()), int(zero_point.item()))
+        result_scale = None if result_scale is None else float(result_scale.item())
+        return cls(float(scale.item()), int(zero_point.item()), result_scale)
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         if self.scale is None:
             return {prefix + ASYMMETRIC: _ON_HOST.new_ones((), dtype=torch.int8)}
+        scales = {"input_scale": self.scale, _RESULT_SCALE: self.result_scale}
         return {
-            f"{prefix}input_scale": _ON_HOST.new_tensor(self.scale, dtype=torch.float32),
-            f"{prefix}input_zero_point": _ON_HOST.new_tensor(self.zero_point, dtype=torch.int8),
-        }
+            prefix + name: _ON_HOST.new_tensor(scale, dtype=torch.float32)
+            for name, scale in scales.items()
+            if scale is not None
+        } | {f"{prefix}input_zero_point": _ON_HOST.new_tensor(self.zero_point, dtype=torch.int8)}
 
 
 _MULTIPLIERS: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
@@ -85,7 +93,7 @@ def _as_buffer(parameter: Tensor | None) -> Tensor | None:
 class Absent:
     """What is left of a weight that went to the meta device."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: str
     vector: int | None
     density: float

@@ -15,9 +15,10 @@ from torch import nn
 from .._files import weight_from
 from ._attention import MultiheadAttention, leave_fused_paths, split_attention
 from ._edits import Edits
+from ._folding import adopt_folds
 from ._layers import PackedLayer, check_weight, join_siblings, packed_layer
 from ._stored import Stored
-from ._walk import form_obstacle, has_plain_weight, matrix_of, named_modules
+from ._walk import form_obstacle, has_plain_weight, is_spatial, named_modules, packed_shape
 
 _HEADER = "weight.header"
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -61,7 +62,7 @@ def _pack_floats(edits: Edits, state: Mapping[str, Any], prefix: str) -> bool:
         # A weight that does not fit leaves the layer as it is, and PyTorch reports its keys.
         with contextlib.suppress(TypeError, ValueError):
             packed = weight_from(parts, module.weight.device)
-            check_weight("it", packed, tuple(matrix_of(module).shape))
+            check_weight("it", packed, packed_shape(module))
             stored = made.setdefault(id(module.weight), Stored(packed))
             edits.replace(module, packed_layer(module, stored, module.bias))
     return bool(made)
@@ -108,6 +109,12 @@ class AdoptStoredForms:
             for start, module in _prefixed(model, prefix):
                 if isinstance(module, MultiheadAttention):
                     _split_projections(state, start)
+            keys = {
+                key[len(prefix) :].replace("_orig_mod.", "")
+                for key in state
+                if key.startswith(prefix)
+            }
+            adopt_folds(edits, keys.__contains__)
             has_packed, floats = _pack_floats(edits, state, prefix), _unpack(edits, state, prefix)
             if has_packed or floats:
                 leave_fused_paths(edits)
@@ -123,7 +130,9 @@ class AdoptStoredForms:
 def adopt_stored_forms(model: nn.Module, min_speedup: float) -> None:
     root = named_modules(model)[0][1]
     layers = [module for module in root.modules() if isinstance(module, PackedLayer)]
-    is_all_converted = min_speedup == 0 and any(layer.own_class is None for layer in layers)
+    is_all_converted = min_speedup == 0 and any(
+        layer.own_class is None and not is_spatial(layer) for layer in layers
+    )
     for registered in root._load_state_dict_pre_hooks.values():
         if isinstance(hook := getattr(registered, "hook", None), AdoptStoredForms):
             hook.is_all_converted |= is_all_converted

@@ -12,7 +12,7 @@ from .._arguments import dtype_name, number_or_array
 from .._native import BoxFormat, Decay
 from .._quantize import Parts
 from .._weights import Weight
-from . import _calls, _operators
+from . import _calls, _conv_operators, _operators
 
 
 def _traceable(value: Any) -> Any:
@@ -79,6 +79,53 @@ def multiply(
     out: Tensor | None,
     dtype: str | None,
 ) -> Any:
+    call = _call(feature_major, x, w, bias, steps, transpose_out, out, dtype)
+    return _written(_operators.product(w._tensor, w._layout, *_calls.arguments_of(call)), out)
+
+
+def conv2d(
+    x: Tensor | Parts,
+    w: Weight,
+    bias: Tensor | None,
+    steps: tuple[Any, ...],
+    geometry: tuple[int, ...],
+    out: Tensor | None,
+    dtype: str | None,
+) -> Any:
+    arguments = _conv_operators.arguments_of(_call(False, x, w, bias, steps, False, out, dtype))
+    given = w._tensor, w._layout, _traceable(geometry), False, None, 0, None, None
+    return _written(_conv_operators.conv2d(*given, *arguments), out)
+
+
+def convolution_layer(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    geometry: tuple[int, ...],
+    per_pixel: bool,
+    scale: float | None,
+    zero_point: int,
+    channel_scales: Tensor | None,
+    result_scale: float | None,
+) -> Tensor:
+    static = None if scale is None else guard_scalar(scale), guard_scalar(zero_point)
+    result_scale = None if result_scale is None else guard_scalar(result_scale)
+    given = w._tensor, w._layout, geometry, per_pixel, *static, channel_scales, result_scale
+    y: Tensor = _conv_operators.conv2d(*given, x, bias, dtype, [], [], [])
+    return y
+
+
+def _call(
+    feature_major: bool,
+    x: Tensor | Parts,
+    w: Weight,
+    bias: Tensor | None,
+    steps: tuple[Any, ...],
+    transpose_out: bool,
+    out: Tensor | None,
+    dtype: str | None,
+) -> _calls.Product:
     if w._tensor is None:
         raise TypeError(
             "w was packed from CuPy or before torch was imported; expected one packed with torch"
@@ -88,10 +135,12 @@ def multiply(
             raise TypeError(f"out is {dtype_name(out.dtype)}; expected {dtype}")
         dtype = dtype_name(out.dtype)
     steps = tuple([_with_spread_operand(_traceable(step)) for step in steps])
-    call = _calls.Product(
+    return _calls.Product(
         feature_major, _traceable(x), _traceable(bias), steps, transpose_out, dtype
     )
-    result = _operators.product(w._tensor, w._layout, *_calls.arguments_of(call))
+
+
+def _written(result: Tensor, out: Tensor | None) -> Tensor:
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {list(out.shape)}; expected {list(result.shape)}")
     return result if out is None else out.copy_(result)

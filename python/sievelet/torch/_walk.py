@@ -51,6 +51,10 @@ class Layer:
     def is_convolution(self) -> bool:
         return isinstance(self.modules[0], CONVOLUTIONS)
 
+    @property
+    def is_spatial(self) -> bool:
+        return is_spatial(self.modules[0])
+
 
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
@@ -86,8 +90,29 @@ def is_transposed(module: nn.Module) -> bool:
     return _kind(module) not in (None, nn.Linear, *CONVOLUTIONS)
 
 
+def is_spatial(module: Any) -> bool:
+    """Whether it is a convolution that is more than a product at each of some positions."""
+    if not isinstance(module, CONVOLUTIONS):
+        return False
+    pads = not isinstance(module.padding, str) and any(module.padding)
+    return pads or max(module.kernel_size) > 1
+
+
+def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """The positions that a 1×1 convolution reads."""
+    steps: tuple[Any, ...] = (..., *(slice(None, None, step) for step in stride))
+    return x if max(stride) == 1 else x[steps]
+
+
+def packed_shape(module: Any) -> tuple[int, ...]:
+    """That of the packed weight which stands for the module's."""
+    if stored := vars(module).get("stored") if isinstance(module, Converted) else None:
+        return tuple(stored.packed.shape)
+    return tuple((module.weight if is_spatial(module) else matrix_of(module)).shape)
+
+
 def matrix_of(module: Any) -> Tensor:
-    """The weight of a linear layer or a 1×1 convolution, as an `[N, K]` view."""
+    """The weight as `[N, K]`. That is a view, unless the module `is_spatial`."""
     weight: Tensor = module.weight
     return weight.T if is_transposed(module) else weight.flatten(1)
 
@@ -145,15 +170,16 @@ def form_obstacle(module: Any, *, allows_own_forward: bool = True) -> str | None
     kind = _kind(module)
     if kind is None:
         return f"it is a {type(module).__name__}"
-    if has_own_forward(module, kind) and not (allows_own_forward and result_type(module)):
+    # One that pads by its input's size would pass a trial on some inputs.
+    may_have_forward = allows_own_forward and not is_spatial(module)
+    if has_own_forward(module, kind) and not (may_have_forward and result_type(module)):
         return _own_forward(module)
     if kind in CONVOLUTIONS:
-        if any(extent != 1 for extent in module.kernel_size):
-            return f"its kernel is {'×'.join(map(str, module.kernel_size))}"
         if module.groups != 1:
-            return f"it has {module.groups} groups"
-        if not isinstance(module.padding, str) and any(module.padding):
-            return "it pads its input"
+            kind_of = ", so it is depthwise" if module.groups == module.in_channels else ""
+            return f"it has {module.groups} groups{kind_of}"
+        if kind is not nn.Conv2d and is_spatial(module):
+            return f"it is a {kind.__name__} with padding or a kernel above 1"
     return None
 
 
@@ -218,7 +244,7 @@ def survey(model: nn.Module, skip: Iterable[str] = ()) -> list[Layer]:
         key = module
         if reason is None and has_plain_weight(module):
             key = (address_of(module.weight), module.weight.shape, module.weight.stride())
-            key += (_kind(module),)
+            key += (_kind(module), is_spatial(module))
         layer = layers.setdefault(key, Layer([], [], reason))
         layer.names.append(names[module][0])
         layer.modules.append(module)

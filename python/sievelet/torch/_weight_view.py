@@ -80,7 +80,9 @@ class WeightView(Tensor):
         if func is functional.linear and (result := _linear(*args, **kwargs)) is not None:
             return result
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            refuse_write()
+            if not isinstance(args[0], WeightView) or args[0].part is not None:
+                refuse_write()
+            return args[0].layer.assign_weight(args[1])
         if func in (Tensor.tolist, Tensor.__deepcopy__):
             return func(args[0]._floats(), *args[1:], **kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
