@@ -5,7 +5,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import attention, chains, handover, quantizing, siblings
+from . import attention, chains, convolutions, handover, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
@@ -28,5 +28,6 @@ def fuse(graph: Graph, as_on_gpu: bool = False) -> list[Layer]:
     graph.eliminate_dead_code()
     handover.hand_over(layers)
     graph.eliminate_dead_code()
+    layers += convolutions.fuse(graph, as_on_gpu)
     graph.lint()
     return layers

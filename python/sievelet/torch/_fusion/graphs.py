@@ -211,7 +211,7 @@ class Layer:
 _ORIGINS = ("nn_module_stack", "stack_trace")
 
 
-def _label(node: Node) -> str:
+def label_of(node: Node) -> str:
     """The path of the module that made the call, or else the node's name."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     names = re.findall(r"\w+", paths[-1]) if paths else []
@@ -222,4 +222,4 @@ def _label(node: Node) -> str:
 
 def layers_of(graph: Graph) -> list[Layer]:
     nodes = graph.find_nodes(op="call_function", target=_operators.product)
-    return [Layer(node, _label(node)) for node in nodes]
+    return [Layer(node, label_of(node)) for node in nodes]

@@ -1,0 +1,157 @@
+"""Under the backend, images stay int8 and channels-last from one convolution to the next."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import sievelet as sv
+from compiling import Fused
+from tiny_models import convert, error
+from tiny_networks import Unit, detector, images, resnet, settled
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+#: What computes the indices of an upsampling, and makes a concatenation's buffer.
+SETUP = {"iota", "add", "mul", "convert_element_type", "unsqueeze", "empty_strided"}
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def static(model, x, **options):
+    return convert(model.to(x.device), activations="static", calibration=[x], **options)[0]
+
+
+def through_passes(model, x, tolerance, **options):
+    fused = Fused(model, **options)
+    found, expected = fused.compiled(x), model(x)
+    assert error(found, expected) <= tolerance
+    assert found.stride() == expected.stride()
+    return fused
+
+
+@pytest.mark.parametrize("smoothing", [None, 0.5])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_resnet_is_only_convolutions(device, smoothing, layout):
+    x = images(device).contiguous(memory_format=layout)
+    fused = through_passes(static(resnet(), x, smoothing=smoothing), x, 0.03)
+    copies = {"clone": 1} if x.is_contiguous() else {}
+    assert Counter(fused.operators) == {"conv2d": 9, "max_pool": 1, **copies}
+    assert fused.notes.count("the residual is int8") == 2
+    assert fused.notes.count("fused: add, relu, quantize") == 2
+
+
+def test_dynamic_scales_give_what_eager_mode_gives(device):
+    model, _ = convert(resnet().to(device))
+    fused = through_passes(model, images(device), 2e-3)
+    assert Counter(fused.operators)["conv2d"] == 9
+    assert not {"relu", "add", "clone"} & set(fused.operators)
+
+
+def test_concatenations_and_splits_are_views(device):
+    x = images(device)
+    fused = through_passes(static(detector(), x, smoothing=None), x, 0.03)
+    work = Counter(name for name in fused.operators if name not in SETUP)
+    del work["clone"]  # of the upsampling, which Inductor writes where it belongs
+    assert work == {
+        "conv2d": 2,
+        "conv2d_into": 4,
+        "max_pool_into": 2,
+        "_unsafe_index": 1,
+        "copy_": 1,
+    }
+
+
+@pytest.mark.parametrize(("half", "smoothing"), [(12, None), (16, 0.5)])
+def test_odd_channels_and_scales_that_differ(device, half, smoothing):
+    x = images(device)
+    through_passes(static(detector(half), x, smoothing=smoothing), x, 0.03)
+
+
+class Between(nn.Module):
+    def __init__(self, function, channels=16):
+        super().__init__()
+        self.function = function
+        self.first, self.last = Unit(3, 16, 3, activation=nn.ReLU6), nn.Conv2d(channels, 8, 3)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+MOVES = {
+    "pool": (lambda x: functional.max_pool2d(x, 2, ceil_mode=True, dilation=2), 16),
+    "pad": (lambda x: functional.pad(x, (0, 1, 2, 0)), 16),
+    "pad with ones": (lambda x: functional.pad(x, (1, 1), value=1), 16),
+    "reflect": (lambda x: functional.pad(x, (1, 1, 1, 1), "reflect"), 16),
+    "bilinear": (lambda x: functional.interpolate(x, (9, 30), mode="bilinear"), 16),
+    "twice": (lambda x: torch.cat([x, x], 1), 32),
+    "swapped": (lambda x: torch.cat(x.split([4, 12], 1)[::-1], 1), 16),
+    "nested": (lambda x: torch.cat([torch.cat([x, x[:, ::2]], 1), -x], -3), 40),
+    "taller": (lambda x: torch.cat([x, x], 2), 16),
+    "gated": (lambda x: x * x.mean((2, 3), keepdim=True) + x, 16),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_moving_the_quantizer_changes_no_value(device, name):
+    x = images(device, 11)
+    model = static(
+        settled(Between(*MOVES[name])).to(memory_format=torch.channels_last), x, smoothing=None
+    )
+    through_passes(model, x, 1e-3, as_on_gpu=True)
+
+
+def test_a_result_that_is_also_returned_stays_float(device):
+    x = images(device)
+    model = static(resnet(), x)
+
+    def features(x):
+        early = model[:3](x)
+        return torch.cat([early, model[3](early)], 1)
+
+    assert through_passes(features, x, 0.03).notes.count("the residual is int8") == 1
+
+
+def test_the_public_function_traces(device):
+    w = sv.pack(sv.quantize(torch.randn(8, 3, 3, 2, device=device), axis=0))
+    shift = torch.randn(8, 1, 1, device=device)
+
+    def run(x):
+        q = sv.quantize(x, axis=0, dtype="uint8", symmetric=False)
+        y = sv.conv2d(q, w, None, sv.Epilogue().add(shift), padding="same").relu()
+        return y, sv.conv2d(x, w, None, sv.Epilogue().quantize(0.1, 3), stride=2).values
+
+    assert "relu" not in Fused(run).check(images(device)).operators
+
+
+def test_a_compiled_model_can_read_the_weight(device):
+    layer, _ = convert(nn.Conv2d(3, 4, (3, 2)).to(device))
+    Fused(lambda x: x.sum() * layer.weight.flatten()).check(images(device))
+    assert Fused(lambda x: layer(x.to(layer.weight.dtype))).check(images(device)).operators == [
+        "conv2d"
+    ]
+
+
+def test_changing_sizes(device):
+    model = static(detector(), images(device), smoothing=None)
+    fused = through_passes(model, images(device), 0.03, dynamic=True)
+    x = images(device, 32, 5)
+    assert error(fused.compiled(x), model(x)) < 0.03
+    assert (fused.graphs, fused.operators.count("conv2d_into")) == (1, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_with_inductor(dynamic):
+    device, dtype = "cuda", torch.float16
+    model = static(detector().to(dtype), images(device).to(dtype), smoothing=None)
+    compiled = torch.compile(model, backend="sievelet", fullgraph=True, dynamic=dynamic)
+    for side, count in [(24, 2), (32, 5)][: 1 + dynamic]:
+        x = images(device, side, count).to(dtype)
+        assert error(compiled(x), model(x)) < 0.03
+    assert "written into its concatenation" in sv.torch.explain(model, x)
