@@ -21,11 +21,12 @@ OTHER_SUITES = [
     "detectors",
     "graph",
     "models",
+    "networks",
     "rowwise",
     "transformers",
     "two_four",
 ]
-CPU_SUITES = ["cpu", "scaling"]  # which need no GPU
+CPU_SUITES = ["cpu", "cpu_models", "scaling"]  # which need no GPU
 
 
 def main() -> None:

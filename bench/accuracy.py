@@ -63,8 +63,9 @@ def score(setting: Setting, task: Any, cache: Cache) -> Scores | None:
     found: Scores = {}
     if setting.conversion is not None:
         calibration = task.calibration() if setting.calibrated else None
+        common: dict[str, Any] = {"skip": task.skip, "min_speedup": 0, "rotation": None}
         model, report = sv.torch.convert(
-            model, calibration=calibration, skip=task.skip, min_speedup=0, **setting.conversion
+            model, calibration=calibration, **common, **setting.conversion
         )
         found["sparsities"] = {
             row.name: 1 - model.get_submodule(row.name).stored.packed.density
