@@ -41,7 +41,7 @@ ConvCall::ConvCall(const Operand& x, const Weight& w, const ConvOptions& options
 
 Filter ConvCall::checked_filter() const {
   if (weight_.filter.is_given()) return weight_.filter;
-  if (!layout().is_dense() || !is_byte(weight_.dtype) || weight_.has_gate ||
+  if (weight_.pattern != Pattern::dense || !is_byte(weight_.dtype) || weight_.has_gate ||
       weight_.rotation != 0) {
     fail("w is a matrix that is sparse, float, gated or rotated; expected one packed from an ",
          "[N, C, R, S] Quantized");

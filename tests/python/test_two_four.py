@@ -193,3 +193,9 @@ def test_arguments_that_contradict_the_pattern_are_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_conv2d_does_not_take_it_for_a_dense_filter(rng, device):
+    w = sv.pack(two_four_matrix(rng, device, (16, 32), "int8"), pattern="2:4")
+    with pytest.raises(ValueError, match="w is a matrix that is sparse"):
+        sv.conv2d(on(device, rng.normal(size=(1, 32, 3, 3)), "float32"), w)

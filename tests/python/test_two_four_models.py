@@ -87,6 +87,21 @@ def test_convert_prunes_with_less_error_than_strips(device, weights):
     assert error(model(x), expected) < 0.8 * error(strips(x), expected)
 
 
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+@torch.no_grad()
+def test_only_1x1_convolutions_are_pruned(device, activations):
+    layers = nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 48, 1), nn.BatchNorm2d(48)
+    floats = nn.Sequential(*layers).to(device).eval()
+    floats[3].running_var.uniform_(0.5, 2)
+    x = torch.randn(4, 8, 9, 9, device=device)
+    options = {"activations": activations, "calibration": [x]}
+    _, report = convert(copy.deepcopy(floats), pattern="2:4", **options)
+    assert [row.format.endswith("2:4") for row in report] == [False, True]
+    model, report = convert(copy.deepcopy(with_zeros(floats)), **options)
+    assert report["2"].format.endswith("2:4")
+    assert error(model(x), floats(x)) < 0.03
+
+
 def test_globs_choose_the_layers():
     _, report = convert(mlp(), sparsity={"2": 0.5}, pattern="2:4")
     assert [row.format for row in report] == ["int8, dynamic", "int8, dynamic, 2:4"]
