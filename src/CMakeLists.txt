@@ -29,6 +29,7 @@ target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbo
 
 if(SIEVELET_HAS_CUDA)
   set(hopper_kernels cuda/gemm/kernels/conv_sm90.cu cuda/gemm/kernels/conv_sm90_interpreted.cu
+                     cuda/gemm/kernels/conv_sm90_direct.cu
                      cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
                      cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu cuda/nms/small_engine.cu
                      cuda/gemm/kernels/two_four_persistent.cu cuda/gemm/kernels/two_four_cluster.cu)

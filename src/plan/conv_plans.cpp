@@ -14,6 +14,24 @@ using namespace planning;
 constexpr Kernel cpu_conv{"cpu_conv", Kernel::Devices::host, nullptr, nullptr, nullptr};
 constexpr Kernel conv_sm80{"conv_sm80", Kernel::Devices::sm80, nullptr, nullptr, nullptr};
 constexpr Kernel conv_sm90{"conv_sm90", Kernel::Devices::sm90, nullptr, nullptr, nullptr};
+constexpr Kernel conv_direct{"conv_sm90_direct", Kernel::Devices::sm90, nullptr, nullptr, nullptr};
+constexpr Kernel conv_paired{"conv_sm90_paired", Kernel::Devices::sm90, nullptr, nullptr, nullptr};
+
+/// Clocks of one SM on Hopper, fitted to the plans of `bench.conv`'s layers on an H100.
+namespace clocks {
+constexpr double start = 3070;
+constexpr double slab_pixel = 3.7;  ///< of the TMA in im2col mode
+constexpr double least_atom = 140;  ///< for a warp to read and issue one
+constexpr double block_atom = 66.5;
+constexpr double ping_pong_atom = 80;  ///< in which the tensor cores idle
+constexpr double cooperative_tile = 3140;
+constexpr double ping_pong_tile = 1790;
+constexpr double staged_op = 4.15;  ///< for each feature of a tile
+constexpr double paired_atom = 42;
+constexpr double paired_block_atom = 75;
+constexpr double direct_tile = 530;
+constexpr double direct_op = 3.55;
+}  // namespace clocks
 
 class ConvPlanner {
  public:
@@ -21,14 +39,17 @@ class ConvPlanner {
               const Convolution& conv, std::vector<Plan>* all)
       : device_(device), layout_(layout), size_(size), conv_(conv), all_(all) {}
 
+  /// For a plain product, only the kernels that may beat the dense ones are asked.
   Plan best() {
     if (device_.architecture == Architecture::cpu) {
+      if (is_plain_product(conv_)) return best_;
       const double product = plan_product(device_, layout_, size_).microseconds;
       offer({.kernel = &cpu_conv, .microseconds = product * 1.1});
       return best_;
     }
     if (device_.architecture == Architecture::sm90) plan_sm90();
-    if (std::isinf(best_.microseconds)) plan_sm80();
+    if (!std::isinf(best_.microseconds) || is_plain_product(conv_)) return best_;
+    plan_sm80();
     if (std::isinf(best_.microseconds)) {
       fail("the result has more than 2^31 tiles, which is the limit");
     }
@@ -42,7 +63,7 @@ class ConvPlanner {
     if (all_ != nullptr) all_->push_back(plan);
   }
 
-  void offer(Plan plan, const Kernel& kernel, double clocks) {
+  void offer(Plan plan, const Kernel& kernel, double busy) {
     const double input = 1.0 * conv_.x.batch * conv_.x.channels *
                          std::min(conv_.down.input, conv_.down.output * conv_.down.size) *
                          conv_.across.input;
@@ -50,7 +71,7 @@ class ConvPlanner {
                          1.0 * size_.tokens * layout_.features * size_.result_bytes;
     const double memory = bytes / (device_.bytes_per_clock * memory_efficiency);
     plan.kernel = &kernel;
-    plan.microseconds = (launch_clocks + slower_of(clocks, memory)) / device_.clocks_per_us;
+    plan.microseconds = (clocks::start + slower_of(busy, memory)) / device_.clocks_per_us;
     offer(plan);
   }
 
@@ -69,29 +90,69 @@ class ConvPlanner {
   }
 
   void add_sm90(const Slabs& slabs, int features, int cluster) {
+    // The dense kernels have the same epilogue, and a faster mainloop.
+    if (!is_plain_product(conv_)) add_sm90(conv_sm90, slabs, features, cluster);
+    // The direct epilogue has no use for the sums of windows, and only one zero point.
+    if (layout_.type.has_zero_points || conv_.zero_point.row_stride != 0) return;
+    if (features > std::min(128, round_up(layout_.features, blocks::features))) return;
+    if (features == 64) add_sm90(conv_direct, slabs, features, cluster);
+    add_sm90(conv_paired, slabs, features, cluster);
+  }
+
+  void add_sm90(const Kernel& kernel, const Slabs& slabs, int features, int cluster) {
+    constexpr int reserved_bytes = 1024;  // by the system, for each block
+    const int sharing = &kernel == &conv_paired ? 2 : 1;
     const persistent::Raster raster(layout_, size_.tokens, 0, features, cluster,
-                                    device_.processors);
-    Plan plan = raster.plan(device_.shared_bytes);
+                                    sharing * device_.processors);
+    Plan plan = raster.plan((device_.shared_bytes + reserved_bytes) / sharing - reserved_bytes);
     plan.stage_depth = slabs.taps;
+    plan.staging_bytes = &kernel == &conv_sm90 ? 1 : 0;
+    const int width = std::min(features, round_up(layout_.features, blocks::features));
+    const int room =
+        plan.shared_bytes - barrier_bytes - Slabs::direct_terms_bytes - slabs.extra_bytes();
+    if (2 * (slabs.bytes + width * depth_tile) > room) return;
+    const int64_t tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
+    const bool is_one_wave = tiles <= device_.processors;
+    if (&kernel != &conv_sm90 && is_one_wave != (&kernel == &conv_direct)) return;
 
-    // The clocks of one tile. A narrow one waits for its warps to issue, not for the tensor cores.
-    const double width = std::min(features, round_up(layout_.features, blocks::features));
-    const double depth = 1.0 * conv_.order.rows * static_cast<double>(conv_.order.row_depth());
-    const double products =
-        depth * persistent::tile_tokens * std::max(width, 80.0) / wgmma_int8_rate;
-    const bool keeps_weights = raster.feature_tiles == 1 && width * depth <= 96 << 10;
-    const double loaded = 1.0 * slabs.in_tile * slabs.pixels * slabs.pitch +
-                          (keeps_weights ? 0 : width * depth / cluster);
-    const double multiplying = slower_of(products, loaded / feed_bytes_per_clock);
-    const double finishing = width * (8 + size_.epilogue_ops) * 1.2;
+    const bool keeps_weights = raster.clusters % raster.feature_tiles == 0 &&
+                               int64_t{width} * layout_.depth + 3 * slabs.bytes <= room;
+    const double weights = keeps_weights ? 0 : 1.0 * width * layout_.depth / cluster;
+    const double loading = std::max(slabs.in_tile * slabs.pixels * clocks::slab_pixel,
+                                    weights / (1.5 * feed_bytes_per_clock));
+    const double total = &kernel == &conv_sm90 ? staged_clocks(raster, slabs.atoms, width, loading)
+                                               : direct_clocks(raster, slabs.atoms, width, loading);
+    offer(plan, kernel, total * (cluster == 2 ? 1.02 : 1));
+  }
 
-    const double last_wave = raster.cut_tiles == 0 ? 0 : 0.3 + 0.7 / raster.parts;
+  [[nodiscard]] double staged_clocks(const persistent::Raster& raster, int atoms, int width,
+                                     double loading) const {
+    const double products = clocks::block_atom * width / blocks::features;
+    const double finishing = clocks::staged_op * width * size_.epilogue_ops;
+    const double last_wave = raster.cut_tiles == 0 ? 0 : 0.5 + 0.5 / raster.parts;
     const double rounds =
         static_cast<double>(ceil_div(raster.whole_tiles, raster.clusters)) + last_wave;
-    const double clocks = raster.wants_ping_pong()
-                              ? rounds * slower_of(multiplying, finishing) + 1.5 * finishing
-                              : rounds * (multiplying + finishing);
-    offer(plan, conv_sm90, clocks + 300 * cluster);
+    if (!raster.wants_ping_pong()) {
+      const double multiplying =
+          slower_of(atoms * slower_of(clocks::least_atom, products), loading);
+      return rounds * (multiplying + clocks::cooperative_tile + finishing);
+    }
+    const double multiplying = slower_of(atoms * (clocks::ping_pong_atom + products), loading);
+    const double epilogue = clocks::ping_pong_tile + 2 * finishing;
+    return rounds * slower_of(multiplying, (multiplying + epilogue) / 2) + epilogue / 2;
+  }
+
+  [[nodiscard]] double direct_clocks(const persistent::Raster& raster, int atoms, int width,
+                                     double loading) const {
+    const double columns = 1.0 * layout_.features / raster.feature_tiles;
+    const double finishing = clocks::direct_tile + clocks::direct_op * columns * size_.epilogue_ops;
+    const int64_t tiles = int64_t{raster.token_groups} * raster.cluster * raster.feature_tiles;
+    // Alone on its SM, a block has nothing to hide its waits behind.
+    if (tiles <= device_.processors) return atoms * clocks::least_atom + 2.3 * finishing;
+    const double products = clocks::paired_block_atom * width / blocks::features;
+    const double multiplying = slower_of(atoms * (clocks::paired_atom + products), loading);
+    const auto rounds = static_cast<double>(ceil_div(tiles, device_.processors));
+    return rounds * (multiplying + finishing) + finishing / 2;
   }
 
   void plan_sm80() {
@@ -109,13 +170,13 @@ class ConvPlanner {
       plan.blocks = plan.tiles = tiles * plan.splits;
       const auto sharing = static_cast<double>(ceil_div(plan.blocks, device_.processors));
       const double step = side * side * depth_tile / mma_int8_rate * (sharing == 1 ? 1.6 : 1.15);
-      double clocks = sharing * ceil_div(layout_.depth_tiles(), plan.splits) * step +
-                      std::ceil(sharing / 2) * 4 * finish_clocks;
+      double busy = sharing * ceil_div(layout_.depth_tiles(), plan.splits) * step +
+                    std::ceil(sharing / 2) * 4 * finish_clocks;
       if (plan.splits > 1) {
-        clocks += launch_clocks + 8.0 * plan.splits * size_.tokens * layout_.features /
-                                      (feed_bytes_per_clock * device_.processors);
+        busy += launch_clocks + 8.0 * plan.splits * size_.tokens * layout_.features /
+                                    (feed_bytes_per_clock * device_.processors);
       }
-      offer(plan, conv_sm80, clocks);
+      offer(plan, conv_sm80, busy);
     }
   }
 
@@ -150,8 +211,11 @@ Plan plan_convolution(const DeviceFacts& device, const Layout& layout, const Pro
     const std::vector<Plan> plans = candidate_plans(device, layout, size, conv);
     return plans[index % plans.size()];
   }
-  if (is_plain_product(conv)) return plan_product(device, layout, size);
-  return ConvPlanner(device, layout, size, conv, nullptr).best();
+  const Plan own = ConvPlanner(device, layout, size, conv, nullptr).best();
+  if (!is_plain_product(conv)) return own;
+  const Plan dense = plan_product(device, layout, size);
+  // The dense model is fitted to wider and longer products, and is too hopeful about these.
+  return own.microseconds < 1.2 * dense.microseconds ? own : dense;
 }
 
 double pass_microseconds(const DeviceFacts& device, double bytes) {

@@ -13,11 +13,43 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "plan/images.hpp"
 #include "plan/persistent.hpp"
 
 namespace sievelet {
+
+/// Divides numbers below 2^31 by multiplying, which takes a kernel two instructions, not twenty.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor)
+      : shift_(31 + std::bit_width(divisor - 1)),
+        factor_(static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, divisor))) {}
+
+  friend SIEVELET_INLINE int32_t operator/(int32_t number, Divisor by) {
+    return static_cast<int32_t>(uint64_t{static_cast<uint32_t>(number)} * by.factor_ >> by.shift_);
+  }
+
+ private:
+  uint32_t shift_ = 0;
+  uint32_t factor_ = 0;
+};
+
+/// A `Convolution`'s divisions.
+struct Divisors {
+  Divisor rows;
+  Divisor columns;
+  Divisor row_dilation;
+  Divisor column_dilation;
+
+  explicit Divisors(const Convolution& conv)
+      : rows(conv.down.output),
+        columns(conv.across.output),
+        row_dilation(conv.down.dilation),
+        column_dilation(conv.across.dilation) {}
+};
 
 struct Slabs {
   static constexpr int most_bytes = 40 << 10;
@@ -25,6 +57,7 @@ struct Slabs {
   /// table with 8 bytes for each atom of K.
   static constexpr int barriers_bytes = 256;
   static constexpr int table_start = barriers_bytes + 8 * 128;
+  static constexpr int direct_terms_bytes = 3 << 10;  ///< of the direct epilogue
   static constexpr int most_atoms = 2048;
   /// Bits in a mask of the filter's rows or taps that lie in the padding.
   static constexpr int mask_bits = 15;

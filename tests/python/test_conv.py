@@ -19,10 +19,14 @@ BYTES = st.sampled_from(["int8", "uint8"])
 def check_sums(x, weight, geometry):
     w = sv.pack(weight)
     expected = reference.conv2d(reference.centred(x), reference.centred(weight), **geometry)
+    value = expected * host(x.scale).reshape(-1, 1, 1, 1) * host(weight.scale).reshape(-1, 1, 1)
     for plan in every_plan(sv.conv2d, x, w, **geometry):
         got = sv.conv2d(x, w, out_dtype="int32", **geometry)
         assert is_channels_last(got)
         np.testing.assert_array_equal(host(got), expected, plan)
+        # Hopper has other kernels for narrower results.
+        got = sv.conv2d(x, w, out_dtype="float16", **geometry)
+        assert_rounded(host(got), value, "float16", 1e-6 * np.abs(value), plan)
 
 
 @settings(max_examples=200)
@@ -75,7 +79,14 @@ def test_sums_of_unusual_geometries(
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("channels", "features", "kernel", "stride"),
-    [(64, 64, 3, 1), (96, 96, 3, 1), (128, 320, 3, 2), (3, 48, 3, 2), (256, 512, 1, 2)],
+    [
+        (64, 64, 3, 1),
+        (96, 96, 3, 1),
+        (128, 320, 3, 2),
+        (3, 48, 3, 2),
+        (256, 512, 1, 2),
+        (64, 896, 1, 1),
+    ],
 )
 def test_blocks_take_many_tiles(rng, channels, features, kernel, stride):
     """Pipelines wrap round, weights stay in their stages, and the last wave is cut."""
@@ -122,6 +133,8 @@ def test_epilogues(device, rng, kernel, features):
     by_column = on(device, rng.normal(size=value.shape[-1]), "float32")
     start, activations = sv.Epilogue(), reference.ACTIVATIONS
     cases = [
+        (start.relu(), np.maximum(value, 0)),
+        (start.relu().add(skip), np.maximum(value, 0) + reference.real(skip)),
         (start.add(skip).relu(), np.maximum(value + reference.real(skip), 0)),
         (start.silu().add(skip), activations["silu"](value) + reference.real(skip)),
         (start.add(floats).relu(), np.maximum(value + host(floats), 0)),
@@ -132,8 +145,9 @@ def test_epilogues(device, rng, kernel, features):
         for epilogue, expected in cases:
             got = sv.conv2d(x, w, bias, epilogue, padding="same", out_dtype="float16")
             assert_rounded(host(got), expected, "float16", 1e-4, plan)
-            got = sv.conv2d(x, w, bias, epilogue.quantize(0.125, -100), padding="same")
-            assert_on_grid(got, expected, plan)
+            for grid in [(-100, "int8"), (-128, "int8"), (0, "int8"), (0, "uint8")]:
+                got = sv.conv2d(x, w, bias, epilogue.quantize(0.0625, *grid), padding="same")
+                assert_on_grid(got, expected, plan)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -152,6 +166,10 @@ def test_floats_are_quantized_on_the_way(device, rng, layout, channels, kernel, 
     padding = ((kernel // 2,) * 2,) * 2
     expected = reference.conv2d(reference.real(by_image), weight, geometry["stride"], padding)
     assert_rounded(host(got), expected, dtype, 1e-6 * np.abs(expected).max())
+    signed = sv.pack(random_quantized(rng, device, w.shape, "int8", 0))
+    exact = sv.conv2d(by_image, signed, **geometry).to(x.dtype)
+    for plan in every_plan(sv.conv2d, x, signed, **geometry):
+        assert torch.equal(sv.conv2d(x, signed, **geometry), exact), plan
 
     got = _conv.convolve(x, w, x_scale=0.3, x_zero_point=9, x_dtype="uint8", **geometry)
     static = sv.quantize(x, 0.3, 9, dtype="uint8")
@@ -241,7 +259,7 @@ def test_padding_means_what_it_does_in_torch(rng, padding):
 def test_negative_strides(rng):
     x, weight = (random_bytes(rng, shape, "int8") for shape in [(2, 6, 7, 5), (4, 5, 3, 3)])
     x, weight = x.transpose(0, 3, 1, 2)[::-1, :, ::-1, ::-1], weight[:, ::-1, :, ::-1]
-    check_sums(sv.Quantized(x), sv.Quantized(weight), SAME)
+    check_sums(sv.Quantized(x, 0.01), sv.Quantized(weight, 0.01), SAME)
 
 
 def test_errors_name_the_argument(device, rng):

@@ -19,6 +19,12 @@ SIEVELET_DEVICE void with_float_type(DType dtype, Body body) {
   with_dtype<DType::float16, DType::bfloat16, DType::float32>(dtype, body);
 }
 
+template <class Body>
+SIEVELET_DEVICE void with_any_type(DType dtype, Body body) {
+  with_dtype<DType::float16, DType::bfloat16, DType::float32, DType::int8, DType::uint8>(dtype,
+                                                                                         body);
+}
+
 /// With `Pieces`, the members are whole, aligned pieces.
 template <bool Pieces>
 __global__ void __launch_bounds__(threads)
@@ -112,6 +118,26 @@ class ImageQuantizer {
   const DType to_;
 };
 
+/// The values of one word of the copy: `count` channels, then real zeros.
+template <DType From>
+SIEVELET_DEVICE void load_word(const Images& x, int64_t offset, int count,
+                               const ImageQuantizer& quantizer, float* values) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[i] = is_byte(From) ? float(quantizer.zero_point) : 0;
+    if (i < count) values[i] = load_as(in_global(x.data), From, offset + i * x.channel_stride);
+  }
+}
+
+/// For one of an image's `count` threads.
+SIEVELET_DEVICE void write_scales(const ImageCopy& job, int32_t image, float scale, int64_t thread,
+                                  int64_t count) {
+#pragma unroll 1
+  for (int64_t i = thread; job.scales != nullptr && i < job.scale_copies; i += count) {
+    job.scales[int64_t{image} * job.scale_copies + i] = scale;
+  }
+}
+
 /// One vector of the copy, from any strides. Each of its words is four channels of one tap.
 template <DType From>
 SIEVELET_DEVICE uint4 gathered_vector(const ImageCopy& job, const ImageQuantizer& quantizer,
@@ -128,12 +154,7 @@ SIEVELET_DEVICE uint4 gathered_vector(const ImageCopy& job, const ImageQuantizer
     const int count = tap < job.across.size ? min(max(x.channels - int(channel), 0), 4) : 0;
     const int loaded = job.across.holds(along) ? count : 0;
     const int64_t offset = row_start + along * x.pixel_stride + channel * x.channel_stride;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      float& value = values[4 * i + j];
-      value = is_byte(From) ? float(quantizer.zero_point) : 0;
-      if (j < loaded) value = load_as(in_global(x.data), From, offset + j * x.channel_stride);
-    }
+    load_word<From>(x, offset, loaded, quantizer, values + 4 * i);
     kept[i] = __funnelshift_lc(UINT32_MAX, 0, 8 * count);
     channel += 4;
     if (channel == pitch) channel = 0, ++tap;
@@ -153,10 +174,8 @@ __global__ void __launch_bounds__(threads)
   const uint32_t pixels = min(tiling.pixels, job.height * width - first);
   begin_pass();
   const ImageQuantizer quantizer(job, image);
-  for (int64_t i = block * threads + threadIdx.x; job.scales != nullptr && i < job.scale_copies;
-       i += int64_t{tiling.blocks} * threads) {
-    job.scales[int64_t{image} * job.scale_copies + i] = quantizer.scale;
-  }
+  write_scales(job, image, quantizer.scale, int64_t{block} * threads + threadIdx.x,
+               int64_t{tiling.blocks} * threads);
 
   // Neighbouring threads go along whichever axis of x is contiguous.
   const bool by_channel = Vectors || job.fold_pitch != 0 || job.from.channel_stride == 1;
@@ -186,13 +205,71 @@ __global__ void __launch_bounds__(threads)
       });
     });
   } else {
-    with_dtype<DType::float16, DType::bfloat16, DType::float32, DType::int8, DType::uint8>(
-        job.from.dtype, [&](auto type) {
-          copy([&](int32_t row, int32_t column, uint32_t vector) {
-            return gathered_vector<decltype(type)::value>(
-                job, quantizer, job.from.offset(image, row, 0), column, vector);
-          });
-        });
+    with_any_type(job.from.dtype, [&](auto type) {
+      copy([&](int32_t row, int32_t column, uint32_t vector) {
+        return gathered_vector<decltype(type)::value>(
+            job, quantizer, job.from.offset(image, row, 0), column, vector);
+      });
+    });
+  }
+}
+
+/// Words of shared memory for each warp of `fold_kernel`.
+constexpr int fold_words = 1024;
+
+/// Folds the taps of pixels of up to four channels, each of which is one word. A warp takes `run`
+/// results in a row, and quantizes the pixels under them once.
+__global__ void __launch_bounds__(threads)
+    fold_kernel(const __grid_constant__ ImageCopy job, int32_t run, uint32_t runs) {
+  __shared__ uint32_t of_warps[threads / 32][fold_words];
+  const Images& x = job.from;
+  const Window& across = job.across;
+  const uint32_t index = blockIdx.x * (threads / 32) + warp_index();
+  const uint32_t line = index / runs;
+  const int32_t image = line / job.height;
+  const int32_t row = line % job.height;
+  const int32_t first = index % runs * run;
+  begin_pass();
+  if (image >= x.batch) return;
+  const ImageQuantizer quantizer(job, image);
+  const uint32_t warps = job.height * runs;
+  write_scales(job, image, quantizer.scale, int64_t{index % warps} * 32 + lane_index(),
+               int64_t{warps} * 32);
+
+  uint32_t* pixels = of_warps[warp_index()];
+  const int count = min(run, across.output - first);
+  const int span = across.at(first + count - 1, across.size - 1) - across.at(first) + 1;
+  const uint32_t kept = __funnelshift_lc(UINT32_MAX, 0, 8 * x.channels);
+  with_any_type(x.dtype, [&](auto type) {
+    constexpr DType from = decltype(type)::value;
+#pragma unroll 1
+    for (int at = lane_index(); at < span; at += 4 * 32) {
+      float values[vector_bytes];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int32_t along = across.at(first) + at + 32 * i;
+        load_word<from>(x, x.offset(image, row, along), across.holds(along) ? x.channels : 0,
+                        quantizer, values + 4 * i);
+      }
+      const uint4 bytes = quantizer.encoded<is_byte(from)>(values);
+      pixels[at] = bytes.x & kept, pixels[at + 32] = bytes.y & kept;
+      pixels[at + 64] = bytes.z & kept, pixels[at + 96] = bytes.w & kept;
+    }
+  });
+  __syncwarp();
+
+  // A lane keeps to one of a pixel's vectors, of which there is a power of two.
+  const int vectors = job.to.channels / vector_bytes;
+  const int tap = lane_index() % vectors * 4;
+  auto* to = in_global(reinterpret_cast<uint4*>(static_cast<uint8_t*>(job.to.data) +
+                                                job.to.offset(image, row, first))) +
+             lane_index();
+  for (int result = lane_index() / vectors; result < count; result += 32 / vectors, to += 32) {
+    const auto word_at = [&](int i) {
+      return tap + i < across.size ? pixels[result * across.stride + (tap + i) * across.dilation]
+                                   : 0;
+    };
+    *to = {word_at(0), word_at(1), word_at(2), word_at(3)};
   }
 }
 
@@ -251,6 +328,16 @@ void copy_images(const Context& context, const ImageCopy& job) {
   const int64_t pixels = int64_t{job.height} * job.across.output;
   CopyTiling tiling{};
   tiling.vectors = job.to.channels / vector_bytes;
+  const Window& across = job.across;
+  const int64_t spare = fold_words - 1 - int64_t{across.size - 1} * across.dilation;
+  if (job.fold_pitch == 4 && spare >= 0 && 32 % tiling.vectors == 0) {
+    // A few images are cut finer, to fill the device.
+    const int64_t lines = int64_t{x.batch} * job.height;
+    const int64_t most = std::min<int64_t>(spare / across.stride + 1, lines < 2048 ? 56 : 256);
+    const auto runs = static_cast<uint32_t>(ceil_div(across.output, most));
+    return launch<fold_kernel>(context, {ceil_div(lines * runs, threads / 32), threads}, job,
+                               static_cast<int32_t>(ceil_div(across.output, runs)), runs);
+  }
   // Larger runs share the cost of a block's start, once there are enough blocks to fill the device.
   const int64_t all = x.batch * pixels * tiling.vectors;
   const int64_t each = threads * std::clamp<int64_t>(all >> 19, 1, 4);

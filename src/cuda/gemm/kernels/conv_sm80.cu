@@ -107,7 +107,11 @@ __global__ void __launch_bounds__(sm80::threads, 2)
 
 void conv_sm80(const Context& context, const Product& product, const Convolution& conv,
                const Program& program) {
-  const Geometry geometry{product.plan.blocks, sm80::threads, product.plan.shared_bytes};
+  // Code for sm_80 cannot wait for the kernel before it, so on Hopper it must not start early.
+  const Geometry geometry{.blocks = product.plan.blocks,
+                          .threads = sm80::threads,
+                          .shared_bytes = product.plan.shared_bytes,
+                          .starts_early = false};
   if (has_dense_shortcut(program)) {
     return launch<conv_sm80_kernel<true>>(context, geometry, product, conv, program);
   }

@@ -1,5 +1,6 @@
 // Convolution on Hopper.
 #include "cuda/common/im2col_map.hpp"
+#include "cuda/gemm/epilogue/conv_direct.cuh"
 #include "cuda/gemm/mainloop/conv_sm90.cuh"
 #include "cuda/gemm/persistent_launch.cuh"
 #include "cuda/images/kernels.hpp"
@@ -48,15 +49,23 @@ bool divide_memory(const Layout& layout, int epilogue_bytes, Plan& plan, ConvLoa
 void conv_sm90(const Context& context, const Product& planned, const Convolution& conv,
                const Program& program) {
   const Plan& plan = planned.plan;
+  const DeviceFacts& device = facts_of(context.device);
   const bool fuses = has_dense_shortcut(program);
+  const bool is_direct = plan.staging_bytes == 0 && has_direct_epilogue(program);
   const persistent::Raster raster(
       planned.layout, planned.x.rows, 0,
       fuses ? plan.tile_features : persistent::ping_pong_features, plan.cluster,
-      fuses ? static_cast<int>(plan.blocks) : facts_of(context.device).processors);
+      is_direct ? static_cast<int>(plan.blocks)
+      : fuses   ? std::min(static_cast<int>(plan.blocks), device.processors)
+                : device.processors);
   const Slabs slabs(conv, plan.stage_depth > 1);
-  ConvLoads loads{{im2col_map(conv, slabs), raster}, conv, slabs, 0, 0, 0, 0};
+  ConvLoads loads{{im2col_map(conv, slabs), raster}, conv, slabs, Divisors(conv), 0, 0, 0, 0};
   Product product = planned;
-  product.plan = raster.plan(plan.shared_bytes);
+  product.plan = raster.plan(is_direct ? plan.shared_bytes : device.shared_bytes);
+  if (is_direct) {
+    divide_memory(product.layout, Slabs::direct_terms_bytes, product.plan, loads);
+    return conv_sm90_direct(context, loads, product, program);
+  }
   if (!fuses) {
     divide_memory(product.layout, 0, product.plan, loads);
     return conv_sm90_interpreted(context, loads, product, program);

@@ -17,6 +17,7 @@ namespace sievelet::cuda {
 struct ConvLoads : BlockLoader<BlocksLayout>::Params {
   Convolution conv;
   Slabs slabs;
+  Divisors by;
   int stage_bytes;
   int slab_count;
   uint32_t slabs_start;
@@ -24,7 +25,9 @@ struct ConvLoads : BlockLoader<BlocksLayout>::Params {
   int tiles_in_ring;
 };
 
-/// The kernel for programs that have no fused epilogue.
+/// The kernels for programs that `has_direct_epilogue`, and for those that have no fused one.
+void conv_sm90_direct(const Context& context, const ConvLoads& loads, const Product& product,
+                      const Program& program);
 void conv_sm90_interpreted(const Context& context, const ConvLoads& loads, const Product& product,
                            const Program& program);
 
@@ -33,6 +36,10 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
   using Tile = DenseTile;
   using Params = ConvLoads;
   static constexpr int producers = 2;
+
+  [[nodiscard]] SIEVELET_DEVICE const Params& loads() const {
+    return static_cast<const Params&>(this->params);
+  }
 
   [[nodiscard]] SIEVELET_DEVICE int stage_bytes() const { return loads().stage_bytes; }
 
@@ -52,33 +59,54 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
     warp == 0 ? load_weights(pipeline) : load_slabs();
   }
 
-  /// Multiplies one tile. `take_turn()` waits for the tensor cores, and the other two are as in
-  /// `consume_stages`.
-  template <class TakeTurn, class Release, class Issued>
-  SIEVELET_DEVICE void consume(Pipeline& pipeline, const Tile& tile, int turn, int warp,
-                               Accumulators& acc, TakeTurn take_turn, Release release,
-                               Issued issued) const {
+  [[nodiscard]] SIEVELET_DEVICE Pipeline slab_ring() const {
+    const uint32_t memory = shared_address(shared_memory());
+    return {memory + loads().slabs_start, loads().slabs.bytes, loads().slab_count,
+            memory + after_slabs()};
+  }
+
+  /// For a consumer warp, before its first tile.
+  SIEVELET_DEVICE void begin(int warp) const {
+    wait_for_previous_kernel();
+    const uint32_t zero_point = parameter_at<int>(loads().conv.zero_point, 0) & 0xFF;
+    write_word(padding_row(warp) + 4 * lane_index(), zero_point * 0x01010101);
+    __syncwarp();
+  }
+
+  /// Multiplies one tile. `take_turn()` waits for the tensor cores, and `issued()` runs while they
+  /// finish.
+  template <int Count, class TakeTurn, class Issued>
+  SIEVELET_DEVICE void consume(Pipeline& pipeline, Pipeline& ring, const Tile& tile, int warp,
+                               uint32_t (&acc)[Count], TakeTurn take_turn, Issued issued) const {
     const Params& params = loads();
-    const uint32_t padding_row = shared_base() + after_slabs() + Slabs::barriers_bytes + warp * 128;
-    if (turn < 2) {
-      const uint32_t zero_point = parameter_at<int>(params.conv.zero_point, 0) & 0xFF;
-      write_word(padding_row + 4 * lane_index(), zero_point * 0x01010101);
-      __syncwarp();
-    }
-    Pipeline ring = slab_ring();
-    ring.skip(uint32_t(turn) % (2 * params.slab_count) * params.slabs.in_tile);
-    const int before = tile.token % persistent::tile_tokens;
-    const int row = warp % 4 * 16 + lane_index() % 16;
-    SlabReader<products> reader(
-        params.conv, params.slabs, ring, atoms(), padding_row, tile.token - before, [&](int i) {
-          return Interleaves ? (row / 8 * 2 + i) * 8 + row % 8 : before + 64 * i + row;
-        });
+    const int lane = kept_in_register(lane_index());
+    const int before = uint32_t(tile.token) % persistent::tile_tokens;
+    const int row = warp % 4 * 16 + lane % 16;
+    SlabReader<products> reader(params.conv, params.slabs, params.by, ring, atoms(),
+                                padding_row(warp), tile.token - before, [&](int i) {
+                                  return Interleaves ? (row / 8 * 2 + i) * 8 + row % 8
+                                                     : before + 64 * i + row;
+                                });
+    const auto release = [&](Barrier empty) {
+      if (lane < this->sharers()) arrive_in_block(lane, empty);
+    };
+    const bool has_pairs = params.conv.order.padded_channels % (2 * FilterOrder::atom_bytes) == 0;
     take_turn();
     with_dtype<DType::int8, DType::uint8>(this->product.x.dtype, [&](auto x_type) {
-      with_constant<PingPongs ? 2 : 4>(tile.columns / blocks::features - 1, [&](auto last_block) {
-        constexpr int features = (decltype(last_block)::value + 1) * blocks::features;
-        multiply<decltype(x_type)::value, features>(pipeline, reader, acc, release, issued);
-      });
+      with_constant<Count / products / 32>(
+          tile.columns / blocks::features - 1, [&](auto last_block) {
+            constexpr int features = (decltype(last_block)::value + 1) * blocks::features;
+            // Only narrow products leave no time to look up every atom.
+            with_constant<features <= 128 && !Interleaves ? 2 : 1>(has_pairs, [&](auto pairs) {
+              constexpr DType type = decltype(x_type)::value;
+              constexpr int run = decltype(pairs)::value + 1;
+              if constexpr (Count == 64) {
+                multiply_in_turn<type, features, run>(pipeline, reader, acc, release);
+              } else {
+                multiply<type, features, run>(pipeline, reader, acc, release, issued);
+              }
+            });
+          });
     });
   }
 
@@ -86,18 +114,12 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
   static constexpr int products = PingPongs ? 2 : 1;
   static constexpr int atoms_in_step = depth_tile / FilterOrder::atom_bytes;
 
-  [[nodiscard]] SIEVELET_DEVICE const Params& loads() const {
-    return static_cast<const Params&>(this->params);
-  }
-
   [[nodiscard]] SIEVELET_DEVICE uint32_t after_slabs() const {
     return loads().slabs_start + loads().slab_count * loads().slabs.bytes;
   }
 
-  [[nodiscard]] SIEVELET_DEVICE Pipeline slab_ring() const {
-    const uint32_t memory = shared_address(shared_memory());
-    return {memory + loads().slabs_start, loads().slabs.bytes, loads().slab_count,
-            memory + after_slabs()};
+  [[nodiscard]] SIEVELET_DEVICE uint32_t padding_row(int warp) const {
+    return shared_address(shared_memory()) + after_slabs() + Slabs::barriers_bytes + warp * 128;
   }
 
   [[nodiscard]] SIEVELET_DEVICE Atom* atoms() const {
@@ -165,7 +187,11 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
     Pipeline ring = slab_ring();
     for (TileScheduler tiles(*this); tiles.advance();) {
       // The second block of a pair may have no tokens.
-      const auto [image, row, column] = conv.pixel_at(min(tiles[&Tile::token], conv.pixels() - 1));
+      const int token = min(tiles[&Tile::token], conv.pixels() - 1);
+      const int line = token / params.by.columns;
+      const int image = line / params.by.rows;
+      const int row = line - image * conv.down.output;
+      const int column = token - line * conv.across.output;
       if (tiles.turn() == 0) wait_for_previous_kernel();
       int filter_row = 0;
       int channel = 0;
@@ -185,13 +211,51 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
     }
   }
 
-  /// Two atoms are on the tensor cores while the next two are read.
-  template <DType X, int Features, class Release, class Issued>
-  SIEVELET_DEVICE void multiply(Pipeline& pipeline, SlabReader<products> reader, Accumulators& acc,
-                                Release release, Issued issued) const {
+  /// Where two blocks share the registers, a run of atoms is read, multiplied and waited for. The
+  /// other three warpgroups keep the tensor cores busy meanwhile.
+  template <DType X, int Features, int Run, class Release>
+  SIEVELET_DEVICE void multiply_in_turn(Pipeline& pipeline, SlabReader<products> reader,
+                                        uint32_t (&acc)[64], Release release) const {
+    constexpr Fragments<products> none = {};
+    int within = 0;
+#pragma unroll 1
+    for (int left = loads().slabs.atoms; left > 0; left -= Run) {
+      Fragments<products> fragments[Run];
+      reader.template read_next<Run>(fragments[0], none);
+      if constexpr (Run == 2) reader.read_second(fragments[1]);
+      if (within == 0) pipeline.wait_until_full();
+      const uint64_t weights = swizzled_rows(pipeline.stage() + within);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < Run; ++i) {
+        // ptxas fits each instruction in the registers that a kernel starts with.
+        const uint64_t b = weights + (i * FilterOrder::atom_bytes >> 4);
+        wgmma_tokens<X, 64>(acc, fragments[i][0], b);
+        if constexpr (Features == 128)
+          wgmma_tokens<X, 64, 32>(acc, fragments[i][0], b + (blocks::bytes >> 4));
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      within = (within + Run * FilterOrder::atom_bytes) % depth_tile;
+      if (within == 0 || left == Run) {
+        release(pipeline.empty());
+        pipeline.advance();
+      }
+    }
+    reader.release_slab();
+    fence_operand(acc);
+  }
+
+  /// Two atoms are on the tensor cores while the next two are read. They come in runs of `Run` that
+  /// share a tap.
+  template <DType X, int Features, int Run, int Count, class Release, class Issued>
+  SIEVELET_DEVICE void multiply(Pipeline& pipeline, SlabReader<products> reader,
+                                uint32_t (&acc)[Count], Release release, Issued issued) const {
     Fragments<products> fragments[atoms_in_step] = {};
     const auto read = [&](int i) {
-      reader.read_next(fragments[i % atoms_in_step], fragments[(i + 3) % atoms_in_step]);
+      if (i % Run != 0) return reader.read_second(fragments[i % atoms_in_step]);
+      reader.template read_next<Run>(fragments[i % atoms_in_step],
+                                     fragments[(i + 3) % atoms_in_step]);
     };
     // All are read before the loop. ptxas would keep the registers of the others throughout the
     // kernel.
@@ -209,9 +273,9 @@ struct ConvMainloop : DenseMainloop<PingPongs, Interleaves> {
         wgmma_tokens<X, Features>(acc, fragments[i][0], b);
         if constexpr (PingPongs) wgmma_tokens<X, Features, 64>(acc, fragments[i][1], b);
         wgmma_commit();
-        if (left == i + 1) return false;
+        if ((i + 1) % Run == 0 && left == i + 1) return false;
         wgmma_wait<2>();
-        if (i < 2 && previous.address == 0) continue;
+        if (i < 2 && __builtin_expect(previous.address == 0, false)) continue;
         if (i == 1) release(previous);
         read(i + 2);
       }
@@ -239,25 +303,23 @@ SIEVELET_DEVICE void consume_tiles(const Sm90Block& block,
                                    const ConvMainloop<PingPongs, Interleaves>& mainloop,
                                    Epilogue& epilogue, int warp) {
   Pipeline pipeline = block.pipeline();
+  Pipeline slabs = mainloop.slab_ring();
   for (TileScheduler tiles(mainloop); tiles.advance();) {
     const int turn = tiles.turn();
     const DenseTile tile = mainloop.part_of(tiles.tile(), warp / 4);
     if (block.is_others_turn(turn, warp / 4)) {
       pipeline.skip(mainloop.steps(tile));
+      slabs.skip(mainloop.loads().slabs.in_tile);
       continue;
     }
-    if (turn < 2) wait_for_previous_kernel();
+    if (turn < 2) mainloop.begin(warp);
     const auto operands = epilogue.prepare(tile, warp);
     Accumulators acc = {};
     fence_operand(acc);
-    const int lane = kept_in_register(lane_index());
     mainloop.consume(
-        pipeline, tile, turn, warp, acc,
+        pipeline, slabs, tile, warp, acc,
         [&] {
           if (PingPongs) block.turns().wait_for(turn);
-        },
-        [&](Barrier empty) {
-          if (lane < mainloop.sharers()) arrive_in_block(lane, empty);
         },
         [&] {
           if (PingPongs) block.turns().pass_on(turn);

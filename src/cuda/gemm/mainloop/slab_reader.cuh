@@ -11,13 +11,10 @@ namespace sievelet::cuda {
 /// Where one instruction's 32 bytes of K lie in their slab. A table in shared memory lists them,
 /// which leaves the main loop with no counters but one.
 struct alignas(8) Atom {
-  static constexpr uint32_t opens_slab = 1U << 30;
-  static constexpr uint32_t opens_tap = 1U << 31;
+  static constexpr uint32_t opens_slab = 1U << 31;
 
-  /// From a result's first pixel, if it opens a tap. Otherwise the bits in which its address
-  /// differs from that of the atom before.
-  uint32_t offset;
-  uint32_t bits;  ///< one for its filter row, one for its tap, and the two above
+  uint32_t offset;  ///< from a result's first pixel
+  uint32_t bits;    ///< one for its filter row, one for its tap, and `opens_slab`
 
   static SIEVELET_DEVICE uint32_t row_bit(int row) { return 1U << row % Slabs::mask_bits; }
   static SIEVELET_DEVICE uint32_t tap_bit(int tap) { return row_bit(tap) << Slabs::mask_bits; }
@@ -27,10 +24,9 @@ struct alignas(8) Atom {
     if (index >= slabs.atoms) return {0, 0};
     const auto [row, tap, channel] = conv.order.entry_at(index * FilterOrder::atom_bytes);
     const uint32_t within = uint32_t(channel) % FilterOrder::chunk_bytes;
-    if (within != 0) return {within ^ (within - FilterOrder::atom_bytes), 0};
     const int shift = slabs.taps == 1 ? 0 : tap;
-    return {uint32_t(shift * conv.across.dilation * slabs.pitch),
-            row_bit(row) | tap_bit(tap) | opens_tap | (shift == 0 ? opens_slab : 0)};
+    return {shift * conv.across.dilation * slabs.pitch + within,
+            row_bit(row) | tap_bit(tap) | (shift == 0 && within == 0 ? opens_slab : 0)};
   }
 };
 
@@ -43,59 +39,69 @@ class SlabReader {
  public:
   /// `row_of(product)` is this lane's row of the tile that starts at `token`.
   template <class RowOf>
-  SIEVELET_DEVICE SlabReader(const Convolution& conv, const Slabs& slabs, Pipeline ring,
-                             const Atom* atoms, uint32_t padding_row, int token, RowOf row_of)
+  SIEVELET_DEVICE SlabReader(const Convolution& conv, const Slabs& slabs, const Divisors& by,
+                             Pipeline& ring, const Atom* atoms, uint32_t padding_row, int token,
+                             RowOf row_of)
       : ring_(ring),
         atoms_(atoms),
         next_(*atoms),
         padding_row_(kept_in_register(padding_row)),
         swizzle_(slabs.pitch - 16),
-        is_first_lane_(kept_in_register(lane_index()) == 0) {
-    const uint32_t width = conv.across.output;
-    const uint32_t first_line = uint32_t(token) / width;
+        first_lane_(kept_in_register(lane_index() == 0 ? -1 : 0)) {
+    const int width = conv.across.output;
+    const int first_line = token / by.columns;
     const int first_column = token - first_line * width;
 #pragma unroll
     for (int i = 0; i < Products; ++i) {
-      const uint32_t along = first_column + row_of(i);
-      const uint32_t lines = along / width;
+      const int along = first_column + row_of(i);
+      const int lines = along / by.columns;
       const int column = along - lines * width;
       const int pixel = lines * slabs.row_pixels + (column - first_column) * slabs.spacing;
       starts_[i] = pixel * slabs.pitch + lane_index() / 16 * 16;
-      masks_[i] =
-          slabs.masks ? padded_taps(conv, (first_line + lines) % conv.down.output, column) : 0;
+      masks_[i] = 0;
+      if (slabs.masks) {
+        const int line = first_line + lines;
+        masks_[i] =
+            padded_taps(conv.down, by.row_dilation, line - line / by.rows * conv.down.output) |
+            padded_taps(conv.across, by.column_dilation, column) << Slabs::mask_bits;
+      }
       pin(starts_[i]);
       pin(masks_[i]);
     }
   }
 
-  /// `last` is what the call before read.
+  /// Reads the first of `Run` atoms of one tap. `last` is what was read before.
+  template <int Run>
   SIEVELET_DEVICE void read_next(Fragments<Products>& to, const Fragments<Products>& last) {
     const Atom atom = next_;
-    next_ = *++atoms_;
-    if ((atom.bits & Atom::opens_tap) == 0) {
-#pragma unroll
-      for (uint32_t& address : addresses_) address ^= atom.offset;
-    } else {
-      if ((atom.bits & Atom::opens_slab) != 0) {
-        // The swizzle is even. Still the arrival waits for the last read, which a refill could
-        // otherwise overtake.
-        release_slab(last[Products - 1][3] & swizzle_ & 1);
-        ring_.wait_until_full();
-        slab_ = ring_.stage();
-        empty_ = is_first_lane_ ? ring_.empty().address : 0;
-        ring_.advance();
-      }
-#pragma unroll
-      for (int i = 0; i < Products; ++i) {
-        uint32_t& address = addresses_[i];
-        address = slab_ + starts_[i] + atom.offset;
-        address ^= address >> 3 & swizzle_;
-        // The row of zero points is read in the same banks.
-        if ((masks_[i] & atom.bits) != 0) address = (address & 0x70) | padding_row_;
-      }
+    next_ = *(atoms_ += Run);
+    if (__builtin_expect((atom.bits & Atom::opens_slab) != 0, false)) {
+      // The swizzle is even. Still the arrival waits for the last read, which a refill could
+      // otherwise overtake.
+      release_slab(last[Products - 1][3] & swizzle_ & 1);
+      ring_.wait_until_full();
+      slab_ = ring_.stage();
+      empty_ = ring_.empty().address & first_lane_;
+      ring_.advance();
     }
 #pragma unroll
-    for (int i = 0; i < Products; ++i) load_matrices(to[i], addresses_[i]);
+    for (int i = 0; i < Products; ++i) {
+      uint32_t address = slab_ + starts_[i] + atom.offset;
+      address ^= address >> 3 & swizzle_;
+      // The row of zero points is read in the same banks.
+      asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p lop3.b32 %0, %0, 0x70, %2, 0xEA; }"
+          : "+r"(address)
+          : "r"(masks_[i] & atom.bits), "r"(padding_row_));
+      load_matrices(to[i], addresses_[i] = address);
+    }
+  }
+
+  /// Reads the second of a run of two.
+  SIEVELET_DEVICE void read_second(Fragments<Products>& to) const {
+#pragma unroll
+    for (int i = 0; i < Products; ++i) {
+      load_matrices(to[i], addresses_[i] ^ FilterOrder::atom_bytes);
+    }
   }
 
   SIEVELET_DEVICE void release_slab(uint32_t zero = 0) const {
@@ -103,26 +109,21 @@ class SlabReader {
   }
 
  private:
-  /// The filter rows and taps of one result that lie in the padding.
-  static SIEVELET_DEVICE uint32_t padded_taps(const Convolution& conv, int row, int column) {
-    uint32_t mask = 0;
-#pragma unroll 1
-    for (int r = 0; r < conv.down.size; ++r) {
-      if (!conv.down.holds(conv.down.at(row, r))) mask |= 1U << r;
-    }
-#pragma unroll 1
-    for (int s = 0; s < conv.across.size; ++s) {
-      if (!conv.across.holds(conv.across.at(column, s))) mask |= 1U << Slabs::mask_bits << s;
-    }
-    return mask;
+  /// A bit for each tap of one result's window that lies in the padding.
+  static SIEVELET_DEVICE uint32_t padded_taps(const Window& window, Divisor dilation, int result) {
+    const auto taps_before = [&](int position) {
+      const int taps = max(position - window.at(result) + window.dilation - 1, 0) / dilation;
+      return (1U << min(taps, Slabs::mask_bits)) - 1;
+    };
+    return taps_before(0) | (taps_before(window.input) ^ ((1U << Slabs::mask_bits) - 1));
   }
 
-  Pipeline ring_;
+  Pipeline& ring_;
   const Atom* atoms_;
   Atom next_;
   uint32_t padding_row_;
   uint32_t swizzle_;
-  bool is_first_lane_;
+  uint32_t first_lane_;  ///< all ones there
   uint32_t slab_ = 0;
   uint32_t empty_ = 0;  ///< the slab's barrier, in one lane
   uint32_t addresses_[Products] = {};
