@@ -10,33 +10,33 @@ namespace sievelet {
 
 struct Costs {
   // A K step of 128 tokens and 64 features on Hopper's tensor cores.
-  double dense_block = 300;
-  double two_four_block = 200;
+  double dense_block = 316;
+  double two_four_block = 219;
 
   // The persistent kernels for those.
-  double persistent_start = 200;
-  double pair_start = 1200;
-  double sm_feed = 66;  ///< the most bytes that the L2 gives one SM in a clock
-  double l2_feed = 46;  ///< and each SM, when all load at once
-  double cold_weights = 2.8;
-  double box_op = 120;  ///< of the epilogue, on 64 x 64 results
-  double box_byte = 290;
-  double cooperative_tile = 900;
-  double ping_pong_tile = 800;
-  double ping_pong_tail = 1;  ///< the share of the last epilogue that nothing hides
+  double persistent_start = 1480;
+  double pair_start = 1310;
+  double l2_feed = 44.2;  ///< bytes for each SM in a clock, when all load at once
+  double refill = 1150;   ///< from releasing a stage until it is full again
+  double cold_weights = 2.66;
+  double box_op = 167;  ///< of the epilogue, on 64 x 64 results
+  double box_byte = 122;
+  double cooperative_tile = 642;
+  double ping_pong_tile = 599;
+  double ping_pong_tail = 1.12;  ///< the share of the last epilogue that nothing hides
 
   // The kernels whose clusters split K.
-  double dense_least_step = 150;
-  double two_four_least_step = 300;
-  double cluster_sm_feed = 75;
-  double cluster_l2_feed = 39.4;
-  double cluster_gaps = 1.3;  ///< between blocks that follow one another
-  double cluster_chunk = 1600;
-  double cluster_chunk_op = 100;
-  double exchange_block = 300;
-  double exchange_sum = 0.25;
-  double cluster_early_start = 500;
-  double cluster_late_start = 1800;
+  double dense_least_step = 194;
+  double two_four_least_step = 256;
+  double cluster_sm_feed = 76.5;
+  double cluster_l2_feed = 39;
+  double cluster_gaps = 1.25;  ///< between blocks that follow one another
+  double cluster_chunk = 1370;
+  double cluster_chunk_op = 83;
+  double exchange_block = 264;
+  double exchange_sum = 0.239;
+  double cluster_early_start = 796;
+  double cluster_late_start = 1070;
 
   // A pass that copies or transposes x for a sparse kernel.
   double pass_start = 3300;

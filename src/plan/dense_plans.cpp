@@ -70,9 +70,13 @@ class DensePlanner : Planner {
     const double coldness = 1 + costs_.cold_weights / (raster.token_groups * raster.cluster);
     const double bytes = persistent::tile_tokens * depth_tile +
                          coldness * count * along_k_.block_bytes / raster.cluster;
-    const double feed =
-        std::min(costs_.sm_feed, costs_.l2_feed * device_.processors / double(busy));
-    return along_k_.count * slower_of(count * block_clocks(), bytes / feed);
+    const double feed = costs_.l2_feed * device_.processors / double(busy);
+    // The epilogue takes about a third of the shared memory. A tile that is cut gets no more
+    // stages.
+    const int stages = device_.shared_bytes * 2 / 3 /
+                       along_k_.stage_bytes(persistent::tile_tokens, raster.tile_features);
+    const double least = costs_.refill / std::max(stages - 1, 1);
+    return along_k_.count * std::max(slower_of(count * block_clocks(), bytes / feed), least);
   }
 
   void add_persistent(int features, int cluster) {
