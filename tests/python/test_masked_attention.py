@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import sievelet as sv
 from compiling import Fused
 from sievelet.torch import _operators
 from sievelet.torch._fusion.attention import packed_mask
@@ -28,7 +29,7 @@ def reference(q, k, v, mask, scale):
 
 
 #: Batch, query heads, key heads, queries, keys and depth: decoding, short, and in large tiles.
-SIZES = [(2, 8, 2, 1, 700, 128), (3, 4, 4, 1, 1, 64), (3, 6, 2, 37, 101, 32), (2, 2, 1, 9, 9, 256)]
+SIZES = [(2, 8, 2, 1, 700, 128), (3, 4, 4, 1, 1, 64), (3, 6, 2, 37, 133, 32), (2, 2, 1, 9, 9, 256)]
 SIZES += [pytest.param((3, 32, 8, 300, 333, 128), marks=pytest.mark.gpu)]
 
 
@@ -40,10 +41,38 @@ def test_every_kind_of_mask_gives_the_reference(device, size):
     k, v = (heads(batch, key_heads, keys, depth, device, dtype) for _ in range(2))
     for make in MASKS.values():
         mask = make(batch, queries, keys).to(device)
-        got = _operators.masked_attention(q, k, v, *packed_mask(mask, keys), 0.1)
+        got = _operators.masked_attention(q, k, v, *packed_mask(mask, keys), 0.1, None, 0)
         tolerance = 4 * torch.finfo(dtype).eps
         expected = reference(q, k, v, mask, 0.1)
         torch.testing.assert_close(got.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [SIZES[0], SIZES[2]], ids=str)
+def test_a_quantized_result_is_exact(device, size):
+    """Each query sees one key, so that attention gives that key's values unchanged."""
+    batch, query_heads, key_heads, queries, keys, depth = size
+    q = heads(batch, query_heads, queries, depth, device)
+    k = heads(batch, key_heads, keys, depth, device) * 0
+    v = (heads(batch, key_heads, keys, depth, device) * 200).round() * 0.1875  # half of them ties
+    mask = torch.eye(keys, dtype=torch.bool, device=device)[-queries:]
+    got = _operators.masked_attention(q, k, v, *packed_mask(mask, keys), 0.1, 0.375, -7)
+    expected = ((reference(q, k, v, mask, 0.1) / 0.375).round() - 7).clamp(-128, 127)
+    assert torch.equal(got, expected.to(torch.int8))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_static_quantizing_joins_the_attention_before_it(device):
+    w = sv.pack(sv.quantize(torch.randn(24, 6 * 32, device=device), axis=0))
+
+    mask = MASKS["causal"](2, 11, 71).to(device)
+
+    def run(q, k, v):
+        k, v = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (k, v))
+        attended = F.scaled_dot_product_attention(q, k, v, mask)
+        return sv.linear(sv.quantize(attended.transpose(1, 2).flatten(2), 0.01, 3), w)
+
+    fused = Fused(run, as_on_gpu=True).check_near(*given(device))
+    assert fused.operators[-2:] == ["masked_attention", "product"]
 
 
 def grouped(q, k, v, mask):

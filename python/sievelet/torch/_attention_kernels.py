@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 #: The keys of one step, which are those of one word of the mask.
 _KEYS = tl.constexpr(64)
@@ -53,13 +54,25 @@ def _attend(state, q, keys, values, k_row, v_row, words, scale, start, stop, mas
     return total, weight, peak
 
 
-@triton.jit(do_not_specialize=["queries", "splits", "mask_batch", "mask_row", "extents_batch"])
+@triton.jit
+def _quantized(x, step, zero_point):
+    """As `_fusion.arithmetic.on_grid` does it: exactly, and without a division for each value."""
+    x = tl.clamp(tl.where(x == x, x, 0.0), step * (-128 - zero_point), step * (127 - zero_point))
+    reciprocal = tl.div_rn(1.0, step)
+    estimate = x * reciprocal
+    quotient = tl.fma(tl.fma(estimate, -step, x), reciprocal, estimate)
+    return ((quotient + 1.5 * 2**23).to(tl.int32, bitcast=True) + zero_point).to(tl.int8)
+
+
+@triton.jit(
+    do_not_specialize=["zero_point", "queries", "splits", "mask_batch", "mask_row", "extents_batch"]
+)
 def _attention(
-    q, k, v, mask, extents, out, scale, queries, splits,
+    q, k, v, mask, extents, out, scale, step, zero_point, queries, splits,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
     mask_batch, mask_row, extents_batch, extents_row,
     key_heads: tl.constexpr, group: tl.constexpr, depth: tl.constexpr,
-    tile_rows: tl.constexpr, is_split: tl.constexpr,
+    tile_rows: tl.constexpr, is_split: tl.constexpr, pdl: tl.constexpr,
 ):  # fmt: skip
     """`out` is `[batch, queries, heads, depth]`. If the keys are split, it has an axis of splits
     before the last, and the logarithm of each part's weight lies behind all the parts."""
@@ -74,6 +87,9 @@ def _attention(
     head = key_head * group + rows % group
     channels = tl.arange(0, depth)[None, :]
 
+    if pdl:
+        gdc_wait()
+        gdc_launch_dependents()
     tile_q = tl.load(q + (batch * q_batch + head * q_head + query * q_row)[:, None] + channels)
     extents += batch * extents_batch + query * extents_row
     start, stop = tl.min(tl.load(extents)) // _KEYS * _KEYS, tl.max(tl.load(extents + 1))
@@ -105,11 +121,19 @@ def _attention(
         place = place * splits + tl.program_id(1)
         parts = heads * group * queries * splits
         tl.store(out + parts * depth + place, peak + tl.log2(weight), exists)
+    elif step is not None:
+        result = _quantized(result, step, zero_point)
     tl.store(out + place[:, None] * depth + channels, result, exists[:, None])
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _combine(parts, out, splits, depth: tl.constexpr, most_splits: tl.constexpr):
+@triton.jit(do_not_specialize=["zero_point", "splits"])
+def _combine(
+    parts, out, step, zero_point, splits,
+    depth: tl.constexpr, most_splits: tl.constexpr, pdl: tl.constexpr,
+):  # fmt: skip
+    if pdl:
+        gdc_wait()
+        gdc_launch_dependents()
     index = tl.arange(0, most_splits)
     place, channels = tl.program_id(0) * splits + index, tl.arange(0, depth)
     logs = tl.load(parts + tl.num_programs(0) * splits * depth + place, index < splits, -math.inf)
@@ -117,6 +141,8 @@ def _combine(parts, out, splits, depth: tl.constexpr, most_splits: tl.constexpr)
     peak = tl.max(logs)
     weights = tl.exp2(logs - tl.where(peak == -math.inf, 0.0, peak))
     result = tl.sum(each * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1.0)
+    if step is not None:
+        result = _quantized(result, step, zero_point)
     tl.store(out + tl.program_id(0) * depth + channels, result)
 
 
@@ -128,8 +154,10 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _sms(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+def _facts(device: torch.device) -> tuple[int, bool]:
+    """Its SMs, and whether a kernel may start while the one before drains."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.major >= 9
 
 
 def tiling_for(heads: int, rows: int, keys: int, depth: int, sms: int) -> Tiling:
@@ -150,15 +178,17 @@ def attention(
     extents: Tensor,
     scale: float,
     out: Tensor,
-    tiling: Tiling | None = None,
+    static: tuple[float | None, int],
 ) -> None:
     """Every last axis is contiguous. `mask` and `extents` are `[batch, queries, ...]`, or have one
-    entry where they are the same along either. `scale` is positive."""
+    entry where they are the same along either. `scale` is positive. `static` is the scale and the
+    zero point of an int8 `out`."""
     batch, heads, queries, depth = q.shape
     _, key_heads, keys, _ = k.shape
     group = heads // key_heads
     rows = queries * group
-    tiling = tiling or tiling_for(batch * key_heads, rows, keys, depth, _sms(q.device))
+    sms, pdl = _facts(q.device)
+    tiling = tiling_for(batch * key_heads, rows, keys, depth, sms)
     splits = tiling.splits
     parts = out
     if splits > 1:
@@ -167,10 +197,11 @@ def attention(
         each.stride(axis) * (each.shape[axis] > 1) for each in (mask, extents) for axis in (0, 1)
     ]
     _attention[batch * key_heads * -(-rows // tiling.rows), splits](
-        q, k, v, mask, extents, parts, scale * math.log2(math.e), queries, splits,
+        q, k, v, mask, extents, parts, scale * math.log2(math.e), *static, queries, splits,
         *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *shared,
-        key_heads, group, depth, tiling.rows, splits > 1,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        key_heads, group, depth, tiling.rows, splits > 1, pdl,
+        num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=pdl,
     )  # fmt: skip
     if splits > 1:
-        _combine[(batch * heads * queries,)](parts, out, splits, depth, _MOST_SPLITS)
+        combine = _combine[(batch * heads * queries,)]
+        combine(parts, out, *static, splits, depth, _MOST_SPLITS, pdl, launch_pdl=pdl)

@@ -177,27 +177,37 @@ def _activate_quantize_shapes(
 
 
 def _masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, words: Tensor, extents: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    words: Tensor,
+    extents: Tensor,
+    scale: float,
+    out_scale: float | None,
+    zero_point: int,
 ) -> Tensor:
-    out = _masked_attention_shape(q)
-    if out.numel() == 0 or k.shape[2] == 0:
-        return out.zero_()
-    if not q.is_cuda:
-        mask = ((words[..., None] >> torch.arange(64)) & 1).flatten(2)[:, None, :, : k.shape[2]]
-        result = scaled_dot_product_attention(q, k, v, mask != 0, scale=scale, enable_gqa=True)
-        return out.copy_(result.transpose(1, 2))
+    if not q.is_cuda or q.numel() == 0 or k.shape[2] == 0:
+        bits = (words[..., None] >> torch.arange(64, device=q.device)) & 1
+        mask = bits.flatten(2)[:, None, :, : k.shape[2]] != 0
+        result = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        result = result.transpose(1, 2).contiguous()
+        if out_scale is not None:
+            result = quantized_parts(result, out_scale, zero_point, None, "int8", True)[0]
+        return result
     from ._attention_kernels import attention  # PyTorch brings Triton only where there is a GPU
 
+    out = _masked_attention_shape(q, k, v, words, extents, scale, out_scale, zero_point)
     given = (q, k, v, words, extents)
     q, k, v, words, extents = [t if t.stride(-1) == 1 else t.contiguous() for t in given]
-    with torch.cuda.device(q.device.index):
-        attention(q, k, v, words, extents, scale, out)
+    with torch.cuda._DeviceGuard(q.get_device()):
+        attention(q, k, v, words, extents, scale, out, (out_scale, zero_point))
     return out
 
 
-def _masked_attention_shape(q: Tensor, *_: Any) -> Tensor:
+def _masked_attention_shape(q: Tensor, *arguments: Any) -> Tensor:
     batch, heads, queries, depth = q.shape
-    return q.new_empty((batch, queries, heads, depth))
+    dtype = q.dtype if arguments[-2] is None else torch.int8
+    return q.new_empty((batch, queries, heads, depth), dtype=dtype)
 
 
 def _nms_padded(*arguments: Any) -> list[Tensor]:
@@ -263,9 +273,10 @@ activate_quantize = _define(
 )
 #: Takes `[batch, heads, tokens, depth]`, with fewer heads for `k` and `v` if queries share them,
 #: and gives `[batch, queries, heads, depth]`. `_attention_kernels` describes the packed mask.
+#: With `out_scale` the result is quantized to int8.
 masked_attention = _define(
-    "masked_attention(Tensor q, Tensor k, Tensor v, Tensor words, Tensor extents, float scale) "
-    "-> Tensor",
+    "masked_attention(Tensor q, Tensor k, Tensor v, Tensor words, Tensor extents, float scale, "
+    "float? out_scale, int zero_point) -> Tensor",
     _masked_attention,
     _masked_attention_shape,
     torch.Tag.flexible_layout,

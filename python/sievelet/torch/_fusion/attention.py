@@ -145,12 +145,27 @@ def _replace(node: Node, packed: dict[Any, Any]) -> None:
     if (key := (mask, str(keys))) not in packed:
         packed[key] = add_traced(node, lambda array: packed_mask(array, keys), mask)
     (old,) = node.users
-    attended = add_node(node, _operators.masked_attention, q, k, v, *packed[key], scale)
+    attended = add_node(node, _operators.masked_attention, q, k, v, *packed[key], scale, None, 0)
     result = add_node(node, PERMUTE, attended, [0, 2, 1, 3])
     if not has_strides_of(fake(old), fake(result)):
         result = add_traced(node, lambda array: with_strides_of(fake(old), array), result)
     old.replace_all_uses_with(result)
     erase_unread(old)
+
+
+def quantized_in_kernel(x: Node, scale: float, zero_point: int) -> Node | None:
+    """`x` in int8, if it is a view of the kernels' result and nothing else reads that."""
+    views = []
+    while x.target in (PERMUTE, *RESHAPES, aten.clone.default) and len(x.users) == 1:
+        views.append(x)
+        x = x.all_input_nodes[0]
+    if x.target is not _operators.masked_attention or len(x.users) != 1:
+        return None
+    values = add_node(x, _operators.masked_attention, *x.args[:-2], scale, zero_point)
+    for view in reversed(views):
+        target: Any = view.target
+        values = add_node(view, target, values, *view.args[1:], **view.kwargs)
+    return values
 
 
 def replace_masked(graph: Graph, anywhere: bool = False) -> None:

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from ..._arguments import dtype_name
 from .. import _operators
 from .._calls import values_of
-from . import arithmetic
+from . import arithmetic, attention
 from .activations import activation_before
 from .graphs import (
     PERMUTE,
@@ -195,15 +195,25 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
         or not fake(x).ndim
     ):
         return "in one pass"
-    if found := _in_row_kernel(x, _Format(dtype, scale, int(zero_point), rotation), {values}):
+    format = _Format(dtype, scale, int(zero_point), rotation)
+    if found := _in_row_kernel(x, format, {values}):
         values.replace_all_uses_with(found[0][0])
         erase_unread(values)
         return found[1]
+    is_plain = dtype is torch.int8 and not rotation and arithmetic.is_safe(scale)
+    is_plain = is_plain and is_contiguous_or_false(fake(x))
+    if is_plain and (attended := attention.quantized_in_kernel(x, scale, int(zero_point))):
+        values.replace_all_uses_with(attended)
+        erase_unread(values)
+        return "in the kernel of its attention"
     # A kernel that computes `x` by rows would be slow to store it by columns.
     transposing = {layer.node for layer in readers if layer.transposes_x}
     transposes = not _is_generated(x) and transposing == set(values.users)
     saves_a_pass = transposes or _is_generated(x)
     if rotation or not (generates and saves_a_pass and arithmetic.is_safe(scale)):
+        if fake(values).is_cuda and is_contiguous_or_false(fake(x)):  # the faster kernel there
+            results = add_node(values, _operators.activate_quantize, x, *format, None, None)
+            values.replace_all_uses_with(add_items(values, results)[0])
         return "in one pass"
 
     def quantize(floats: torch.Tensor) -> torch.Tensor:
