@@ -193,6 +193,7 @@ def hidden_states(kind, device, dtype=torch.float32):
 
 @pytest.mark.parametrize("kind", MODELS)
 @torch.no_grad()
+@torch._dynamo.config.patch(specialize_float=True)  # or newer releases make an input of math.pi
 def test_transformers_fuse_and_take_any_size(kind):
     run = hidden_states(kind, "cpu")
     fused = Fused(run, dynamic=True, as_on_gpu=True)
