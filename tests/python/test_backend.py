@@ -179,9 +179,9 @@ def test_explain_names_each_layer_and_what_ends_its_chain():
 
 SMALL = {"vocab_size": 50, "hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
 MODELS = {
-    "bert": ({"intermediate_size": 256}, ["one product for 3 layers", "fused: gelu", "fused: add"]),
+    "bert": ({"intermediate_size": 256}, ["one product for 3 layers", "kernel of its gelu"]),
     "llama": ({"intermediate_size": 256}, ["one product for 3 layers", "one gated product with"]),
-    "gpt2": ({}, ["fused: gelu", "fused: add"]),
+    "gpt2": ({}, ["kernel of its gelu_tanh", "fused: add"]),
 }
 
 

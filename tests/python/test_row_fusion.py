@@ -156,6 +156,22 @@ def test_an_activation_and_its_quantizer_are_one_kernel(device, name):
         assert f"in the kernel of its {name}" in fused.notes
 
 
+@pytest.mark.parametrize("keeps_sum", [False, True])
+def test_on_a_gpu_row_kernels_take_gelu_and_a_sum_that_only_they_read(device, keeps_sum):
+    up, down, last = (weight(device, 64, WIDTH) for _ in range(3))
+
+    def run(x):
+        x = plain(x)
+        total = F.dropout(sv.linear(F.gelu(sv.linear(x, up)), down), training=False) + x
+        y = sv.linear(plain(total), last)
+        return y + total if keeps_sum else y
+
+    fused = Fused(run, as_on_gpu=True).check_near(inputs(device, torch.float16)[0])
+    rows = [name for name in fused.operators if name not in ("product", "clone")]
+    assert rows == ["norm_quantize", "activate_quantize", "norm_quantize"]
+    assert fused.notes.count("a row kernel does the next step") == 2 - keeps_sum
+
+
 def test_rotated_quantizing_is_traced():
     def run(x):
         dynamic, static = sv.quantize(x, axis=0, rotation=32), sv.quantize(x, 0.05, rotation=32)

@@ -21,6 +21,8 @@ _ATTENTION_EFFICIENCY = 0.6
 _DECODED_TOKENS = 64
 #: PyTorch's GELU is bound by its arithmetic, and takes as long as moving this many floats.
 _ACTIVATION_FLOATS = 2.7
+#: The same, for what it adds to a row kernel.
+_GELU_IN_PASS = 0.6
 #: Dense weights are joined into one product only in whole tiles of this many features.
 _JOINED_FEATURES = 128
 #: Instructions for each result of an epilogue, as the planner counts them.
@@ -92,7 +94,8 @@ class Cost:
 
     def _readers(self, chain: Chain, formats: Formats) -> float:
         ops, result = 0, 2
-        if self.compiled and chain.activated:
+        in_row_kernel = self.device.type == "cuda" and not (self.static or chain.is_gated)
+        if self.compiled and chain.activated and not in_row_kernel:
             ops = _ACTIVATION_OPS + self.static * _QUANTIZE_OPS
             result = 1 if self.static or chain.is_gated else 2
         time = 0.0
@@ -120,10 +123,13 @@ class Cost:
     def _activation(self, chain: Chain, formats: Formats) -> float:
         if not self.compiled:
             return self._pass(chain.activated, 2) + chain.is_gated * self._pass(chain.activated, 3)
-        if all(layer in formats for layer in chain.readers):
+        is_quantized = chain.last is not None and _is_int8(formats.get(chain.last))
+        is_fused = all(layer in formats for layer in chain.readers)
+        if is_quantized and not chain.is_gated and not (self.static and is_fused):
+            # Its arithmetic slows the pass that quantizes.
+            return self._pass(chain.activated, _GELU_IN_PASS) - self._pass(chain.activated, 0)
+        if is_fused:
             return 0.0
-        if chain.last is not None and _is_int8(formats.get(chain.last)) and not chain.is_gated:
-            return 0.0  # it is in the pass that quantizes
         return self._pass(chain.activated, 3 if chain.is_gated else _ACTIVATION_FLOATS)
 
     def chain(self, chain: Chain, formats: Formats) -> float:

@@ -21,10 +21,15 @@ def fuse(graph: Graph, as_on_gpu: bool = False) -> list[Layer]:
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()
     layers = list(siblings.split_gates(layers))
+    on_gpu = as_on_gpu or all(layer.is_on_gpu for layer in layers)
+    left = quantizing.left_to_rows(layers) if on_gpu else set()
     for layer in layers:
-        chains.fold(layer)
+        if layer.node in left:
+            layer.notes.append("ends: a row kernel does the next step faster")
+        else:
+            chains.fold(layer)
     layers = siblings.join(siblings.fold_gates(layers))
-    quantizing.place(layers, as_on_gpu or all(layer.is_on_gpu for layer in layers))
+    quantizing.place(layers, on_gpu)
     graph.eliminate_dead_code()
     handover.hand_over(layers)
     graph.eliminate_dead_code()

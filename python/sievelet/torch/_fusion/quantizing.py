@@ -6,6 +6,7 @@ the values twice. Static quantizing is elementwise, and Inductor may add it to a
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +74,9 @@ def _is_generated(x: Node) -> bool:
     return is_elementwise(source := viewed(x)) or source.target is aten.embedding.default
 
 
-def _summands(total: Node) -> tuple[Node, Node] | None:
+def _summands(
+    total: Node, will_be_stored: Callable[[Node], bool] = lambda _: False
+) -> tuple[Node, Node] | None:
     """The two arrays in memory that a row kernel could add itself, to give `total`."""
     if total.target is not aten.add.Tensor or total.kwargs:
         return None
@@ -82,7 +85,7 @@ def _summands(total: Node) -> tuple[Node, Node] | None:
         isinstance(part, Node)
         and getattr(fake(part), "dtype", None) == fake(total).dtype
         and is_same_shape(part, total)
-        and not _is_generated(part)
+        and (will_be_stored(part) or not _is_generated(_behind_views(part)[-1]))
         for part in parts
     )
     return parts if fits else None
@@ -229,6 +232,32 @@ def _quantizes_tokens(layer: Layer) -> bool:
     return (
         "int8" in layer.weight.dtype and layer.weight.shape[1] > 0 and not layer.call.feature_major
     )
+
+
+def left_to_rows(layers: list[Layer]) -> set[Node]:
+    """The results that a row kernel will read, and whose next step costs less there than in a GPU's
+    epilogue: GELU before dynamic quantizing, and a sum that only a norm reads."""
+    left: set[Node] = set()
+    norms: dict[Node, Norm] = {}
+    for layer in layers:
+        x = values_of(layer.call.x)
+        is_static = x.target is _operators.quantize
+        if not is_static and (isinstance(layer.call.x, tuple) or not _quantizes_tokens(layer)):
+            continue
+        views = _behind_views(Quantizer.of(x).x if is_static else x)
+        if not is_contiguous_or_false(fake(y := views[-1])):
+            continue
+        if norm := norm_before(y):
+            norms[y] = norm
+        elif not is_static and all(len(view.users) == 1 for view in views):
+            match activation_before(y):
+                case (source, "gelu" | "gelu_tanh", None):
+                    left.add(_behind_views(source)[-1])
+    for y, norm in norms.items():
+        parts = _summands(norm.x, lambda part: _behind_views(part)[-1] in norms)
+        if parts and not _is_read_beside(norm.x, _nodes_between(norm.x, y)):
+            left.update(_behind_views(part)[-1] for part in parts)
+    return left
 
 
 def place(layers: list[Layer], generates: bool) -> None:
