@@ -1,5 +1,7 @@
 """The row kernels, against float64 arithmetic and scipy's Hadamard matrices."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -103,6 +105,32 @@ def test_more_rows_than_the_gpu_holds_at_once(rng, dtype, width, rotation):
     check_gate(rng, "cuda", dtype, shape, "silu", rotation)
 
 
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [72, 768, 3072, 14336])
+def test_a_block_takes_many_rows_in_turn(rng, dtype, width):
+    """Seven rows repeat in each of three samples, and so must their results."""
+    rows, scale = draw(rng, "cuda", dtype, (3, 7, width), (3, 1, width))
+    x = rows.repeat(1, 700_000 // width + 1, 1)
+    rotation = 64 if width % 64 == 0 else None
+    for run, expected in [
+        (
+            partial(_rowwise.norm, residual=x, scale=scale),
+            normed(2 * host(rows), False) * (1 + host(scale)),
+        ),
+        (partial(_rowwise.activate, up=scale), host(rows) * host(scale)),
+    ]:
+        outputs, first = Outputs(x), Outputs(rows)
+        run(x, rotation=rotation, **outputs.arrays)
+        for name, array in outputs.arrays.items():
+            outputs.guarded[name].check_guards()
+            periods = array.unflatten(1, (-1, 7))
+            assert (periods == periods[:, :1]).all()
+            first.arrays[name].copy_(periods[:, 0])
+        first.check(expected, rotation)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("block", [2**power for power in range(1, 10)])
 def test_every_block_size(device, rng, dtype, block):
@@ -160,6 +188,30 @@ def test_any_strides_and_mixed_types(device, rng, rearranged):
     assert torch.equal(total, x + residual)
     assert_rounded(host(out), normed(host(total), False) * (1 + host(scale)), "float32", 1e-5)
     assert_quantized(host(values), host(scales)[..., 0], host(out), 32)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 64), (1, 45, 72), (3, 48, 768), (2, 21, 4096), (1, 4099, 192), (1, 2200, 1280)]
+)
+def test_values_may_be_feature_major(device, rng, dtype, shape):
+    batch, tokens, width = shape
+    x, residual, scale = draw(rng, device, dtype, shape, shape, (batch, 1, width))
+    run = partial(_rowwise.norm, x, residual=residual, scale=scale)
+    expected = normed(host(x + residual), False) * (1 + host(scale))
+    for value_type in ("int8", dtype):
+        padded = Guarded(device, (width, batch, tokens // 16 * 16 + 16), value_type)
+        values, outputs = padded.out[..., :tokens].movedim(0, -1), Outputs(x)
+        if value_type == "int8":
+            run(**outputs.arrays | {"values": values})
+            outputs.arrays["values"].copy_(values)
+            outputs.check(expected, None)
+        else:
+            run(out=outputs.arrays["out"], values=values)
+            assert torch.equal(values, outputs.arrays["out"])
+        padded.check_guards()
+        assert (padded.out[..., tokens:].view(torch.uint8) == 0xFF).all()
 
 
 @pytest.mark.parametrize("width", [768, 1001, 40960])

@@ -25,13 +25,13 @@ class GeneralRow {
         zero_point_(job.zero_points.number_or(index_, job.static_zero_point)) {}
 
   SIEVELET_DEVICE void compute() {
-    const RowGroup group(blockDim.x);
+    RowGroup group(blockDim.x);
     const int span = blockDim.x * fragment_size;
     const bool is_resident = job_.columns <= span;
     bool is_loaded = false;
     bool is_transformed = false;
 #pragma unroll 1
-    for (int sweep = RowGroup::mean; sweep <= last_sweep; ++sweep) {
+    for (int sweep = mean_sweep; sweep <= last_sweep; ++sweep) {
       if (!needs(sweep)) continue;
       // An output may be an input, so a row that is read again is written only in its last sweep.
       writes_ = is_resident || sweep == last_sweep;
@@ -41,7 +41,7 @@ class GeneralRow {
         first_ = start + threadIdx.x / 32 * 32 * fragment_size + lane_index();
         count_ = static_cast<int>(ceil_div(job_.columns - first_, 32));
         if (!is_loaded) load();
-        if (!is_transformed && sweep >= RowGroup::reach) transform();
+        if (!is_transformed && sweep >= reach_sweep) transform();
         if (sweep == last_sweep) {
           store();
         } else {
@@ -49,12 +49,12 @@ class GeneralRow {
         }
       }
       is_loaded = is_resident;
-      is_transformed = is_resident && sweep >= RowGroup::reach;
-      if (sweep < RowGroup::reach) {
-        const float average = group.sum(total, RowGroup::Slot(sweep)) / float(job_.columns);
-        if (sweep == RowGroup::mean) mean_ = average;
+      is_transformed = is_resident && sweep >= reach_sweep;
+      if (sweep < reach_sweep) {
+        const float average = group.sum(total) / float(job_.columns);
+        if (sweep == mean_sweep) mean_ = average;
         inverse_deviation_ = rsqrtf(average + job_.eps);
-      } else if (sweep == RowGroup::reach) {
+      } else if (sweep == reach_sweep) {
         scale_ = Quantizer(group.largest(total)).scale;
         if (threadIdx.x == 0)
           static_cast<float*>(job_.scales.data)[job_.scales.start(index_)] = scale_;
@@ -64,11 +64,11 @@ class GeneralRow {
 
  private:
   /// There is a sweep over the row for each statistic, and then one that stores.
-  static constexpr int last_sweep = RowGroup::slots;
+  enum Sweep : uint8_t { mean_sweep, variance_sweep, reach_sweep, last_sweep };
 
   [[nodiscard]] SIEVELET_DEVICE bool needs(int sweep) const {
-    if (sweep == RowGroup::mean) return job_.norm == Norm::layer;
-    if (sweep == RowGroup::variance) return job_.norm != Norm::none;
+    if (sweep == mean_sweep) return job_.norm == Norm::layer;
+    if (sweep == variance_sweep) return job_.norm != Norm::none;
     return sweep == last_sweep || job_.is_dynamic;
   }
 
@@ -166,11 +166,11 @@ class GeneralRow {
         if (i < count_) part = combine(values_[i]);
       }
     };
-    if (sweep == RowGroup::reach) {
+    if (sweep == reach_sweep) {
       include([&](float y) { return larger(part, magnitude(y)); });
       return larger(total, part);
     }
-    if (sweep == RowGroup::mean) {
+    if (sweep == mean_sweep) {
       include([&](float h) { return part + h; });
     } else {
       include([&](float h) { return fused(h - mean_, h - mean_, part); });

@@ -44,6 +44,19 @@ SIEVELET_DEVICE void multiply_by(Fragment& values, float factor) {
   for (float& value : values) value *= factor;
 }
 
+/// Any block, of values that lie as in `TensorHadamard`'s diagram, with the next 64 in the next
+/// four lanes. `done` is the block that has been transformed already: 1 or 64.
+SIEVELET_DEVICE void finish_hadamard(Fragment& values, int done, int block) {
+  multiply_by(values, hadamard_factor(block / done));
+  if (done == 1) {
+    register_butterflies<1>(values);
+    if (block > 2) register_butterflies<2>(values);
+    if (block > 4) register_butterflies<4>(values);
+    if (block > 32) register_butterflies<piece>(values);
+  }
+  lane_butterflies(values, done == 1 ? 1 : 4, block <= 32 ? block / piece : block / fragment_size);
+}
+
 /// Blocks of 64 16-bit values on the tensor cores. Four neighbouring lanes hold a block, two pieces
 /// each:
 ///

@@ -1,370 +1,37 @@
-// The fast row kernel: each element is read once, 16 bytes at a time, and stays in a register until
-// the row's statistics are known.
-//
-// A thread holds up to three fragments of two pieces, laid out as `TensorHadamard` wants them, so
-// four lanes hold up to three consecutive tiles of 64 columns. The inputs usually come from the L2,
-// and then the number of instructions for an element sets the speed. What a job asks for is decided
-// by uniform branches around whole fragments, not by instantiations.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+// Choosing and launching a form of the fast row kernel.
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <tuple>
 
 #include "cuda/common/launch.hpp"
-#include "cuda/rowwise/hadamard.cuh"
-#include "cuda/rowwise/pass.cuh"
+#include "cuda/rowwise/resident_row.cuh"
 #include "cuda/rowwise/resident_rows.hpp"
-#include "cuda/rowwise/row_group.cuh"
 #include "device/facts.hpp"
 
 namespace sievelet::cuda {
 namespace {
 
-constexpr int most_fragments = 3;
-constexpr int tile = 4 * fragment_size;
-
-/// The largest block whose threads have the registers that they need.
-constexpr int most_threads(DType x, int fragments) {
-  if (x == DType::float32) return fragments == 1 ? 1024 : 512;
-  return fragments < 3 ? 1024 : 768;
+/// As many threads as have the registers that they need, in a block and on an SM.
+constexpr int most_threads(DType x, int fragments, bool normalizes) {
+  if (x == DType::float32 && fragments > 1) return fragments > 2 ? 0 : normalizes ? 640 : 768;
+  if (fragments < 3) return normalizes ? 768 : 1024;
+  return normalizes ? 512 : 768;
 }
 
 /// Rows that take at most a warp share a block of this many threads.
 constexpr int shared_block_threads = 128;
 
-/// What is read in place of a parameter that was left out.
-__device__ __align__(16) float zeros[most_fragments * tile];
-
-/// The undecoded words of a fragment.
-using Words = Piece[2];
-
-template <DType X>
-SIEVELET_DEVICE void add_words(Piece& sums, const Piece& terms) {
-#pragma unroll
-  for (int i = 0; i < 2 * size_of(X); ++i) {
-    using Pair = std::conditional_t<X == DType::float32, float,
-                                    std::conditional_t<X == DType::float16, half2, nv_bfloat162>>;
-    sums[i] = bits_as<float>(bits_as<Pair>(sums[i]) + bits_as<Pair>(terms[i]));
-  }
+template <DType X, int Fragments, bool Normalizes>
+__global__ void __launch_bounds__(most_threads(X, Fragments, Normalizes), 1)
+    resident_rows_kernel(const __grid_constant__ ResidentArguments job) {
+  ResidentRow<X, Fragments, Normalizes>(job).run();
 }
 
-template <DType From>
-SIEVELET_DEVICE void unpack(const Words& words, Fragment& values) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int i = 0; i < 2 * size_of(From); ++i) values[half * piece + i] = words[half][i];
-    if constexpr (is_half(From)) decode<From>(values + half * piece);
-  }
-}
-
-template <DType To>
-SIEVELET_DEVICE void pack(const Fragment& values, Words& words) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int i = 0; i < piece; ++i) words[half][i] = values[half * piece + i];
-    if constexpr (is_half(To)) encode<To>(words[half]);
-  }
-}
-
-template <DType X, int Fragments>
-class ResidentRow {
- public:
-  /// `threads` share each row.
-  SIEVELET_DEVICE ResidentRow(const RowwiseJob& job, int threads) : job_(job), group_(threads) {
-    const int shift = __ffs(threads) - 1;
-    const bool shares_block = threads <= 32;
-    const int thread = shares_block ? threadIdx.x & (threads - 1) : threadIdx.x;
-    const int row = shares_block
-                        ? blockIdx.x * (shared_block_threads >> shift) + (threadIdx.x >> shift)
-                        : blockIdx.x;
-    const int rows = job.batch * job.rows;
-    index_ = job.index_of(min(row, rows - 1));
-    first_ = thread / 4 * Fragments * tile + thread % 4 * piece;
-    is_active_ = row < rows && first_ < job.columns;
-    is_leader_ = row < rows && thread == 0;
-    if (!is_active_) first_ = 0;
-  }
-
-  /// With few rows nothing hides the wait for a norm's parameters, which may have left the L2.
-  SIEVELET_DEVICE void prefetch_parameters() const {
-    for (const RowArray* array : {&job_.weight, &job_.bias}) {
-      if (!*array) continue;
-      const int size = size_of(array->dtype);
-      const uint8_t* row = address_in(*array, size);
-      for (const int half : {0, 1}) prefetch_sector(row + readable(0, half) * size);
-    }
-  }
-
-  SIEVELET_DEVICE void compute() {
-    Words words[Fragments];
-    load_all(job_.x, words);
-    if (job_.norm != Norm::none) {
-      if (job_.residual) add_residual(words);
-      normalize(words);
-    } else if (job_.up || job_.activation != Op::none) {
-      gate(words);
-    }
-    if (job_.out) store_all(job_.out, words);
-    if (!job_.values) return;
-    Fragment values[Fragments];
-    rotate(words, values);
-    job_.is_dynamic ? quantize_dynamic(values) : quantize_static(values);
-  }
-
- private:
-  /// Of a piece, from the thread's first.
-  SIEVELET_DEVICE static constexpr int offset_of(int fragment, int half) {
-    return fragment * tile + half * (tile / 2);
-  }
-
-  /// Only a thread with one fragment can have the row's end between its pieces.
-  [[nodiscard]] SIEVELET_DEVICE bool holds(int fragment, int half) const {
-    return is_active_ && (Fragments > 1 || first_ + offset_of(fragment, half) < job_.columns);
-  }
-
-  /// A piece past the end of the row is read from elsewhere in it, so that no load needs a branch.
-  [[nodiscard]] SIEVELET_DEVICE int readable(int fragment, int half) const {
-    return Fragments > 1 || holds(fragment, half) ? offset_of(fragment, half) : 0;
-  }
-
-  [[nodiscard]] SIEVELET_DEVICE uint8_t* address_in(const RowArray& array, int size) const {
-    return static_cast<uint8_t*>(array.data) + (array.start(index_) + first_) * size;
-  }
-
-  SIEVELET_DEVICE void load_all(const RowArray& array, Words (&words)[Fragments]) const {
-    const uint8_t* row = address_in(array, size_of(X));
-    for_each_piece([&](int f, int half) {
-      fetch_aligned<size_of(X)>(row, readable(f, half), words[f][half]);
-    });
-  }
-
-  SIEVELET_DEVICE void store_all(const RowArray& array, const Words (&words)[Fragments]) const {
-    uint8_t* row = address_in(array, size_of(X));
-    for_each_piece([&](int f, int half) {
-      if (holds(f, half)) put_aligned<size_of(X)>(row, offset_of(f, half), words[f][half]);
-    });
-  }
-
-  template <class Body>
-  SIEVELET_DEVICE static void for_each_piece(Body body) {
-#pragma unroll
-    for (int i = 0; i < 2 * Fragments; ++i) body(i / 2, i % 2);
-  }
-
-  SIEVELET_DEVICE void add_residual(Words (&words)[Fragments]) const {
-    Words terms[Fragments];
-    load_all(job_.residual, terms);
-    for_each_piece([&](int f, int half) { add_words<X>(words[f][half], terms[f][half]); });
-    if (job_.sum) store_all(job_.sum, words);
-  }
-
-  SIEVELET_DEVICE void gate(Words (&words)[Fragments]) const {
-    Words up[Fragments];
-    if (job_.up) load_all(job_.up, up);
-#pragma unroll
-    for (int f = 0; f < Fragments; ++f) {
-      Fragment values;
-      unpack<X>(words[f], values);
-      activate(job_.activation, values);
-      if (job_.up) {
-        Fragment factors;
-        unpack<X>(up[f], factors);
-#pragma unroll
-        for (int i = 0; i < fragment_size; ++i) values[i] *= factors[i];
-      }
-      pack<X>(values, words[f]);
-    }
-  }
-
-  /// Folds the values of the pieces that lie within the row.
-  template <class Fold, class Combine>
-  SIEVELET_DEVICE float reduce(const Fragment (&values)[Fragments], Fold fold,
-                               Combine combine) const {
-    float total = 0;
-    for_each_piece([&](int f, int half) {
-      float part = 0;
-#pragma unroll
-      for (int i = 0; i < piece; ++i) part = fold(part, values[f][half * piece + i]);
-      if (holds(f, half)) total = combine(total, part);
-    });
-    return total;
-  }
-
-  SIEVELET_DEVICE void normalize(Words (&words)[Fragments]) const {
-    const auto plus = [](float a, float b) { return a + b; };
-    const auto columns = static_cast<float>(job_.columns);
-    Fragment values[Fragments];
-#pragma unroll
-    for (int f = 0; f < Fragments; ++f) unpack<X>(words[f], values[f]);
-    if (job_.norm == Norm::layer) {
-      const float mean = group_.sum(reduce(values, plus, plus), RowGroup::mean) / columns;
-#pragma unroll
-      for (int i = 0; i < Fragments * fragment_size; ++i) {
-        values[i / fragment_size][i % fragment_size] -= mean;
-      }
-    }
-    const float squares = reduce(
-        values, [](float sum, float h) { return fused(h, h, sum); }, plus);
-    float factor = rsqrtf(group_.sum(squares, RowGroup::variance) / columns + job_.eps);
-
-    // First the weight and bias, then the scale and shift, through one copy of the code.
-    const bool modulates = job_.scale || job_.shift;
-#pragma unroll 1
-    for (int stage = modulates && !job_.weight && !job_.bias; stage <= modulates; ++stage) {
-      const RowArray& times = stage == 0 ? job_.weight : job_.scale;
-      const RowArray& terms = stage == 0 ? job_.bias : job_.shift;
-      const float one = stage == 0 && times ? 0 : factor;
-      if (X == DType::float32 || (times ? times : terms).dtype == X) {
-        apply_affine<X>(times, terms, factor, one, values);
-      } else {
-        apply_affine<DType::float32>(times, terms, factor, one, values);
-      }
-      factor = 1;
-    }
-#pragma unroll
-    for (int f = 0; f < Fragments; ++f) pack<X>(values[f], words[f]);
-  }
-
-  /// `values * (times * factor + offset) + terms`.
-  template <DType From>
-  SIEVELET_DEVICE void apply_affine(const RowArray& times, const RowArray& terms, float factor,
-                                    float offset, Fragment (&values)[Fragments]) const {
-    const auto row_of = [&](const RowArray& array) -> const void* {
-      return array ? address_in(array, size_of(From)) : static_cast<void*>(zeros);
-    };
-    const void* times_row = row_of(times);
-    const void* terms_row = row_of(terms);
-    for_each_piece([&](int f, int half) {
-      Piece a;
-      Piece b;
-      fetch_aligned<size_of(From)>(times_row, readable(f, half), a);
-      fetch_aligned<size_of(From)>(terms_row, readable(f, half), b);
-      if constexpr (is_half(From)) decode<From>(a), decode<From>(b);
-#pragma unroll
-      for (int i = 0; i < piece; ++i) {
-        float& value = values[f][half * piece + i];
-        value = fused(value, fused(a[i], factor, offset), b[i]);
-      }
-    });
-  }
-
-  SIEVELET_DEVICE void rotate(const Words (&words)[Fragments],
-                              Fragment (&values)[Fragments]) const {
-    const int block = job_.rotation;
-    const bool uses_tensor_cores = is_half(X) && block >= TensorHadamard<X>::block;
-    if (uses_tensor_cores) {
-      const TensorHadamard<X> hadamard;
-#pragma unroll
-      for (int f = 0; f < Fragments; ++f) hadamard.apply(words[f][0], words[f][1], values[f]);
-    } else {
-#pragma unroll
-      for (int f = 0; f < Fragments; ++f) unpack<X>(words[f], values[f]);
-    }
-    if (block == (uses_tensor_cores ? TensorHadamard<X>::block : 0)) return;
-    const float factor = hadamard_factor(block) * (uses_tensor_cores ? 8 : 1);
-#pragma unroll
-    for (Fragment& fragment : values) {
-      multiply_by(fragment, factor);
-      if (!uses_tensor_cores) {
-        register_butterflies<1>(fragment);
-        if (block > 2) register_butterflies<2>(fragment);
-        if (block > 4) register_butterflies<4>(fragment);
-        if (block > 32) register_butterflies<piece>(fragment);
-      }
-      // The lanes within a tile, then those of other tiles. Two fragments are two tiles already.
-      const int lanes = block <= tile ? min(block / piece, 4) : block / (Fragments * fragment_size);
-      lane_butterflies(fragment, uses_tensor_cores ? 4 : 1, lanes);
-    }
-    if constexpr (Fragments == 2) {
-      if (block <= tile) return;
-#pragma unroll
-      for (int i = 0; i < fragment_size; ++i) butterfly(values[0][i], values[1][i]);
-    }
-  }
-
-  /// Returns a scale that has a safe reciprocal, and changes the values to keep their quotients.
-  SIEVELET_DEVICE static float make_safe(float scale, Fragment (&values)[Fragments]) {
-    if (has_safe_reciprocal(scale)) return scale;
-    const bool is_finite = magnitude(scale) < infinity;
-    const float power = magnitude(scale) < 0x1p-30F  ? 0x1p90F
-                        : magnitude(scale) > 0x1p30F ? 0x1p-90F
-                                                     : 1;
-    const float factor = copysignf(power, scale);
-#pragma unroll
-    for (int i = 0; i < Fragments * fragment_size; ++i) {
-      float& value = values[i / fragment_size][i % fragment_size];
-      value = is_finite ? value * factor : 0;
-    }
-    return is_finite ? larger(scale * factor, 0x1p-80F) : 1;
-  }
-
-  SIEVELET_DEVICE void quantize_dynamic(Fragment (&values)[Fragments]) const {
-    const auto most = [](float a, float b) { return larger(a, magnitude(b)); };
-    const float reach = bits_as<float>(group_.largest(reduce(values, most, most)));
-    float scale = grid_for({0, reach}, DType::int8, true).scale;
-    if (is_leader_) {
-      static_cast<float*>(job_.scales.data)[job_.scales.start(index_)] = scale;
-    }
-    scale = make_safe(scale, values);
-    const float reciprocal = 1 / scale;
-    uint8_t* row = address_in(job_.values, 1);
-    for_each_piece([&](int f, int half) {
-      // Nothing can saturate, so a rounded float's low byte is the result. A conversion would
-      // take the special function unit, which the activations need.
-      const auto rounded = [&](int i) {
-        return word(exact_quotient(values[f][half * piece + i], scale, reciprocal) + rounder);
-      };
-      const auto four = [&](int i) {
-        return __uint_as_float(__byte_perm(__byte_perm(rounded(i), rounded(i + 1), 0x40),
-                                           __byte_perm(rounded(i + 2), rounded(i + 3), 0x40),
-                                           0x5410));
-      };
-      const float bytes[] = {four(0), four(4)};
-      if (holds(f, half)) put_aligned<1>(row, offset_of(f, half), bytes);
-    });
-  }
-
-  SIEVELET_DEVICE void quantize_static(Fragment (&values)[Fragments]) const {
-    const float scale = make_safe(job_.scales.number_or(index_, job_.static_scale), values);
-    const float reciprocal = 1 / scale;
-    // uint8 is int8 with 128 more, which is its top bit flipped.
-    const uint32_t flip = job_.values.dtype == DType::uint8 ? 0x80808080 : 0;
-    const int zero_point =
-        static_cast<int>(job_.zero_points.number_or(index_, job_.static_zero_point)) - (flip & 128);
-    uint8_t* row = address_in(job_.values, 1);
-    for_each_piece([&](int f, int half) {
-      Piece steps;
-#pragma unroll
-      for (int i = 0; i < piece; ++i) {
-        const float value = bounded(values[f][half * piece + i], grid_reach * scale);
-        steps[i] = exact_quotient(value, scale, reciprocal);
-      }
-      encode<DType::int8>(steps, zero_point);
-      const float bytes[] = {__uint_as_float(word(steps[0]) ^ flip),
-                             __uint_as_float(word(steps[1]) ^ flip)};
-      if (holds(f, half)) put_aligned<1>(row, offset_of(f, half), bytes);
-    });
-  }
-
-  const RowwiseJob& job_;
-  const RowGroup group_;
-  RowIndex index_;
-  int first_;       ///< the thread's first column
-  bool is_active_;  ///< whether that is in a row
-  bool is_leader_;
-};
-
-template <DType X, int Fragments>
-__global__ void __launch_bounds__(most_threads(X, Fragments))
-    resident_rows_kernel(const __grid_constant__ RowwiseJob job, int threads) {
-  ResidentRow<X, Fragments> row(job, threads);
-  if constexpr (Fragments == 1) row.prefetch_parameters();
-  begin_pass();
-  row.compute();
+bool has_short_strides(const RowArray& array) {
+  const int64_t longest = std::max(
+      {std::abs(array.batch_stride), std::abs(array.row_stride), std::abs(array.column_stride)});
+  return longest * size_of(array.dtype) <= INT32_MAX;
 }
 
 /// Whether the array is left out, or its pieces are contiguous and aligned.
@@ -372,8 +39,30 @@ bool has_whole_pieces(const RowArray& array) {
   const int64_t size = size_of(array.dtype);
   const int64_t addresses =
       reinterpret_cast<std::intptr_t>(array.data) | (array.batch_stride | array.row_stride) * size;
-  return !array ||
-         (array.column_stride == 1 && addresses % std::min<int64_t>(16, piece * size) == 0);
+  return !array || (array.column_stride == 1 && has_short_strides(array) &&
+                    addresses % std::min<int64_t>(16, piece * size) == 0);
+}
+
+/// Whether `values` is feature-major, as sparse kernels read it, in aligned runs of tokens.
+bool transposes(const RowwiseJob& job) {
+  const RowArray& to = job.values;
+  const int64_t size = size_of(to.dtype);
+  const int64_t addresses =
+      reinterpret_cast<std::intptr_t>(to.data) | (to.batch_stride | to.column_stride) * size;
+  const bool copies = is_half(to.dtype) && to.dtype == job.x.dtype && job.rotation == 0;
+  return to && (to.row_stride == 1 || job.rows == 1) && (is_byte(to.dtype) || copies) &&
+         addresses % 16 == 0 && has_short_strides(to);
+}
+
+/// Whether the job needs code that only the form with one fragment has.
+bool is_rare(const RowwiseJob& job) {
+  const auto has_other_type = [&](const RowArray& array) {
+    return array && array.dtype != job.x.dtype;
+  };
+  return (job.rotation != 0 && job.rotation != row_tile) ||
+         ((job.weight || job.bias) && (job.scale || job.shift)) ||
+         std::ranges::any_of(std::array{job.weight, job.bias, job.scale, job.shift},
+                             has_other_type);
 }
 
 bool suits(const RowwiseJob& job) {
@@ -386,49 +75,176 @@ bool suits(const RowwiseJob& job) {
     return (dtype == x || dtype == DType::float32) && (!b || b.dtype == dtype) &&
            has_whole_pieces(a) && has_whole_pieces(b);
   };
-  return !is_byte(x) && job.columns > 0 && job.columns % piece == 0 &&
+  return !is_byte(x) && job.columns > 0 && job.columns <= 1 << 16 && job.columns % piece == 0 &&
          std::ranges::all_of(std::array{job.x, job.residual, job.up, job.sum, job.out},
                              is_like_x) &&
          is_affine_pair(job.weight, job.bias) && is_affine_pair(job.scale, job.shift) &&
-         (!job.values || is_byte(job.values.dtype)) && has_whole_pieces(job.values);
+         (!job.values || (is_byte(job.values.dtype) && has_whole_pieces(job.values)) ||
+          transposes(job)) &&
+         has_short_strides(job.scales) && job.rows <= 1 << 29;
 }
+
+/// What a block takes of an SM's shared memory beside its rows.
+constexpr int reserved_shared_bytes = 3072;
 
 struct RowShape {
   int fragments = 0;  ///< none where the row is too wide
-  int threads = 0;
+  int threads = 0;    ///< to a row
+  int groups = 0;     ///< rows that a block has at a time
+  int tile_rows = 0;  ///< of a block that transposes
+
+  [[nodiscard]] int block_threads() const { return groups * threads; }
+
+  [[nodiscard]] int staged_bytes(const RowwiseJob& job) const {
+    const int inputs = job.residual || job.up ? 2 : 1;
+    return inputs * block_threads() * fragments * fragment_size * size_of(job.x.dtype);
+  }
+
+  [[nodiscard]] static int tile_pitch(const RowwiseJob& job) {
+    return round_up(job.columns * size_of(job.values.dtype), 16);
+  }
+
+  [[nodiscard]] int shared_bytes(const RowwiseJob& job) const {
+    return staged_bytes(job) +
+           (tile_rows == 0 ? 0 : tile_rows * tile_pitch(job) + second_run_shift);
+  }
+
+  [[nodiscard]] bool fits(const RowwiseJob& job, const DeviceFacts& device) const {
+    return block_threads() <= most_threads(job.x.dtype, fragments, job.norm != Norm::none) &&
+           shared_bytes(job) + reserved_shared_bytes <= device.shared_bytes;
+  }
 };
 
-/// While the device has threads to spare, the fewest fragments are done soonest. Beyond that, the
-/// best shape is the one that issues the fewest instructions.
+/// One that may not fit.
+RowShape shape_with(int fragments, const RowwiseJob& job, const DeviceFacts& device) {
+  const int needed = 4 * ceil_div(job.columns, fragments * row_tile);
+  const int threads = needed < 32 ? int(std::bit_ceil(unsigned(needed))) : round_up(needed, 32);
+  if (!transposes(job)) {
+    return {fragments, threads, threads <= 32 ? shared_block_threads / threads : 1};
+  }
+  // Whole sectors of tokens are written fastest, unless that leaves many SMs without a block.
+  const int run = 16 / size_of(job.values.dtype);
+  const bool has_enough = int64_t{job.batch} * ceil_div(job.rows, 2 * run) > device.processors / 2;
+  RowShape shape{fragments, threads, 1, 2 * run};
+  if (!has_enough || !shape.fits(job, device)) shape.tile_rows = run;
+  const int needed_groups = std::max<int>(std::bit_ceil<unsigned>(job.rows), 32 / threads);
+  shape.groups = std::min(shape.tile_rows, needed_groups);
+  while (shape.groups > 1 && !shape.fits(job, device)) shape.groups /= 2;
+  return shape;
+}
+
+/// With few rows, the fewest fragments are done soonest. Beyond that, the best shape is the one
+/// that issues the fewest instructions.
 RowShape choose_shape(const RowwiseJob& job, const DeviceFacts& device) {
-  constexpr int threads_at_once = 1024;  // on an SM
-  constexpr double fixed_work = 0.5;     // a thread's addresses and reductions, in fragments
+  constexpr int busy_threads = 512;   // on an SM: with fewer, its schedulers mostly wait
+  constexpr double fixed_work = 0.7;  // a thread's addresses and reductions, in fragments
   RowShape best;
   double least_work = 0;
-  for (int fragments = 1; fragments <= most_fragments; ++fragments) {
-    if (fragments > 1 && job.columns % (fragments * tile) != 0) continue;
-    if (fragments == 3 && job.rotation > tile) continue;
-    const int needed = 4 * ceil_div(job.columns, fragments * tile);
-    const int threads = needed < 32 ? int(std::bit_ceil(unsigned(needed))) : round_up(needed, 32);
-    if (threads > most_threads(job.x.dtype, fragments)) continue;
-    if (int64_t{job.batch} * job.rows * threads <= device.processors * threads_at_once) {
-      return {fragments, threads};
-    }
-    const double work = threads * (fragments + fixed_work);
-    if (best.fragments == 0 || work < least_work) best = {fragments, threads}, least_work = work;
+  for (int fragments = 1; fragments <= (is_rare(job) ? 1 : most_fragments); ++fragments) {
+    if (fragments > 1 && job.columns % (fragments * row_tile) != 0) continue;
+    const RowShape shape = shape_with(fragments, job, device);
+    if (!shape.fits(job, device)) continue;
+    const int64_t threads = int64_t{job.batch} * job.rows * shape.threads;
+    if (threads <= device.processors * busy_threads) return shape;
+    const double work = shape.threads * (fragments + fixed_work);
+    if (best.fragments == 0 || work < least_work) best = shape, least_work = work;
   }
   return best;
 }
 
-template <DType X>
-void launch_rows(const Context& context, const RowwiseJob& job, RowShape shape) {
-  const int block = shape.threads <= 32 ? shared_block_threads : shape.threads;
-  const Geometry geometry{ceil_div(int64_t{job.batch} * job.rows, block / shape.threads), block};
-  switch (shape.fragments) {
-    case 1: return launch<resident_rows_kernel<X, 1>>(context, geometry, job, shape.threads);
-    case 2: return launch<resident_rows_kernel<X, 2>>(context, geometry, job, shape.threads);
-    default: return launch<resident_rows_kernel<X, 3>>(context, geometry, job, shape.threads);
+/// For each entry of the batch. A job that fits the L2 gets as many blocks as run at once, which
+/// spreads their setup over several rows. Memory serves the SMs unevenly, so a larger job is done
+/// sooner if the hardware deals out its rows.
+int blocks_for(const RowwiseJob& job, RowShape shape, const DeviceFacts& device) {
+  if (shape.tile_rows != 0) return ceil_div(job.rows, shape.tile_rows);
+  const int most = ceil_div(job.rows, shape.groups);
+  int64_t bytes = 0;
+  for (const RowArray& array : {job.x, job.residual, job.up, job.sum, job.out, job.values}) {
+    if (array) bytes += int64_t{job.batch} * job.rows * job.columns * size_of(array.dtype);
   }
+  if (bytes > device.l2_bytes) return most;
+  const int threads = most_threads(job.x.dtype, shape.fragments, job.norm != Norm::none);
+  const int per_sm =
+      std::min(threads / shape.block_threads(),
+               device.shared_bytes / (shape.shared_bytes(job) + reserved_shared_bytes));
+  return std::clamp(device.processors * per_sm / job.batch, 1, most);
+}
+
+/// The rows that the kernel before wrote last are the likeliest to be in the L2 still.
+RowArray reversed(RowArray array, const RowwiseJob& job) {
+  if (!array || transposes(job)) return array;
+  const int64_t last = array.start({job.batch - 1, job.rows - 1});
+  array.data = static_cast<std::byte*>(array.data) + last * size_of(array.dtype);
+  array.batch_stride = -array.batch_stride;
+  array.row_stride = -array.row_stride;
+  return array;
+}
+
+ResidentArguments arguments_for(const RowwiseJob& job, RowShape shape, int blocks) {
+  const auto pointer = [&](const RowArray& given) {
+    const RowArray array = reversed(given, job);
+    const int size = size_of(array.dtype);
+    return RowPointer{static_cast<uint8_t*>(array.data), int32_t(array.row_stride * size),
+                      int32_t(array.batch_stride * size)};
+  };
+  const auto terms = static_cast<float>(job.columns * RowGroup::repeats(shape.threads));
+  const int value_size = size_of(job.values.dtype);
+  const bool is_unsigned = job.values.dtype == DType::uint8;
+  ResidentArguments arguments{
+      .by_blocks = Divider(blocks),
+      .by_threads = Divider(shape.threads),
+      .blocks = blocks,
+      .block_rows = shape.tile_rows == 0 ? shape.groups : shape.tile_rows,
+      .step = shape.tile_rows == 0 ? blocks * shape.groups : shape.groups,
+      .threads = shape.threads,
+      .rows = job.rows,
+      .columns = job.columns,
+      .rotation = job.rotation,
+      .x = pointer(job.x),
+      .second = pointer(job.residual ? job.residual : job.up),
+      .sum = pointer(job.sum),
+      .out = pointer(job.out),
+      .values = pointer(job.values),
+      .scales = pointer(job.scales),
+      .activation = job.activation,
+      .subtracts_mean = job.norm == Norm::layer,
+      .transposed_size = uint8_t(shape.tile_rows == 0 ? 0 : value_size),
+      .is_dynamic = job.is_dynamic,
+      .has_zero_point = is_unsigned || job.zero_points || job.static_zero_point != 0,
+      .is_unsigned = is_unsigned,
+      .adds_one = !job.weight,
+      .eps = job.eps,
+      .terms = terms,
+      .per_term = 1 / terms,
+      .static_scale = job.static_scale,
+      .tile_start = shape.staged_bytes(job),
+      .tile_pitch = RowShape::tile_pitch(job),
+      .feature_bytes = int32_t(job.values.column_stride * value_size),
+      .static_zero_point = job.static_zero_point,
+      .zero_points = reversed(job.zero_points, job)};
+  int affines = 0;
+  for (const auto& [times, offsets] :
+       {std::tie(job.weight, job.bias), std::tie(job.scale, job.shift)}) {
+    if (!times && !offsets) continue;
+    arguments.are_float32[affines] = (times ? times : offsets).dtype == DType::float32;
+    arguments.affines[affines++] = {pointer(times), pointer(offsets)};
+  }
+  return arguments;
+}
+
+template <DType X, int Fragments = 1>
+void launch_rows(const Context& context, const RowwiseJob& job, RowShape shape) {
+  if constexpr (Fragments < (is_half(X) ? most_fragments : 2)) {
+    if (shape.fragments > Fragments) return launch_rows<X, Fragments + 1>(context, job, shape);
+  }
+  const int blocks = blocks_for(job, shape, facts_of(context.device));
+  const Geometry geometry{int64_t{job.batch} * blocks, shape.block_threads(),
+                          shape.shared_bytes(job)};
+  const ResidentArguments arguments = arguments_for(job, shape, blocks);
+  if (job.norm != Norm::none) {
+    return launch<resident_rows_kernel<X, Fragments, true>>(context, geometry, arguments);
+  }
+  launch<resident_rows_kernel<X, Fragments, false>>(context, geometry, arguments);
 }
 
 }  // namespace
