@@ -180,3 +180,25 @@ def test_rotated_quantizing_is_traced():
     w, x = weight(rotation=32), torch.randn(5, WIDTH)
     got = Fused(run).check(x, tolerance=0).compiled(x)
     assert_near(got[0], x)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static", "float16"])
+def test_a_norm_writes_feature_major_for_sparse_layers(device, kind):
+    floats = torch.randn(32, WIDTH, device=device) / WIDTH**0.5
+    floats *= sv.prune(floats, 0.5, vector=8)
+    w = sv.pack(floats.half() if kind == "float16" else sv.quantize(floats, axis=0), vector=8)
+
+    def run(x, residual):
+        y = plain(x + residual)
+        rows = y.view(-1, WIDTH)
+        return sv.linear(sv.quantize(rows, 0.05) if kind == "static" else rows, w), y
+
+    fused = Fused(run, dynamic=True, as_on_gpu=True)
+    for size in [(4, 8), (5, 9)]:
+        given = torch.randn(2, *size, WIDTH, device=device).half()
+        fused.check_near(*given)
+        if device == "cuda":
+            compiled = torch.compile(run, backend="sievelet", dynamic=True)
+            assert_near(compiled(*given)[0], run(*given)[0])
+    assert [name for name in fused.operators if name != "mul"] == ["norm_quantize", "product"]
+    assert "LayerNorm, feature-major" in fused.notes

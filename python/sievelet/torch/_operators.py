@@ -6,6 +6,7 @@ out last arguments that have their defaults, so the functions here repeat those.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -102,12 +103,26 @@ def _quantize_dynamic_shapes(
     return [values, scale] if symmetric else [values, scale, values.new_empty(scale.shape)]
 
 
+def _empty_feature_major(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of x's shape. Each feature's tokens start a cache line, as sparse kernels read them best."""
+    leading = x.shape[:-1]
+    tokens = math.prod(leading)
+    strides = [math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
+    return x.new_empty_strided(x.shape, [*strides, (tokens + 127) // 128 * 128], dtype=dtype)
+
+
 def _row_results(
-    x: Tensor, dtype: torch.dtype, scale: float | None, floats: torch.dtype | None, sums: bool
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: float | None,
+    floats: torch.dtype | None,
+    sums: bool,
+    feature_major: bool,
 ) -> dict[str, Tensor]:
     """What a row kernel writes, by the names of its arguments and in the operator's order."""
     shape = x.shape
-    results = {"values": x.new_empty(shape, dtype=dtype)}
+    values = _empty_feature_major(x, dtype) if feature_major else x.new_empty(shape, dtype=dtype)
+    results = {"values": values}
     if scale is None:
         results["scales"] = x.new_empty(shape[:-1], dtype=torch.float32)
     if floats is not None:
@@ -132,8 +147,10 @@ def _norm_quantize(
     bias: Tensor | None,
     gain: Tensor | None,
     shift: Tensor | None,
+    *,
+    feature_major: bool = False,
 ) -> list[Tensor]:
-    results = _row_results(x, dtype, scale, floats, sums)
+    results = _row_results(x, dtype, scale, floats, sums, feature_major)
     _rowwise.norm(
         x,
         weight,
@@ -150,9 +167,9 @@ def _norm_quantize(
     return list(results.values())
 
 
-def _norm_quantize_shapes(x: Tensor, *arguments: Any) -> list[Tensor]:
+def _norm_quantize_shapes(x: Tensor, *arguments: Any, feature_major: bool = False) -> list[Tensor]:
     dtype, scale, _, _, floats, sums = arguments[:6]
-    return list(_row_results(x, dtype, scale, floats, sums).values())
+    return list(_row_results(x, dtype, scale, floats, sums, feature_major).values())
 
 
 def _activate_quantize(
@@ -164,7 +181,7 @@ def _activate_quantize(
     activation: str | None,
     up: Tensor | None,
 ) -> list[Tensor]:
-    results = _row_results(x, dtype, scale, None, False)
+    results = _row_results(x, dtype, scale, None, False, False)
     static = None if scale is None else (scale, zero_point)
     _rowwise.activate(x, activation, up=up, rotation=rotation or None, static=static, **results)
     return list(results.values())
@@ -173,7 +190,7 @@ def _activate_quantize(
 def _activate_quantize_shapes(
     x: Tensor, dtype: torch.dtype, scale: float | None, *_: Any
 ) -> list[Tensor]:
-    return list(_row_results(x, dtype, scale, None, False).values())
+    return list(_row_results(x, dtype, scale, None, False, False).values())
 
 
 def _masked_attention(
@@ -259,9 +276,11 @@ quantize_dynamic = _define(
 )
 #: `(norm(x + residual) * weight + bias) * (1 + gain) + shift`. Gives the quantized values; each
 #: token's scale, unless `scale` is given; the result as `floats`, and the `sums`, if asked.
+#: Values that are `feature_major` have contiguous tokens. They may also be of x's own type.
 norm_quantize = _define(
     f"norm_quantize({_ROWS}, ScalarType? floats, bool sums, Tensor? residual, bool rms, "
-    "float eps, Tensor? weight, Tensor? bias, Tensor? gain, Tensor? shift) -> Tensor[]",
+    "float eps, Tensor? weight, Tensor? bias, Tensor? gain, Tensor? shift, *, "
+    "bool feature_major=False) -> Tensor[]",
     _norm_quantize,
     _norm_quantize_shapes,
 )

@@ -69,6 +69,16 @@ class _Format(NamedTuple):
     rotation: int
 
 
+#: The widest rows of which a block of the row kernel can hold enough to write them feature-major.
+_WIDEST_TRANSPOSED = 4096
+
+
+def _wants_feature_major(x: Node, readers: list[Layer]) -> bool:
+    depth = readers[0].weight.shape[1]
+    suits_kernel = depth % 8 == 0 and depth <= _WIDEST_TRANSPOSED and fake(x).ndim > 1
+    return suits_kernel and all(layer.transposes_x for layer in readers)
+
+
 def _is_generated(x: Node) -> bool:
     """Whether Inductor writes the kernel that computes `x`, and so can add to it."""
     return is_elementwise(source := viewed(x)) or source.target is aten.embedding.default
@@ -95,7 +105,9 @@ def _is_read_beside(x: Node, readers: set[Node]) -> bool:
     return any(user not in readers for user in x.users)
 
 
-def _add_norm(y: Node, norm: Norm, format: _Format, readers: set[Node]) -> list[Node]:
+def _add_norm(
+    y: Node, norm: Norm, format: _Format, readers: set[Node], feature_major: bool
+) -> list[Node]:
     """Replaces the nodes of `norm`, which gives `y`. Returns the quantized values and scales."""
     inside = _nodes_between(norm.x, y)
     others = [user for user in norm.x.users if user not in inside]
@@ -107,7 +119,8 @@ def _add_norm(y: Node, norm: Norm, format: _Format, readers: set[Node]) -> list[
     floats = fake(y).dtype if _is_read_beside(y, readers) else None
     sums = bool(summands and others)
     arguments = (x, *format, floats, sums, residual, norm.rms, float(norm.eps), *terms)
-    results = add_items(y, add_node(y, _operators.norm_quantize, *arguments))
+    layout = {"feature_major": True} if feature_major else {}
+    results = add_items(y, add_node(y, _operators.norm_quantize, *arguments, **layout))
     if sums:
         norm.x.replace_all_uses_with(results.pop(), lambda user: user in others)
     if floats:
@@ -140,8 +153,13 @@ def _behind_views(x: Node) -> list[Node]:
     return chain
 
 
-def _in_row_kernel(x: Node, format: _Format, readers: set[Node]) -> tuple[list[Node], str] | None:
-    """Adds a kernel that computes `x` and quantizes it for `readers`, if the library has one."""
+def _in_row_kernel(
+    x: Node, format: _Format, readers: set[Node], feature_major: bool
+) -> tuple[list[Node], str] | None:
+    """Adds a kernel that computes `x` and quantizes it for `readers`, if the library has one.
+
+    With `feature_major`, a norm writes the values as sparse layers read them.
+    """
     chain = _behind_views(x)
     y = chain[-1]
     if not is_contiguous_or_false(fake(y)) or not is_elementwise(y):
@@ -150,9 +168,13 @@ def _in_row_kernel(x: Node, format: _Format, readers: set[Node]) -> tuple[list[N
         # What reads a view for other purposes needs the floats.
         readers = set() if _is_read_beside(view, readers) else {view}
     if norm := norm_before(y):
-        results = _add_norm(y, norm, format, readers)
-        name = "RMSNorm" if norm.rms else "LayerNorm"
-    elif not _is_read_beside(y, readers) and (found := activation_before(y)):
+        results = _add_norm(y, norm, format, readers, feature_major)
+        name = ("RMSNorm" if norm.rms else "LayerNorm") + ", feature-major" * feature_major
+    elif (
+        not format.dtype.is_floating_point
+        and not _is_read_beside(y, readers)
+        and (found := activation_before(y))
+    ):
         source, name, up = found
         arguments = (source, *format, name, up)
         results = add_items(y, add_node(y, _operators.activate_quantize, *arguments))
@@ -168,11 +190,11 @@ def _in_row_kernel(x: Node, format: _Format, readers: set[Node]) -> tuple[list[N
     return results, f"in the kernel of its {name}"
 
 
-def _place_dynamic(x: Node, readers: list[Layer]) -> str | None:
+def _place_dynamic(x: Node, readers: list[Layer], generates: bool) -> str | None:
     rotation = readers[0].weight.rotation
     format = _Format(torch.int8, None, 0, rotation)
     own = {layer.node for layer in readers if layer.arrays.count(x) == 1}
-    if found := _in_row_kernel(x, format, own):
+    if found := _in_row_kernel(x, format, own, generates and _wants_feature_major(x, readers)):
         (values, scales), where = found
     elif len(readers) > 1:
         first, where = min(layer.node for layer in readers), "in one pass"
@@ -199,7 +221,9 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
     ):
         return "in one pass"
     format = _Format(dtype, scale, int(zero_point), rotation)
-    if found := _in_row_kernel(x, format, {values}):
+    is_theirs = set(values.users) == {layer.node for layer in readers}
+    feature_major = generates and is_theirs and _wants_feature_major(x, readers)
+    if found := _in_row_kernel(x, format, {values}, feature_major):
         values.replace_all_uses_with(found[0][0])
         erase_unread(values)
         return found[1]
@@ -225,6 +249,19 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
 
     values.replace_all_uses_with(add_traced(values, quantize, x))
     return "in the pass that transposes it" if transposes else "in the kernel that computes it"
+
+
+def _place_transposing(x: Node, readers: list[Layer]) -> None:
+    """Has the norm that makes `x` write it feature-major, for sparse layers of 16-bit floats."""
+    if fake(x).dtype.itemsize != 2 or not _wants_feature_major(x, readers):
+        return
+    own = {layer.node for layer in readers if layer.arrays.count(x) == 1}
+    if found := _in_row_kernel(x, _Format(fake(x).dtype, 1.0, 0, 0), own, True):
+        (values,), where = found
+        for layer in readers:
+            layer.change(x=values)
+            layer.notes.insert(0, f"x is written {where}")
+        erase_unread(x)
 
 
 def _quantizes_tokens(layer: Layer) -> bool:
@@ -263,16 +300,21 @@ def left_to_rows(layers: list[Layer]) -> set[Node]:
 def place(layers: list[Layer], generates: bool) -> None:
     """With `generates`, static quantizing becomes Inductor's arithmetic where that saves a pass."""
     readers: dict[tuple[Node, int], list[Layer]] = defaultdict(list)
+    sparse_readers: dict[Node, list[Layer]] = defaultdict(list)
     for layer in layers:
         x = layer.call.x
         if isinstance(x, tuple) or _quantizes_tokens(layer):
             readers[values_of(x), layer.weight.rotation].append(layer)
+        elif generates and layer.transposes_x:
+            sparse_readers[x].append(layer)
+    for group in sparse_readers.values():
+        _place_transposing(group[0].call.x, group)
     for group in readers.values():
         x = group[0].call.x  # not the key, which may have been replaced since
         if isinstance(x, tuple):
             where: str | None = _place_static(x[0], group, generates)
         else:
-            where = _place_dynamic(x, group)
+            where = _place_dynamic(x, group, generates)
         shared = f", once for {len(group)} layers" if len(group) > 1 else ""
         for layer in group if where else []:
             layer.notes.insert(0, f"x is quantized {where}{shared}")
