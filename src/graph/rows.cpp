@@ -112,15 +112,16 @@ class RowFusion {
     bool keeps_floats = false;
     for (Kernel* reader : uses_.readers(rows.floats)) {
       const bool is_first = rows.quantized.values == none;
-      if (reader == nullptr || reader->nodes.empty() || reader->x.values != rows.floats) {
-        keeps_floats = true;  // NOLINT(bugprone-branch-clone)
-      } else if (is_first && is_quantizer(*reader, rows)) {
+      const bool reads_as_x =
+          reader != nullptr && !reader->nodes.empty() && reader->x.values == rows.floats;
+      if (reads_as_x && is_first && is_quantizer(*reader, rows)) {
         rows.quantized = parts_of(definition_, reader->result);
         kernel.result = reader->result;
         kernel.stored.insert(kernel.stored.end(), reader->stored.begin(), reader->stored.end());
         kernel.nodes.push_back(reader->nodes[0]);
         reader->nodes.clear();
-      } else if (is_int8_layer(*reader) && (is_first || reads_like(*reader->weight, rows))) {
+      } else if (reads_as_x && is_int8_layer(*reader) &&
+                 (is_first || reads_like(*reader->weight, rows))) {
         if (is_first) {
           rows.quantized = add_temporaries(rows);
           rows.rotation = reader->weight->rotation();

@@ -300,9 +300,8 @@ class Lowering:
         factor = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         dtype = np.float16 if x.dtype == "float16" else np.float32
         shape = (-1, *[1] * (len(x.shape) - 2))
-        return x * factor.astype(dtype).reshape(shape) + (bias - mean * factor).astype(
-            dtype
-        ).reshape(shape)
+        times, plus = (one.astype(dtype).reshape(shape) for one in (factor, bias - mean * factor))
+        return self._graph.add(self._graph.mul(x, times), plus)
 
     def _softmax(self, node: NodeProto) -> Value:
         graph, x = self._graph, self._stored(node.input[0])
