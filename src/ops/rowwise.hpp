@@ -40,8 +40,9 @@ struct RowwiseCall {
 /// A thread block has a row to itself, so very short or very long ones would leave threads idle.
 constexpr bool fills_row_kernel(int64_t columns) { return columns >= 32 && columns <= 1 << 16; }
 
-/// Whether a thread block can hold enough such rows to write them feature-major in whole runs.
-constexpr bool transposes_rows_fast(int64_t columns) { return columns % 8 == 0 && columns <= 4096; }
+/// Whether writing such rows feature-major is cheaper than a pass that transposes them. A thread
+/// block takes 16 or 32 rows then, and with wider ones it computes too few of them at a time.
+constexpr bool transposes_rows_fast(int64_t columns) { return columns % 8 == 0 && columns <= 1024; }
 
 void check_eps(double eps);
 

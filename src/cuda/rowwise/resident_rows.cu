@@ -133,8 +133,8 @@ RowShape shape_with(int fragments, const RowwiseJob& job, const DeviceFacts& dev
   return shape;
 }
 
-/// With few rows, the fewest fragments are done soonest. Beyond that, the best shape is the one
-/// that issues the fewest instructions.
+/// With few rows, the fewest fragments are done soonest. Beyond that, or where few blocks take them
+/// all to transpose them, the best shape is the one that issues the fewest instructions.
 RowShape choose_shape(const RowwiseJob& job, const DeviceFacts& device) {
   constexpr int busy_threads = 512;   // on an SM: with fewer, its schedulers mostly wait
   constexpr double fixed_work = 0.7;  // a thread's addresses and reductions, in fragments
@@ -145,7 +145,7 @@ RowShape choose_shape(const RowwiseJob& job, const DeviceFacts& device) {
     const RowShape shape = shape_with(fragments, job, device);
     if (!shape.fits(job, device)) continue;
     const int64_t threads = int64_t{job.batch} * job.rows * shape.threads;
-    if (threads <= device.processors * busy_threads) return shape;
+    if (shape.tile_rows == 0 && threads <= device.processors * busy_threads) return shape;
     const double work = shape.threads * (fragments + fixed_work);
     if (best.fragments == 0 || work < least_work) best = shape, least_work = work;
   }

@@ -69,8 +69,8 @@ class _Format(NamedTuple):
     rotation: int
 
 
-#: The widest rows of which a block of the row kernel can hold enough to write them feature-major.
-_WIDEST_TRANSPOSED = 4096
+#: Beyond this K, a pass that transposes is cheaper than writing feature-major from a row kernel.
+_WIDEST_TRANSPOSED = 1024
 
 
 def _wants_feature_major(x: Node, readers: list[Layer]) -> bool:
