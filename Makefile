@@ -7,7 +7,7 @@ WERROR ?= OFF
 SOURCES = $(shell find bench cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 
-.PHONY: demo build test gpu-check lint lint-cpp lint-python format package-check packages
+.PHONY: demo build test gpu-check lint lint-cpp lint-kernels lint-python format package-check packages
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc) --target box_head
@@ -39,7 +39,7 @@ test: build $(VENV)/testing
 gpu-check: build $(VENV)/testing
 	PYTHON=$(PYTHON) scripts/gpu-check $(BUILD)
 
-lint: lint-python lint-cpp
+lint: lint-python lint-cpp lint-kernels
 	scripts/check-layers
 
 lint-cpp: $(BUILD)/build.ninja
@@ -47,6 +47,9 @@ lint-cpp: $(BUILD)/build.ninja
 	  scripts/install-packages clang-format clang-tidy libomp-dev
 	clang-format --dry-run --Werror $(SOURCES)
 	scripts/tidy $(BUILD)
+
+lint-kernels: build $(VENV)/testing
+	$(PYTHON) scripts/check-kernels $(BUILD)
 
 lint-python: $(VENV)/testing
 	$(VENV)/bin/ruff check
