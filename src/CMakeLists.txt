@@ -32,6 +32,7 @@ if(SIEVELET_HAS_CUDA)
                      cuda/gemm/kernels/conv_sm90_direct.cu
                      cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
                      cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu cuda/nms/small_engine.cu
+                     cuda/gemm/kernels/gather_int8.cu
                      cuda/gemm/kernels/two_four_persistent.cu cuda/gemm/kernels/two_four_cluster.cu)
   set(sm80_kernels cuda/gemm/kernels/conv_sm80.cu
                    cuda/gemm/kernels/dense_sm80.cu cuda/gemm/kernels/two_four_sm80.cu
@@ -41,6 +42,7 @@ if(SIEVELET_HAS_CUDA)
                      cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
                      cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu
                      cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu cuda/nms/roi_align.cu
+                     cuda/rowwise/realign.cu
                      cuda/rowwise/general_rows.cu cuda/rowwise/resident_rows.cu)
   set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
   set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")

@@ -21,11 +21,12 @@ constexpr int64_t longest_stride = 1 << 29;
   return blank;
 }
 
-bool is_plain_matrix(const Source& source) {
-  return source.aligned && source.carries == 0 && std::abs(source.row_stride) < longest_stride;
-}
-
-Shortcut shortcut_of(const Program& program) {
+Shortcut shortcut_of(const Program& program, bool any_alignment) {
+  const auto is_plain_matrix = [&](const Source& source) {
+    const bool has_rows = source.data != nullptr && source.column_stride == 1;
+    return (source.aligned || (any_alignment && has_rows)) && source.carries == 0 &&
+           std::abs(source.row_stride) < longest_stride;
+  };
   Shortcut shortcut;
   const Instruction* next = program.instructions;  // past the last one they do nothing
   const Op activation = program.gated ? program.gate_activation : next->op;
@@ -56,7 +57,8 @@ Shortcut shortcut_of(const Program& program) {
   shortcut.rows_jump = rows.scale.carries + rows.zero_point.carries > 0;
   shortcut.applies = next == program.instructions + program.instruction_count &&
                      shortcut.quantizes == is_byte(program.out.dtype) &&
-                     is_plain_matrix(program.out) && program.columns % piece == 0;
+                     is_plain_matrix(program.out) &&
+                     (any_alignment || program.columns % piece == 0);
   return shortcut;
 }
 
@@ -240,7 +242,7 @@ void ProgramBuilder::append(const Epilogue& epilogue) {
   }
 }
 
-const Program& ProgramBuilder::build() {
+const Program& ProgramBuilder::build(bool any_alignment) {
   program_.fetches_early = program_.sources[0].aligned && !program_.gated;
   bool regular = program_.out.aligned && carry_count_ == 0 && !has_long_strides_;
   for (const Head& head : program_.heads) {
@@ -258,7 +260,7 @@ const Program& ProgramBuilder::build() {
   }
   program_.regular = regular;
   program_.only_stores = regular && !program_.reads_arrays && program_.instruction_count == 0;
-  program_.shortcut = shortcut_of(program_);
+  program_.shortcut = shortcut_of(program_, any_alignment);
   return program_;
 }
 

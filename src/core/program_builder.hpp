@@ -25,7 +25,8 @@ class ProgramBuilder {
 
   Head& head(Pass pass) { return program_.heads[pass]; }
 
-  const Program& build();
+  /// With `any_alignment` the kernel's fused epilogue takes rows of any start and length.
+  const Program& build(bool any_alignment = false);
 
  private:
   /// For a view whose axes are in the order of `shape_`, but for `transposed_`.

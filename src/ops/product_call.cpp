@@ -134,6 +134,7 @@ void ProductCall::plan() {
   finishes_apart_ |= plan_.splits > 1;
   needs.feature_major = needs_.feature_major && !plan_.transposes_x;
   needs.token_sums &= !plan_.kernel->centres_weights;
+  needs.copies = plan_.aligns_x;
   staging_.emplace(tokens_, needs, regions_);
   if (!finishes_apart_) return;
   const View sums = sums_in(nullptr);
@@ -233,7 +234,7 @@ void ProductCall::run(const Context& context, const View& y) const {
                           planned_.fused_gate, features_are_columns_},
                          program);
   };
-  if (fused) return multiply(builder.build());
+  if (fused) return multiply(builder.build(context.device.is_cuda() && !features_are_columns_));
 
   const View sums = sums_in(workspace);
   const View by_feature = features_are_columns_ ? sums : sums.transposed();

@@ -115,7 +115,7 @@ Staging::Route Staging::choose_route() {
     const bool whole_pieces =
         from_.columns % (is_byte(x_.dtype) ? 16 : piece) == 0 &&
         (!needs_.feature_major || from_.rows * (from_.row_bytes / 16) < UINT32_MAX);
-    if (on_cpu || (is_aligned(from_) && whole_pieces)) return Route::in_place;
+    if (on_cpu || (is_aligned(from_) && whole_pieces && !needs_.copies)) return Route::in_place;
   }
   const bool transposes = reads_as(!needs_.feature_major, needs_.flattens) ||
                           (!needs_.feature_major && reads_as(true, false));

@@ -15,7 +15,8 @@ struct StagingNeeds {
   bool flattens = false;  ///< the whole batch as one matrix; token-major kernels always want that
   bool integers = false;
   bool token_sums = false;
-  int rotation = 0;  ///< of floats, before they are quantized; only for a token-major kernel
+  bool copies = false;  ///< to rows that start on cache lines, even if x could be read in place
+  int rotation = 0;     ///< of floats, before they are quantized; only for a token-major kernel
 };
 
 /// The distance between the rows of a matrix that we lay out for a product. Sparse kernels read

@@ -38,29 +38,63 @@ struct Costs {
   double cluster_early_start = 796;
   double cluster_late_start = 1070;
 
-  // A pass that copies or transposes x for a sparse kernel.
-  double pass_start = 3300;
-  double pass_traffic = 2;  ///< bytes moved for each byte of x
+  // What the sparse kernels share. A pass copies or transposes x.
+  double pass_start = 4310;
+  /// Bytes that a pass moves for each byte of x.
+  double pass_traffic = 1.91;
+  /// What loading x costs where its rows straddle sectors, as a factor.
+  double straddling = 1.95;
+  /// For each result, where the rows of the result start anywhere.
+  double ragged_store = 0.0561;
+  // Adding up a tile across a cluster that splits K.
+  double split_per_block = 527;
+  double split_per_token = 13.7;
+  double split_int8 = 1860;
+  /// Bytes that the L2 gives one SM in a clock, while the others are idle.
+  double lone_feed = 62.2;
 
-  // Adding up a sparse tile across a cluster that splits K.
-  double split_per_block = 600;
-  double split_per_token = 15;
+  // The shared-memory gather. A step takes its overhead, and for each token either `bands_mma` or
+  // `bands_gather` over the strip's height.
+  double bands_start = 872;
+  double bands_step = 41.8;
+  double bands_int8_step = 100;
+  double bands_mma = 3.8;
+  double bands_gather = 83.6;
+  /// Bytes in a clock for each SM, while all load.
+  double bands_feed = 41.7;
+  // The epilogue, for each token of a tile.
+  double bands_finish = 27.1;
+  double bands_int8_finish = 55;
+  double transposing_start = 1190;
+  /// Bytes of x for each clock that transposing them takes from the products.
+  double transposing_rate = 60.9;
 
-  // The shared-memory gather on Hopper.
-  double bands_start = 800;
-  double bands_step = 40;         ///< beside the work on its tokens
-  double bands_byte_step = 110;   ///< likewise, for 8-bit types
-  double bands_mma = 3.4;         ///< for each token of a step
-  double bands_gather = 80;       ///< likewise, for strips of one row
-  double bands_finish = 26;       ///< for each token of a tile
-  double bands_byte_finish = 42;  ///< likewise, with scales
-  double transposing_start = 1200;
-  double transposing_rate = 44;  ///< bytes for each clock that it takes from the products
+  // The L2 gather. A stage takes at least `gather_stage`.
+  double gather_start = 281;
+  double gather_stage = 233;
+  /// For each 64 features.
+  double gather_int8_stage = 834;
+  double gather_feed = 30.2;
+  /// The epilogue, for each token of a tile.
+  double gather_finish = 10;
+  double gather_int8_finish = 12.9;
 
-  // The L2 gather.
-  double gather_step = 330;  ///< the least that a stage takes
-  double gather_finish = 1350;
-  double gather_finish_per_token = 7;
+  // The band kernels without a pipeline. An SM issues all of its blocks' steps, and each warp waits
+  // for its own. Both grow with the gathers of a step.
+  double direct_issue = 26.8;
+  double direct_issue_per_gather = 24;
+  double direct_block = 509;
+  double direct_wait = 609;
+  double direct_wait_per_gather = 1480;
+  /// For each token of a gather from token-major x.
+  double direct_scatter = 9.51;
+  double small_issue = 48.3;
+  double small_wait = 2000;
+  double small_wave = 2690;
+  /// For each block, where the rows of the result start anywhere.
+  double small_ragged = 2590;
+  /// Where the blocks leave no room for the next kernel's.
+  double small_crowding = 1290;
 };
 
 /// The candidates as other constants would price them.

@@ -12,6 +12,10 @@
 #endif
 
 namespace sievelet {
+namespace cuda {
+ProductLauncher gather_int8;
+}  // namespace cuda
+
 namespace {
 
 using enum Kernel::Devices;
@@ -19,6 +23,11 @@ using enum Kernel::Devices;
 template <class Format>
 bool is(const Layout& layout) {
   return layout.is<Format>();
+}
+
+/// Only int8 keeps strips of this height in bands.
+bool has_tall_bands(const Layout& layout) {
+  return layout.is<BandsLayout>() && layout.type.vector >= gather::features;
 }
 
 // Kernels that usually win come first, since they let the planner skip the tilings of the others.
@@ -40,6 +49,7 @@ constexpr auto table = std::to_array<Kernel>({
   {"bands_direct",     gpus, is<BandsLayout>,  planning::bands_direct,     ON_GPU(bands_direct)},
   {"bands_small",      gpus, is<BandsLayout>,  planning::bands_small,      ON_GPU(bands_small)},
   {"gather",           sm90, is<GatherLayout>, planning::gather_sm90,      ON_GPU(gather_sm90)},
+  {"gather_int8",      sm90, has_tall_bands,   planning::gather_int8,      ON_GPU(gather_int8)},
   {"csr",              gpus, is<StripsLayout>, planning::csr,              ON_GPU(csr)},
   {"csr_balanced",     gpus, is<StripsLayout>, planning::csr_balanced,     ON_GPU(csr_balanced)},
 });

@@ -80,6 +80,7 @@ std::string describe(const Plan& plan) {
   if (plan.tile_tokens == 0) return text;
   text += join(", tiles of ", plan.tile_tokens, " tokens x ", plan.tile_features, " features");
   if (plan.transposes_x) text += ", transposing x";
+  if (plan.aligns_x) text += ", aligning x";
   if (plan.kernel->name.starts_with("conv_sm90")) {
     text += plan.stage_depth > 1 ? ", a slab for each filter row" : ", a slab for each tap";
   }

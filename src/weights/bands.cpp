@@ -12,14 +12,14 @@ namespace {
 struct Geometry {
   int element;
   int slots;
-  int strip;
-  int strips;
+  int strip;   ///< its rows within one band
+  int strips;  ///< of a band
 
   explicit Geometry(const Layout& layout)
       : element(layout.type.element_bytes()),
         slots(32 / element),
-        strip(layout.type.vector),
-        strips(bands::features / layout.type.vector) {}
+        strip(std::min(layout.type.vector, bands::features)),
+        strips(bands::features / strip) {}
 
   /// The element of a step that `mma` takes for this feature of the band and this slot.
   [[nodiscard]] int64_t value_index(int64_t step, int feature, int slot) const {
@@ -54,10 +54,12 @@ class BandPacker {
   /// Finds the entries of a band's strips in one tile of K, and returns the steps they take.
   int find(int64_t band, int tile) {
     size_t most = 0;
+    skipped_rows_ = band * bands::features % matrix_.vector;
     for (int within = 0; within < geometry_.strips; ++within) {
       entries_[within].clear();
-      const int64_t strip = band * geometry_.strips + within;
-      if (strip >= strip_count(matrix_)) continue;
+      const int64_t top = band * bands::features + int64_t{within} * geometry_.strip;
+      if (top >= matrix_.rows) continue;
+      const int64_t strip = top / matrix_.vector;
       const auto columns = kept_columns(matrix_, strip);
       for (auto column = std::lower_bound(columns.begin(), columns.end(), tile * depth_tile);
            column != columns.end() && *column / depth_tile == tile; ++column) {
@@ -96,7 +98,7 @@ class BandPacker {
 
  private:
   [[nodiscard]] std::span<const float> values_of(int64_t kept) const {
-    return std::span(matrix_.values).subspan(kept * geometry_.strip, geometry_.strip);
+    return std::span(matrix_.values).subspan(kept * matrix_.vector, matrix_.vector);
   }
 
   [[nodiscard]] bool has_part(int64_t kept, int part) const {
@@ -106,7 +108,7 @@ class BandPacker {
 
   void write_values(const Entry& entry, int64_t step, int within, int slot, uint8_t* bytes) const {
     int feature = within * geometry_.strip;
-    for (const float value : values_of(entry.kept)) {
+    for (const float value : values_of(entry.kept).subspan(skipped_rows_, geometry_.strip)) {
       store_as(bytes + layout_.values, layout_.type.element,
                geometry_.value_index(step, feature++, slot),
                layout_.type.has_zero_points ? part_of(value, entry.part) : value);
@@ -117,6 +119,7 @@ class BandPacker {
   const Layout& layout_;
   const Geometry geometry_;
   std::vector<std::vector<Entry>> entries_;
+  int64_t skipped_rows_ = 0;  ///< of a tall strip, in the bands above this one
 };
 
 /// Where an `Entry` was written.
@@ -154,6 +157,11 @@ void pack(std::span<Projection> projections, Layout& layout, Image& image) {
       lengths[band] += packer.find(band, tile);
   }
   std::vector<int32_t> order = order_units(own, lengths);
+  // The bands of a tall strip are equally long, and so stay together. A last strip that lacks some
+  // goes behind all whole ones, so that each starts at a multiple of its number of bands.
+  const int strip_bands = ceil_div(matrix.vector, bands::features);
+  const int64_t whole_bands = ceil_div(matrix.rows, bands::features) / strip_bands * strip_bands;
+  std::ranges::stable_partition(order, [&](int32_t band) { return band < whole_bands; });
   check_steps(own);
   layout.values = image.extend(own.steps * bands::step_bytes);
   own.indices = image.extend(Geometry(layout).row_index(own.steps, 0, 0));
@@ -192,19 +200,20 @@ void pack(std::span<Projection> projections, Layout& layout, Image& image) {
 void unpack(const Layout& layout, const uint8_t* bytes, int64_t rows, Projection& to) {
   const BandsLayout& own = layout.bands();
   const Geometry geometry(layout);
+  // Tall strips come back as bands.
   const std::vector<int32_t> places = places_of(own, layout.features, bytes);
-  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = layout.type.vector};
+  Matrix matrix{.rows = rows, .columns = layout.depth, .vector = geometry.strip};
   matrix.values.reserve(own.steps * bands::features * geometry.slots);
-  for (int64_t top = to.first_row; top < to.first_row + rows; top += layout.type.vector) {
+  for (int64_t top = to.first_row; top < to.first_row + rows; top += geometry.strip) {
     const auto feature = static_cast<int>(top % bands::features);
     int32_t previous = -1;
     for (const auto [column, step, slot] :
-         slots_of(layout, bytes, places[top / bands::features], feature / layout.type.vector)) {
+         slots_of(layout, bytes, places[top / bands::features], feature / geometry.strip)) {
       if (std::exchange(previous, column) != column) {
         matrix.indices.push_back(column);
-        matrix.values.insert(matrix.values.end(), layout.type.vector, -0.0F);  // which adds nothing
+        matrix.values.insert(matrix.values.end(), geometry.strip, -0.0F);  // which adds nothing
       }
-      for (int row = feature; float& value : std::span(matrix.values).last(layout.type.vector)) {
+      for (int row = feature; float& value : std::span(matrix.values).last(geometry.strip)) {
         value += load_as(bytes + layout.values, layout.type.element,
                          geometry.value_index(step, row++, slot));
       }

@@ -44,13 +44,13 @@ void choose_format(Layout& layout, Architecture architecture, int vector, double
   if (element == DType::float32 || (is_half(element) && too_scattered)) {
     return choose(StripsLayout(), 1, 1);
   }
-  // `wgmma` cannot read 8-bit activations whose tokens are contiguous.
   const bool on_hopper = architecture == Architecture::sm90;
   if (on_hopper && is_half(element) && vector >= gather::features) {
     return choose(GatherLayout(), vector, vector);
   }
-  choose(BandsLayout{{}, on_hopper ? bands::per_block : 1}, std::clamp(vector, 8, bands::features),
-         bands::features);
+  // Only Hopper has a kernel that gains from strips that are taller than a band.
+  const int strip = std::max(8, on_hopper ? vector : std::min(vector, bands::features));
+  choose(BandsLayout{{}, on_hopper ? bands::per_block : 1}, strip, bands::features);
 }
 
 bool choose_two_four(Layout& layout, Architecture architecture) {

@@ -50,6 +50,24 @@ TEST(Packing, UnevenStripsComeBack) {
   }
 }
 
+TEST(Packing, TheBandsOfATallStripStayTogether) {
+  for (const int strip : {64, 128}) {
+    const Array weight = random_array(DType::int8, {4 * strip + 9, 517});
+    const Array floats(DType::float32, weight.shape);
+    std::ranges::copy(values_of(weight), floats.as<float>().begin());
+    thin_out(floats, strip);
+    std::ranges::fill(floats.as<float>().last(517), 1.0F);  // so the last strip is the longest
+    const Packed packed(floats, DType::int8, strip);
+    EXPECT_EQ(packed.unpacked(), values_of(floats));
+    const auto* order =
+        array_at<const int32_t>(packed.image.bytes.data(), packed.layout.bands().order);
+    for (int place = 0; place < ceil_div(packed.layout.features, bands::features); ++place) {
+      const int within = place % (strip / bands::features);
+      EXPECT_EQ(order[place], order[place - within] / strip * strip + within * bands::features);
+    }
+  }
+}
+
 TEST(Packing, AGatesRowsComeBackAlone) {
   for (const int strip : {8, 32, 64}) {
     const Array weight = random_array(DType::float32, {301, 517});

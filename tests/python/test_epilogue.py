@@ -100,7 +100,14 @@ def test_a_gate(device, rng, vector, tokens, features, weight_type):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("vector", "dtype"),
-    [(16, "bfloat16"), (32, "int8"), (32, "uint8"), (64, "float16"), (128, "bfloat16")],
+    [
+        (16, "bfloat16"),
+        (32, "int8"),
+        (32, "uint8"),
+        (128, "int8"),
+        (64, "float16"),
+        (128, "bfloat16"),
+    ],
 )
 @pytest.mark.parametrize("transpose_out", [False, True])
 def test_a_residual_behind_a_sparse_product(device, rng, vector, dtype, transpose_out):
@@ -165,7 +172,8 @@ def test_a_sparse_product_requantizes_exactly(device, rng, vector, dtype, grid, 
 
 
 @pytest.mark.parametrize(
-    ("vector", "dtype"), [(16, "float16"), (32, "int8"), (64, "bfloat16"), (128, "float16")]
+    ("vector", "dtype"),
+    [(16, "float16"), (32, "int8"), (64, "int8"), (64, "bfloat16"), (128, "float16")],
 )
 @pytest.mark.parametrize("transpose_out", [False, True])
 @pytest.mark.parametrize("density", [0.1, 0.25])

@@ -194,7 +194,8 @@ def siblings(device, dtype, vector):
 
 
 FORMATS = pytest.mark.parametrize(
-    ("dtype", "vector"), [("int8", None), ("int8", 32), ("float16", 16), ("float16", 128)]
+    ("dtype", "vector"),
+    [("int8", None), ("int8", 32), ("int8", 64), ("float16", 16), ("float16", 128)],
 )
 
 

@@ -33,6 +33,9 @@ def products(device, rng):
         w, expected = sv.pack(weight, vector=vector), host(weight) @ host(x)
         yield sv.spmm, (w, x), expected
         yield sv.linear, (x.T.contiguous(), w), expected.T
+    x, weight = (random_quantized(rng, device, (rows, 384), "int8", 0) for rows in (200, 264))
+    weight.values.mul_(on(device, strip_mask(rng, weight.shape, 64, 0.25)))
+    yield sv.linear, (x, sv.pack(weight, vector=64)), reference.real(x) @ reference.real(weight).T
 
 
 def test_every_kernel_of_the_device_runs_under_every_plan(device):

@@ -3,6 +3,7 @@
 #include "cuda/common/launch.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/rowwise/pass.cuh"
+#include "cuda/rowwise/realign.hpp"
 
 namespace sievelet::cuda {
 namespace {
@@ -39,6 +40,7 @@ __global__ void __launch_bounds__(threads, 4)
 }  // namespace
 
 void elementwise(const Context& context, const Program& program, const Partials& partials) {
+  if (partials.splits == 0 && realign_rows(context, program)) return;
   // A warp's width of pieces wastes few threads at a row's end; a flat array takes whole blocks.
   const int widest = program.rows < threads / 32 ? threads : 32;
   int shift = 0;

@@ -65,14 +65,14 @@ SIEVELET_DEVICE void arrange_pair(uint32_t (&to)[4], bool upper, WordIn word_in)
   for (int run = 0; run < lane_rows<X> / 2; ++run) {
     const uint32_t first = word_in(2 * run);
     const uint32_t second = word_in(2 * run + 1);
-    if constexpr (is_byte(X)) {
+    if constexpr (size_of(X) == 1) {
       to[run] = __byte_perm(first, second, upper ? 0x7632 : 0x5410);
     } else {
       to[2 * run] = __byte_perm(first, second, 0x5410);
       to[2 * run + 1] = __byte_perm(first, second, 0x7632);
     }
   }
-  if constexpr (is_byte(X)) separate_token_pairs(to);
+  if constexpr (size_of(X) == 1) separate_token_pairs(to);
 }
 
 }  // namespace sievelet::cuda

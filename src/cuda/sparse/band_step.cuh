@@ -13,17 +13,31 @@ inline Product with_tokens_as_columns(Product product) {
   return product;
 }
 
+/// The band kernels have no wider types.
+SIEVELET_DEVICE int element_bytes(const Product& product) {
+  return is_half(product.x.dtype) ? 2 : 1;
+}
+
+SIEVELET_DEVICE bool has_integer_sums(const Product& product) {
+  return product.layout.type.accumulator() == DType::int32;
+}
+
+/// The logarithm of the number of strips in a band. A tall strip fills several bands.
+SIEVELET_DEVICE int strip_doublings(const Product& product) {
+  return max(6 - __ffs(product.layout.type.vector), 0);
+}
+
 /// Kept columns of one strip in a step.
 template <DType X>
-inline constexpr int slots_of = is_byte(X) ? 32 : 16;
+inline constexpr int slots_of = 32 / size_of(X);
 
 /// Calls `body` with the activations' type and the number of strips in a band, as constants.
 template <class Body>
 SIEVELET_DEVICE void with_band_shape(const Product& product, Body body) {
   with_dtype<DType::float16, DType::bfloat16, DType::int8, DType::uint8>(
       product.x.dtype, [&](auto x_type) {
-        with_constant<3>(6 - __ffs(product.layout.type.vector), [&](auto halvings) {
-          body(x_type, std::integral_constant<int, 1 << decltype(halvings)::value>());
+        with_constant<3>(strip_doublings(product), [&](auto doublings) {
+          body(x_type, std::integral_constant<int, 1 << decltype(doublings)::value>());
         });
       });
 }
@@ -33,9 +47,9 @@ struct StepValues {
   uint4 halves[2];
 
   template <DType X>
-  SIEVELET_DEVICE void multiply(int eighth, uint32_t* sums, const uint32_t (&x)[4]) const {
+  SIEVELET_DEVICE void multiply(int eighth, uint32_t* acc, const uint32_t (&x)[4]) const {
     const uint4& half = halves[eighth / 2];
-    mma<X>(sums, x, eighth % 2 == 0 ? half.x : half.z, eighth % 2 == 0 ? half.y : half.w);
+    mma<X>(acc, x, eighth % 2 == 0 ? half.x : half.z, eighth % 2 == 0 ? half.y : half.w);
   }
 };
 

@@ -11,14 +11,14 @@ inline constexpr int band_threads = 32 * bands::per_block;
 
 /// Boxes that hold a tile's tokens in one tile of K.
 SIEVELET_DEVICE int boxes_across(const Product& product) {
-  return product.plan.tile_tokens * (is_byte(product.x.dtype) ? 1 : 2) / 128;
+  return product.plan.tile_tokens * element_bytes(product) / 128;
 }
 
-/// Calls `launch` with a tile's tokens, and whether the epilogue takes its shortcut, as constants.
+/// Calls `launch` with a tile's tokens, and whether the epilogue is fused, as constants.
 template <class Launch>
 void with_band_variant(const Product& product, const Program& program, Launch launch) {
   const bool narrow = product.plan.tile_tokens == 64;
-  if (has_sparse_shortcut(product, program)) {
+  if (fuses_epilogue(product, program)) {
     return narrow ? launch.template operator()<64, true>()
                   : launch.template operator()<128, true>();
   }
@@ -51,7 +51,7 @@ class StepRows {
 
   /// Where this lane's first byte is among those that name a step's rows.
   static SIEVELET_DEVICE int first_slot() {
-    return is_byte(X) ? lane_index() : lane_index() % 8 + lane_index() / 16 * 8;
+    return size_of(X) == 1 ? lane_index() : lane_index() % 8 + lane_index() / 16 * 8;
   }
 
   /// `x` is where the step's tile of K starts.
@@ -65,7 +65,7 @@ class StepRows {
   /// One step; `x` is its tile's start, unless `read` knew that. `meanwhile` runs between products,
   /// where it costs nothing, and may read the next step's rows.
   template <int Tokens, class Meanwhile>
-  SIEVELET_DEVICE void multiply(uint32_t (&sums)[Tokens], uint32_t x, const StepValues& values,
+  SIEVELET_DEVICE void multiply(uint32_t (&acc)[Tokens], uint32_t x, const StepValues& values,
                                 Meanwhile meanwhile) const {
     uint32_t starts[Strips];
 #pragma unroll
@@ -79,17 +79,17 @@ class StepRows {
         uint32_t tokens[4];
         load_matrices_transposed(tokens,
                                  (starts[strip] ^ along % 128) + along / 128 * bands::box_bytes);
-        if constexpr (is_byte(X)) separate_token_pairs(tokens);
+        if constexpr (size_of(X) == 1) separate_token_pairs(tokens);
 #pragma unroll
         for (int eighth = strip * 4 / Strips; eighth < (strip + 1) * 4 / Strips; ++eighth) {
-          values.multiply<X>(eighth, sums + slab * 16 + eighth * 4, tokens);
+          values.multiply<X>(eighth, acc + slab * 16 + eighth * 4, tokens);
         }
       }
     }
   }
 
  private:
-  const int chunk_ = is_byte(X) ? 0 : kept_in_register(lane_index() / 8 % 2);
+  const int chunk_ = size_of(X) == 1 ? 0 : kept_in_register(lane_index() / 8 % 2);
   uint32_t rows_[Strips];
 };
 

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
     if (first == 0 && program.reads_arrays) prefetch_operands(program, patch_of());
     with_band_shape(product, [&](auto x_type, auto strips) {
       constexpr DType type = decltype(x_type)::value;
-      if constexpr (!TokenMajor || !is_byte(type)) {
+      if constexpr (!TokenMajor || size_of(type) == 2) {
         multiply_steps<type, decltype(strips)::value, TokenMajor>(sums, product, tile, mine, count);
       }
     });
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(32 * most_warps, 4)
   const int column = threadIdx.x * piece & (patch.columns - 1);
   const Place place{patch.row + row, 1, patch.row + patch.rows, patch.column + column};
   finish<1>(program, place, [&](int, Piece& values) {
-    add_up_pieces(values, warps, is_byte(product.x.dtype), [&](int from, int half) {
+    add_up_pieces(values, warps, has_integer_sums(product), [&](int from, int half) {
       return reinterpret_cast<const float4*>(partial[from] + row * pitch + column)[half];
     });
   });

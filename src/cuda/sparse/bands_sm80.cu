@@ -36,7 +36,7 @@ class SharedCopies {
     const Activations& x = product_.x;
     const SparseTile tile(product_, index_);
     const Share share = tile.share_of(product_, product_.layout.depth_tiles());
-    const int size = is_byte(x.dtype) ? 1 : 2;
+    const int size = element_bytes(product_);
     depth_ = share.begin * depth_tile;
     end_depth_ = share.end * depth_tile;
     const int along = threadIdx.x % 8 * 16;
@@ -101,7 +101,7 @@ struct Work {
 
 template <int Tokens, class Rows>
 SIEVELET_DEVICE void multiply_tile(const Work& work, SharedCopies& feed, StepRing& ring,
-                                   uint32_t (&sums)[Tokens], Rows rows) {
+                                   uint32_t (&acc)[Tokens], Rows rows) {
   const int lane = lane_index();
   const int to_rows = kept_in_register(bands::step_bytes + rows.first_slot() - 16 * lane);
   uint32_t step = work.begin;
@@ -117,7 +117,7 @@ SIEVELET_DEVICE void multiply_tile(const Work& work, SharedCopies& feed, StepRin
 #pragma unroll 1
       for (; step < end; ++step) {
         const StepValues values{{read_words(ring.current()), read_words(ring.current() + 512)}};
-        rows.multiply(sums, x, values, [&] {
+        rows.multiply(acc, x, values, [&] {
           ring.wait<1>();
           ring.advance(rows.bytes);
           rows.read(ring.current() + to_rows);
@@ -129,7 +129,7 @@ SIEVELET_DEVICE void multiply_tile(const Work& work, SharedCopies& feed, StepRin
   }
 }
 
-template <int Tokens, bool Short>
+template <int Tokens, bool Fused>
 __global__ void __launch_bounds__(band_threads, 1)
     bands_sm80_kernel(const __grid_constant__ Product product,
                       const __grid_constant__ Program program) {
@@ -142,9 +142,11 @@ __global__ void __launch_bounds__(band_threads, 1)
   clear_zero_rows(plan.stages, stage_bytes, boxes_across(product));
   __syncthreads();
 
-  // A warp stages its sums in its ring, which leaves two stages in 99 KB.
+  // A warp stages its accumulators in its ring, which leaves two stages in 99 KB.
   const int band = warp_index();
   const uint32_t own_memory = plan.stages * stage_bytes + band * bands::ring_bytes;
+  const uint32_t staging = round_up(own_memory, 1024U);  // where the swizzle starts
+  static_assert(bands::ring_bytes - 1024 >= least_staging_bytes);
   StepRing ring(memory + own_memory);
   SharedCopies feed(product, pipeline);
   Work next(product, blockIdx.x, band);
@@ -156,14 +158,13 @@ __global__ void __launch_bounds__(band_threads, 1)
     // What the next tile starts from is asked for a whole tile early.
     const bool more = (index += gridDim.x) < plan.tiles;
     if (more) next = {product, index, band};
-    const BandEpilogue<Tokens> epilogue{{product, program, work.tile, work.feature, own_memory}};
-    epilogue.template ask_for_operands<Short>(LaneStores{memory});
-    const WarpTerms terms = epilogue.template terms<Short>();
-    uint32_t sums[Tokens] = {};
-    with_step_rows<Tokens>(product,
-                           [&](auto rows) { multiply_tile(work, feed, ring, sums, rows); });
+    const BandEpilogue<Tokens> epilogue{{product, program, work.tile, work.feature, staging}};
+    epilogue.template ask_for_operands<Fused>(LaneStores{memory});
+    const auto terms = epilogue.template terms<Fused>();
+    uint32_t acc[Tokens] = {};
+    with_step_rows<Tokens>(product, [&](auto rows) { multiply_tile(work, feed, ring, acc, rows); });
     __syncwarp();
-    epilogue.template finish<Short>(sums, terms, LaneStores{memory});
+    epilogue.template finish<Fused>(acc, terms, LaneStores{memory});
     __syncwarp();
     if (more) ring.start(product, next.begin, next.end);
   }
@@ -173,8 +174,8 @@ __global__ void __launch_bounds__(band_threads, 1)
 
 void bands_sm80(const Context& context, const Product& product, const Program& program) {
   const Geometry geometry{product.plan.blocks, band_threads, product.plan.shared_bytes};
-  with_band_variant(product, program, [&]<int Tokens, bool Short>() {
-    launch<bands_sm80_kernel<Tokens, Short>>(context, geometry, product, program);
+  with_band_variant(product, program, [&]<int Tokens, bool Fused>() {
+    launch<bands_sm80_kernel<Tokens, Fused>>(context, geometry, product, program);
   });
 }
 

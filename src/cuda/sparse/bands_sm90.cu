@@ -1,12 +1,17 @@
-// The band kernel on Hopper. The copy engine fills each stage with boxes of x, and with the steps
+// The band kernel on Hopper. The TMA fills each stage with boxes of x, and with the steps
 // that eight bands take in them. Steps that do not fit come in further stages, so any pattern
 // works.
+//
+// It shares split-K and the epilogue with the kernels on gemm/sm90_kernel.cuh, but not their
+// consumer loop. `wgmma` gives four warps one weight tile, and so needs strips of 64: at 32 it
+// measured 8% slower than `mma`, and at 16 37%. Here each warp keeps its own pace through steps of
+// its own.
 #include "cuda/common/launch.hpp"
+#include "cuda/gemm/split_k.cuh"
 #include "cuda/kernels.hpp"
 #include "cuda/sparse/band_tile.cuh"
 #include "cuda/sparse/box_transposer.cuh"
-#include "cuda/gemm/split_k.cuh"
-#include "cuda/sparse/engine_stores.cuh"
+#include "cuda/sparse/tma_stores.cuh"
 
 namespace sievelet::cuda {
 namespace {
@@ -158,7 +163,7 @@ SIEVELET_DEVICE Runs read_runs(const Block& block, int band, int tiles, int& pas
 template <int Tokens, class Rows>
 struct BandReader {
   Block& block;
-  uint32_t (&sums)[Tokens];
+  uint32_t (&acc)[Tokens];
   Rows rows;
   int my_rows = kept_in_register(block.rows + rows.first_slot());
   int my_values = kept_in_register(block.values + lane_index() * 16);
@@ -208,7 +213,7 @@ struct BandReader {
         const int second = step + (apart ? bands::per_block * run : 1);
         read(step, false);
         multiply(step, second, apart);
-        rows.multiply(sums, 0, values_of(second), [] {});
+        rows.multiply(acc, 0, values_of(second), [] {});
         step += apart ? 1 : 2;
       } while (step < (band + 1) * run);
       release();
@@ -227,7 +232,7 @@ struct BandReader {
   }
 
   SIEVELET_DEVICE void multiply(int step, int next, bool in_second_tile) {
-    rows.multiply(sums, 0, values_of(step), [&] { read(next, in_second_tile); });
+    rows.multiply(acc, 0, values_of(step), [&] { read(next, in_second_tile); });
   }
 
   /// Comes after a loop of steps: in one block with their loads, it could overtake them.
@@ -237,7 +242,7 @@ struct BandReader {
   }
 };
 
-template <int Tokens, bool Short>
+template <int Tokens, bool Fused>
 SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensorMap& result,
                              int band) {
   const Product& product = block.product;
@@ -247,7 +252,7 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
   };
   SparseTile next(product, blockIdx.x);
   int next_feature = feature_in(next);
-  const EngineStores outlet{block.memory, result};
+  const TmaStores store{block.memory, result};
   wait_for_previous_kernel();
   for (int index = blockIdx.x; index < plan.tiles;) {
     const SparseTile tile = next;
@@ -256,27 +261,27 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
          uint32_t(plan.stages * block.stage_bytes + band * plan.staging_bytes)}};
     next = {product, uint32_t(index += gridDim.x)};
     next_feature = feature_in(next);
-    const WarpTerms terms = epilogue.template terms<Short>();
+    const auto terms = epilogue.template terms<Fused>();
     // Any sooner, and a residual would hold up the first stage.
-    if (Short && program.shortcut.adds_residual) block.pipeline.wait_until_full();
-    epilogue.template ask_for_operands<Short>(outlet);
-    uint32_t sums[Tokens] = {};
+    if (Fused && program.shortcut.adds_residual) block.pipeline.wait_until_full();
+    epilogue.template ask_for_operands<Fused>(store);
+    uint32_t acc[Tokens] = {};
 #pragma unroll
-    for (uint32_t& sum : sums) pin(sum);  // or each loop of steps clears them again
+    for (uint32_t& sum : acc) pin(sum);  // or each loop of steps clears them again
     const int depth_tiles = tile.share_of(product, product.layout.depth_tiles()).size();
     with_step_rows<Tokens>(product, [&](auto rows) {
-      BandReader<Tokens, decltype(rows)>{block, sums, rows}.multiply_tile(band, depth_tiles);
+      BandReader<Tokens, decltype(rows)>{block, acc, rows}.multiply_tile(band, depth_tiles);
     });
     if (plan.cluster > 1 &&
-        !add_across_cluster(sums, Tokens, is_byte(product.x.dtype), block.memory, plan, band)) {
+        !add_across_cluster(acc, Tokens, has_integer_sums(product), block.memory, plan, band)) {
       break;
     }
-    epilogue.template finish<Short>(sums, terms, outlet);
+    epilogue.template finish<Fused>(acc, terms, store);
   }
-  if constexpr (Short) EngineStores::drain();
+  if constexpr (Fused) TmaStores::drain();
 }
 
-template <int Tokens, bool Short>
+template <int Tokens, bool Fused>
 __global__ void __launch_bounds__(threads, 1)
     bands_sm90_kernel(const __grid_constant__ CUtensorMap x,
                       const __grid_constant__ CUtensorMap result,
@@ -286,7 +291,7 @@ __global__ void __launch_bounds__(threads, 1)
   const bool transposes = product.plan.transposes_x;
   if (threadIdx.x == 0) {
     prefetch_map(x);
-    if (Short && !program.shortcut.quantizes) prefetch_map(result);
+    if (Fused && stores_by_tma(program)) prefetch_map(result);
     block.pipeline.initialize(1 + transposes * 32 * BoxTransposer::warps, band_threads);
     if (transposes) BoxTransposer::initialize(block.pipeline, product.plan.stages);
     SplitK<false>::initialize(product.plan, block.memory);
@@ -306,7 +311,7 @@ __global__ void __launch_bounds__(threads, 1)
     }
   } else {
     grow_registers<232>();
-    consume<Tokens, Short>(block, program, result, warp - 4);
+    consume<Tokens, Fused>(block, program, result, warp - 4);
   }
 }
 
@@ -316,10 +321,10 @@ void bands_sm90(const Context& context, const Product& given, const Program& pro
   const Plan& plan = given.plan;
   const CUtensorMap x = tile_map(given.x, plan.transposes_x ? BoxTransposer::side : depth_tile);
   const Product product = with_tokens_as_columns(given);
-  with_band_variant(product, program, [&]<int Tokens, bool Short>() {
-    launch<bands_sm90_kernel<Tokens, Short>>(
+  with_band_variant(product, program, [&]<int Tokens, bool Fused>() {
+    launch<bands_sm90_kernel<Tokens, Fused>>(
         context, {plan.blocks, threads, plan.shared_bytes, plan.cluster}, x,
-        Short ? result_map(product, program, bands::features) : CUtensorMap(), product, program);
+        Fused ? result_map(product, program, bands::features) : CUtensorMap(), product, program);
   });
 }
 

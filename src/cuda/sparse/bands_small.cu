@@ -25,7 +25,7 @@ static_assert(sizeof(Partial) == bands::small_share_bytes);
 template <DType X, int Eighths>
 struct LaneStep {
   /// The lane's tokens in each of its rows.
-  using Tokens = std::conditional_t<is_byte(X), uint2, uint4>;
+  using Tokens = std::conditional_t<size_of(X) == 1, uint2, uint4>;
   using Gathered = Tokens[lane_rows<X>];
 
   LaneSlots<X> slots;
@@ -34,7 +34,7 @@ struct LaneStep {
   } values;
 
   SIEVELET_DEVICE void read(const Product& product, Step step, int eighth) {
-    const int doublings = 6 - __ffs(product.layout.type.vector);
+    const int doublings = strip_doublings(product);
     slots = {product, step, eighth << doublings >> 2, 1 << doublings};
     const uint4* half = values_of(product, step) + eighth / 2 * 32 + lane_index();
     values = *reinterpret_cast<const Values*>(&half->x + eighth % 2 * 2);
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(32 * bands::most_small_warps, 1)
     const Place place{patch.row + i / 2 * 8 + lane_index() % 4 * 2 + i % 2, 1,
                       patch.row + patch.rows, patch.column + lane_index() / 4 * piece};
     finish<1>(program, place, [&](int, Piece& values) {
-      add_up_pieces(values, shares, is_byte(product.x.dtype),
+      add_up_pieces(values, shares, has_integer_sums(product),
                     [&](int share, int half) { return partial[share][i][half][lane_index()]; });
     });
   }

@@ -75,22 +75,29 @@ class WarpStaging {
     return sums_[offset(Columns, row, column)];
   }
 
+  /// A thread has four rows, and takes `Rows` at a time. Fewer take fewer registers.
+  template <int Rows = 4>
   SIEVELET_DEVICE void finish_patch(const Program& program, const Patch& patch, int split) const {
     const int lanes = patch.columns / piece;
     const int shift = __ffs(lanes) - 1;
-    const int row = lane_index() >> shift;
+    const int step = 32 >> shift;
     const int column = (lane_index() & (lanes - 1)) * piece;
-    const Place place{patch.row + row, 32 >> shift, patch.row + patch.rows, patch.column + column,
-                      split};
     __syncwarp();
-    finish<4>(program, place, [&](int, float(&values)[4 * piece]) {
+#pragma unroll 1
+    for (int first = 0; first < 4; first += Rows) {
+      const int row = (lane_index() >> shift) + first * step;
+      const Place place{patch.row + row, step, patch.row + patch.rows, patch.column + column,
+                        split};
+      finish<Rows>(program, place, [&](int, float(&values)[Rows * piece]) {
 #pragma unroll
-      for (int i = 0; i < 4 * piece; i += 4) {
-        const float4 four = *reinterpret_cast<const float4*>(
-            sums_ + offset(patch.columns, row + i / piece * (32 >> shift), column + i % piece));
-        values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-      }
-    });
+        for (int i = 0; i < Rows * piece; i += 4) {
+          const float4 four = *reinterpret_cast<const float4*>(
+              sums_ + offset(patch.columns, row + i / piece * step, column + i % piece));
+          values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z,
+          values[i + 3] = four.w;
+        }
+      });
+    }
     __syncwarp();
   }
 

@@ -1,52 +1,19 @@
-// Strips of 64 or 128 rows of 16-bit weights.
+// The L2 gather for strips of 64 or 128 rows of 16-bit weights.
 //
-// A tile is one strip times up to 256 tokens. Four warps take turns to gather a step's rows of x
-// from the L2, and the consumers multiply them as a dense tile. They share a strip of 128, and take
-// strips of 64 in ping-pong. A stage is a run of swizzled rows for each 64 tokens, then the
-// weights.
+// A stage is one step: a run of 32 swizzled rows of x for each 64 tokens, then the weights.
 #pragma once
 
-#include "cuda/gemm/sm90_kernel.cuh"
-#include "cuda/sparse/sparse_tile.cuh"
+#include "cuda/gemm/mainloop/gather_base.cuh"
 
 namespace sievelet::cuda {
 
-struct StripTile {
-  int token;
-  int matrix;
-  int feature;
-  int first_step;
-  int steps;
-
-  /// Only its tokens.
-  [[nodiscard]] SIEVELET_DEVICE SparseTile tokens() const {
-    SparseTile tile;
-    tile.token = token;
-    tile.matrix = matrix;
-    return tile;
-  }
-};
-
 /// The weights are the A operand. A warp has 16 features, and its accumulator `i` is of feature
 /// `i / 2 % 2 * 8` onwards and token `i / 4 * 8` onwards.
-struct GatherMainloop {
+struct GatherMainloop : GatherBase {
   using Tile = StripTile;
-  struct Params {};
-  static constexpr int producers = 4;
   static constexpr int producer_arrivals = 32 + 1;
-  static constexpr bool multicasts = false;
   static constexpr int run_bytes = gather::slots * 128;
 
-  const Product& product;
-  const Params& params;
-
-  [[nodiscard]] SIEVELET_DEVICE int stage_bytes() const {
-    return gather::stage_bytes(product.plan.tile_tokens, product.plan.tile_features);
-  }
-  [[nodiscard]] SIEVELET_DEVICE bool ping_pong() const {
-    return product.plan.tile_features == gather::features;
-  }
-  static SIEVELET_DEVICE int sharers() { return 1; }
   static SIEVELET_DEVICE int steps(const Tile& tile) { return tile.steps; }
 
   [[nodiscard]] SIEVELET_DEVICE Tile tile_at(uint32_t index) const {
@@ -57,24 +24,6 @@ struct GatherMainloop {
     return {tile.token, tile.matrix,
             weight_array<int32_t>(product, product.layout.gather().order)[tile.across],
             int(strip.x + share.begin), share.size()};
-  }
-
-  [[nodiscard]] SIEVELET_DEVICE Tile part_of(Tile tile, int warpgroup) const {
-    if (!ping_pong()) tile.feature += warpgroup * gather::features;
-    return tile;
-  }
-
-  /// A step's columns must arrive before its gather can start. So where a weight is small, each
-  /// consumer begins by asking the L2 for one line of it.
-  SIEVELET_DEVICE void prefetch() const {
-    constexpr size_t line_bytes = 64;
-    constexpr int consumers = sm90_threads - 128;
-    if (threadIdx.x < 128) return;
-    const size_t at = (size_t{blockIdx.x} * consumers + threadIdx.x - 128) * line_bytes;
-    const size_t bytes = product.layout.bytes;
-    if (at < bytes && bytes <= size_t{gridDim.x} * consumers * line_bytes) {
-      prefetch_sector(product.weights + at);
-    }
   }
 
   SIEVELET_DEVICE void produce(Pipeline pipeline, int warp) const {
@@ -99,12 +48,6 @@ struct GatherMainloop {
         });
       });
     });
-  }
-
-  SIEVELET_DEVICE bool reduce(Accumulators& acc, uint32_t memory, int warp) const {
-    const Plan& plan = product.plan;
-    return plan.cluster == 1 ||
-           add_across_cluster(acc, plan.tile_tokens / 2, false, memory, plan, warp);
   }
 
  private:
@@ -151,23 +94,18 @@ struct GatherMainloop {
   template <int Tokens>
   SIEVELET_DEVICE void gather_steps(Pipeline pipeline, int warp) const {
     constexpr int chunks = Tokens / piece;
-    const Activations& x = product.x;
     const int chunk = lane_index() % chunks;
     const int first_slot = lane_index() / chunks;
     const int weight_bytes = product.plan.tile_features / gather::features * gather::step_bytes;
     StepCursor cursor(*this, warp);
-    const auto row_chunks = static_cast<uint32_t>(x.row_bytes / 16);
     const uint32_t place = kept_in_register(chunk / 8 * run_bytes + swizzled(first_slot, chunk));
     pipeline.skip(warp);
     wait_for_previous_kernel();
     while (!cursor.done) {
-      // In units of 16 bytes, plus one, so that an empty slot is zero.
-      const uint32_t start = cursor.column < 0 ? 0 : cursor.column * row_chunks + 1;
-      // Pieces past the last token are never stored, so any will do for them.
+      const uint32_t start = row_start(cursor.column);
       const int token = cursor.tiles[&Tile::token] + chunk * piece;
-      const uint8_t* matrix = x.data + cursor.tiles[&Tile::matrix] * x.matrix_bytes;
-      const uint4* from =
-          reinterpret_cast<const uint4*>(matrix) + (token < x.columns ? token / piece : 0) - 1;
+      const bool is_past = token >= product.x.columns;
+      const uint4* from = chunk_of_rows<2>(cursor.tiles[&Tile::matrix], token);
       const uint8_t* weights =
           product.weights + product.layout.values + size_t{cursor.step} * weight_bytes;
       cursor.advance(producers);
@@ -182,7 +120,7 @@ struct GatherMainloop {
 #pragma unroll
       for (int slot = 0; slot < gather::slots; slot += 32 / chunks) {
         const uint32_t row = __shfl_sync(all_lanes, start, slot + first_slot);
-        copy_or_clear_async((to ^ slot % 8 * 16) + slot * 128, from + row, row == 0);
+        copy_or_clear_async((to ^ slot % 8 * 16) + slot * 128, from + row, row == 0 || is_past);
       }
       pipeline.full().arrive_after_copies();
 #pragma unroll

@@ -1,12 +1,13 @@
-// A `Shortcut` behind a sparse product, for results of one or two bytes. The steps run on the sums
-// as the tensor cores left them, and only rounded values are rearranged.
+// When a sparse product has a fused epilogue, and the scales, zero points and bias that it reads.
 #pragma once
 
 #include "cuda/sparse/sparse_tile.cuh"
 
 namespace sievelet::cuda {
 
-inline bool has_sparse_shortcut(const Product& product, const Program& program) {
+/// Its ops run on the accumulators as the tensor cores left them, and only rounded values of one or
+/// two bytes are rearranged.
+inline bool fuses_epilogue(const Product& product, const Program& program) {
   const bool tokens_jump = product.features_are_columns && program.shortcut.rows_jump;
   const bool is_narrow = is_half(program.out.dtype) || program.shortcut.quantizes;
   const Shortcut& shortcut = program.shortcut;
@@ -48,6 +49,13 @@ class WarpTerms {
     } else {
       bias_bits_ = in_global(static_cast<const uint32_t*>(bias.data))[offset];
     }
+  }
+
+  /// For other features of the same tokens.
+  SIEVELET_DEVICE void take_features_of(const WarpTerms& other) {
+    bias_bits_ = other.bias_bits_;
+    feature_scale_ = other.feature_scale_;
+    feature_sum_ = other.feature_sum_;
   }
 
   /// Whether the tokens have zero points. The features' never reach an epilogue.
