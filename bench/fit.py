@@ -26,7 +26,7 @@ _CONSTANT = re.compile(r"(?<=^  double )(\w+) = ([\d.e+-]+);", re.MULTILINE)
 _SHARED_ERROR = 0.4
 #: Doubling a constant costs as much as this error in one time, so that what the times do not
 #: determine stays where it is.
-_INERTIA = 0.03
+_INERTIA = 0.15
 
 Floats = NDArray[np.float64]
 

@@ -68,22 +68,27 @@ def fixed_groups() -> Iterator[Group]:
 
 
 def plan_cases(rng: random.Random, is_sparse: bool, count: int) -> list[Case]:
-    """Three token counts for each layer, since packing is what takes time."""
+    """Several token counts for each layer, since packing takes the time and the memory."""
     cases = []
-    for sides in rng.choices(shapes.layers(), k=-(-count // 3)):
+    each = 3 if count < 100 else 9
+    for sides in rng.choices(shapes.layers(), k=-(-count // each)):
         layer = Layer(*sides)
         if not is_sparse and rng.random() < 0.3:
             layer = Layer(*sides, rng.choice(("int8", "int8", "float16")), pattern="2:4")
         if is_sparse:
             dtype: Any = rng.choice(["float16", "float16", "int8"])
-            vector = rng.choice([8, 16, 32, 32, 64, 128])
+            vector = rng.choice([8, 16, 32, 32, 64, 64, 128])
             layer = Layer(*sides, dtype, vector, rng.choice([0.125, 0.25, 0.25, 0.5]))
-        for _ in range(3):
+        for _ in range(each):
             op: Any = rng.choice(["linear", "spmm"]) if is_sparse else "linear"
             epilogue: Any = (
                 None if is_sparse else rng.choice(["residual", None, None, "gelu", "int8"])
             )
-            cases.append(Case(layer, shapes.draw_tokens(rng), op, epilogue))
+            tokens = shapes.draw_tokens(rng)
+            if op == "spmm":  # whose rows are as often aligned as not
+                multiple = rng.choice([1, 8, 16])
+                tokens = -(-tokens // multiple) * multiple
+            cases.append(Case(layer, tokens, op, epilogue))
     return cases[:count]
 
 
