@@ -161,7 +161,8 @@ void pack(std::span<Projection> projections, Layout& layout, Image& image) {
   // goes behind all whole ones, so that each starts at a multiple of its number of bands.
   const int strip_bands = ceil_div(matrix.vector, bands::features);
   const int64_t whole_bands = ceil_div(matrix.rows, bands::features) / strip_bands * strip_bands;
-  std::ranges::stable_partition(order, [&](int32_t band) { return band < whole_bands; });
+  std::stable_partition(order.begin(), order.end(),
+                        [&](int32_t band) { return band < whole_bands; });
   check_steps(own);
   layout.values = image.extend(own.steps * bands::step_bytes);
   own.indices = image.extend(Geometry(layout).row_index(own.steps, 0, 0));
