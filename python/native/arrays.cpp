@@ -11,6 +11,7 @@
 #include "core/errors.hpp"
 #include "core/views.hpp"
 #include "device/gpu.hpp"
+#include "ops/along_axes.hpp"
 #include "sievelet/quantize.hpp"
 
 namespace sievelet::python {
@@ -171,31 +172,9 @@ Parameter Call::along_axes(const char* name, nb::handle value, const Shape& shap
                            nb::handle axes) {
   const Parameter given = parameter(name, value);
   if (!given.array) return given;
-  const View& array = *given.array;
-  if (array.shape.elements() == 1) return View(array.data, array.dtype, {}, array.device);
-  View spread(array.data, array.dtype, shape, array.device);
-  for (int axis = 0; axis < shape.rank(); ++axis) spread.shape[axis] = 1;
-  // Axes of one may be there or not, so that `keepdims` results fit too.
-  Shape expected;
-  int next = 0;
-  const auto skip_ones = [&] {
-    while (next < array.shape.rank() && array.shape[next] == 1) ++next;
-  };
-  bool fits = true;
-  for (const nb::handle item : nb::borrow<nb::tuple>(axes)) {
-    const int axis = nb::cast<int>(item);
-    expected.push_back(spread.shape[axis] = shape[axis]);
-    if (shape[axis] == 1) continue;
-    skip_ones();
-    fits = fits && next < array.shape.rank() && array.shape[next] == shape[axis];
-    if (fits) spread.strides[axis] = array.strides[next++];
-  }
-  skip_ones();
-  if (!fits || next != array.shape.rank()) {
-    fail(name, " has shape ", array.shape, "; expected ", expected, " for values of shape ", shape,
-         nb::len(axes) == 0 ? " and no axis" : join(" along axis ", nb::str(axes).c_str()));
-  }
-  return spread;
+  Shape numbers;
+  for (const nb::handle axis : nb::borrow<nb::tuple>(axes)) numbers.push_back(nb::cast<int>(axis));
+  return sievelet::along_axes(name, given, shape, {numbers.begin(), numbers.end()});
 }
 
 Operand Call::operand(const char* name, nb::handle value) {
