@@ -4,10 +4,10 @@ PYTHON := $(VENV)/bin/python
 BUILD := build/dev
 # CI turns this on. A newer compiler's warnings should not stop anyone else.
 WERROR ?= OFF
-SOURCES = $(shell find bench cli examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find bench cli examples include libtorch python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 
-.PHONY: demo build test gpu-check lint lint-cpp lint-kernels lint-python format package-check packages
+.PHONY: demo build build-torch test gpu-check lint lint-cpp lint-kernels lint-python format package-check packages
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc) --target box_head
@@ -31,12 +31,17 @@ $(BUILD)/build.ninja: | $(VENV)/building
 build: $(BUILD)/build.ninja
 	cmake --build $(BUILD) --parallel $$(nproc)
 
+# The operators for libtorch wait for PyTorch's download, which runs beside the rest of the build.
+build-torch: build $(VENV)/testing
+	cmake $(BUILD) -DSIEVELET_TORCH=ON
+	cmake --build $(BUILD) --parallel $$(nproc)
+
 # Threads that spin as they wait would take the cores from the other test processes.
-test: build $(VENV)/testing
+test: build-torch
 	$(BUILD)/bin/sievelet_tests --gtest_brief=1
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadfile
 
-gpu-check: build $(VENV)/testing
+gpu-check: build-torch
 	PYTHON=$(PYTHON) scripts/gpu-check $(BUILD)
 
 lint: lint-python lint-cpp lint-kernels

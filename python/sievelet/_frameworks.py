@@ -13,6 +13,11 @@ import numpy as np
 from . import _native
 from ._arguments import Array
 
+NO_ONNX = (
+    "ONNX has no operators for sievelet's calls and converted layers; expected torch.export. For "
+    "sievelet.from_onnx, export the float model"
+)
+
 
 class Framework:
     """numpy, and what the others have in common with it."""
@@ -97,6 +102,8 @@ class Torch(Framework):
 
     def _source(self, device: int, dtype: str) -> Array:
         if self._is_recording():  # it would keep the allocation, and miss the kernel that fills it
+            if "torch.onnx" in sys.modules and self._torch.onnx.is_in_onnx_export():
+                raise TypeError(NO_ONNX)
             raise TypeError("torch.jit.trace cannot record sievelet; expected torch.compile")
         return self._model(device, dtype)
 

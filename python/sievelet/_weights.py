@@ -52,9 +52,13 @@ def _as_parameter(packed: _native.Weight, buffer: Array | None) -> Any:
         return None
     if buffer is None:
         buffer = torch.from_dlpack(_native.bytes_of(packed))
-    if isinstance(buffer, torch.nn.Parameter):
-        return buffer
-    return torch.nn.Parameter(buffer, False) if isinstance(buffer, torch.Tensor) else None
+    if not isinstance(buffer, torch.Tensor):
+        return None
+    if not isinstance(buffer, torch.nn.Parameter):
+        buffer = torch.nn.Parameter(buffer, False)
+    if not hasattr(buffer, "plain"):
+        buffer.plain = buffer.detach()  # for `torch.export`; one, for all weights in this buffer
+    return buffer
 
 
 class Weight:

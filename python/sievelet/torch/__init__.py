@@ -1,7 +1,7 @@
 """Whole PyTorch models."""
 
 from .. import _plugins
-from . import _box_nms, _box_operators, _pretrained, _traced
+from . import _box_nms, _box_operators, _packages, _pretrained, _traced
 from ._checkpoint import load, save
 from ._convert import convert
 from ._explain import explain
@@ -13,3 +13,4 @@ __all__ = ["convert", "explain", "load", "padded_detector", "patch_torchvision",
 
 _plugins.register("torch", tracing=_traced, boxes=_box_operators, gradients=_box_nms)
 _pretrained.register_with_transformers()
+_packages.register_with_inductor()

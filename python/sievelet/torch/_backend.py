@@ -16,6 +16,7 @@ from .. import _native
 from . import _operators
 from ._explain import describe
 from ._fusion import fuse
+from ._packages import prepare_calls
 
 _LOG = logging.getLogger("sievelet")
 _HOOK = "post_grad_custom_pre_pass"
@@ -26,14 +27,17 @@ _Pass = Callable[[Graph], None]
 class _Fusion(CustomGraphPass):
     """Our passes, after those that the user may have given Inductor for the same hook."""
 
-    def __init__(self, theirs: _Pass | Sequence[_Pass] | None) -> None:
+    def __init__(self, theirs: _Pass | Sequence[_Pass] | None, for_package: bool) -> None:
+        self._for_package = for_package
         self._theirs = list(theirs) if isinstance(theirs, Sequence) else [theirs] if theirs else []
 
     def __call__(self, graph: Graph) -> None:
         for each in self._theirs:
             each(graph)
-        if layers := fuse(graph):
+        if layers := fuse(graph, needs_no_python=self._for_package):
             _LOG.info("compiled a graph with these products:\n%s", describe(layers))
+        if self._for_package:
+            prepare_calls(graph)
 
     def uuid(self) -> bytes | None:
         """Part of the key of Inductor's caches. None turns them off."""
@@ -41,7 +45,16 @@ class _Fusion(CustomGraphPass):
         if None in theirs:
             return None
         sources = tuple(sorted(map(str, Path(__file__).parent.rglob("*.py"))))
-        return get_hash_for_files(sources, f"{_native.VERSION} {theirs}")
+        return get_hash_for_files(sources, f"{_native.VERSION} {theirs} {self._for_package}")
+
+
+def with_fusion(settings: dict[str, Any], for_package: bool = False) -> dict[str, Any]:
+    """Inductor's settings, with our passes."""
+    theirs = settings.get(_HOOK, getattr(config, _HOOK))
+    # Releases that take a list have kinds of passes that only they know how to call.
+    if listed := getattr(custom_graph_pass, "get_custom_graph_passes", None):
+        return settings | {_HOOK: [*listed(theirs), _Fusion(None, for_package)]}
+    return settings | {_HOOK: _Fusion(theirs, for_package)}
 
 
 def _call_python_kernel(node: Any, _: object) -> None:
@@ -66,11 +79,7 @@ class _Backend:
         """`mode` and `options` are Inductor's. Newer releases add keywords, such as `name`, which
         only label the compilation."""
         settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-        settings = list_mode_options(mode or "default") | settings
-        theirs = settings.get(_HOOK, getattr(config, _HOOK))
-        # Releases that take a list have kinds of passes that only they know how to call.
-        listed = getattr(custom_graph_pass, "get_custom_graph_passes", None)
-        settings[_HOOK] = [*listed(theirs), _Fusion(None)] if listed else _Fusion(theirs)
+        settings = with_fusion(list_mode_options(mode or "default") | settings)
         for operator in _operators.DEFINED:
             codegen = codegens.CustomCodegen(python=_call_python_kernel)
             codegens.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen

@@ -174,7 +174,7 @@ def _read(path: Path, model: nn.Module, device: torch.device, label: str | None)
     if version is None:  # a file that was packed without its model has a checkpoint's names
         names = map(renamer(model), entries)
         entries = {name: e for name, e in zip(names, entries.values(), strict=True) if name}
-    return entries
+    return dict(entries)
 
 
 def _read_pretrained(

@@ -18,7 +18,7 @@ from .._native import Step
 from .._pooling import max_pool2d
 from . import _calls
 from ._calls import Product, product_of, torch_type, values_of
-from ._operators import _define, read_layout
+from ._operators import _define, read_layout, weight_over
 
 
 class Quantizing(NamedTuple):
@@ -99,7 +99,7 @@ def _conv2d(
     out: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor:
-    packed = _native.weight_over(read_layout(layout), framework_of(weight), weight)
+    packed = weight_over(weight, layout)
     call = product_of(*arguments[5:], **keywords)
     return convolve(packed, geometry, Quantizing(*arguments[:5]), call, out)
 

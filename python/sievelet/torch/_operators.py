@@ -7,6 +7,7 @@ out last arguments that have their defaults, so the functions here repeat those.
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,19 +16,75 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import _native, _rowwise
-from .._frameworks import framework_of
+from .._frameworks import NO_ONNX, framework_of
 from .._native import BoxFormat, Decay, Step
 from .._nms import run_padded
 from .._quantize import quantized_parts
 from ._calls import NAMES, either, product_of, torch_type, values_of
 
 _LIBRARY = torch.library.Library("sievelet", "DEF")
+_ALIGNMENT = 64
+#: What differs in the schema of the overload `coded`.
+_CODED = {"ScalarType": "int", "Tensor?[] ": "Tensor?[]? ", "int[] ": "int[]? ", "=[]": "=None"}
+#: As PyTorch's stable ABI numbers them.
+TYPE_CODES = {
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+}
 
 #: Every operator. Each has its `python_kernel`, which Inductor's code calls past the dispatcher.
 DEFINED: list[Any] = []
 
 #: A weight's facts, with no bytes behind them.
 read_layout = functools.lru_cache(maxsize=4096)(_native.read_layout)
+
+
+def _unless_onnx(shapes: Callable[..., Any]) -> Callable[..., Any]:
+    """The exporter would trace and decompose the whole model before it met an unknown operator."""
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+            raise TypeError(NO_ONNX)
+        return shapes(*arguments, **keywords)
+
+    return checked
+
+
+def weight_over(weight: Tensor, layout: str) -> _native.Weight:
+    if weight.data_ptr() % _ALIGNMENT:
+        # `torch.export.load` leaves a constant wherever it read the bytes to. It moves, once.
+        weight.data = weight.data.clone()
+    return _native.weight_over(read_layout(layout), framework_of(weight), weight)
+
+
+def _define_coded(name: str, signature: str, kernel: Any, shapes: Any, tags: Any) -> None:
+    """Packages call the overload `coded`, since the runtime of PyTorch 2.11 hands an operator
+    another `ScalarType` than it was compiled with, and None for an empty list of tensors or ints.
+    It takes each type as its number in `TYPE_CODES`, and those lists as optional."""
+    arguments = signature.split(",")
+    types = {code: dtype for dtype, code in TYPE_CODES.items()}
+
+    def decoded(argument: str, value: Any) -> Any:
+        if "ScalarType" in argument:
+            return types.get(value)
+        return [] if value is None and "[] " in argument else value
+
+    def decoding(function: Any) -> Callable[..., Any]:
+        return lambda *given, **keywords: function(*map(decoded, arguments, given), **keywords)
+
+    for plain, coded in _CODED.items():
+        signature = signature.replace(plain, coded)
+    _LIBRARY.define(f"{name}.coded{signature}", tags=tags)
+    _LIBRARY.impl(f"{name}.coded", decoding(kernel), "CompositeExplicitAutograd")
+    _LIBRARY.impl(f"{name}.coded", torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"sievelet::{name}.coded", decoding(shapes), lib=_LIBRARY)
 
 
 def _define(
@@ -37,17 +94,18 @@ def _define(
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     # As in eager calls, results take no part in autograd.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"sievelet::{name}", shapes, lib=_LIBRARY)
+    torch.library.register_fake(f"sievelet::{name}", _unless_onnx(shapes), lib=_LIBRARY)
     operator = getattr(torch.ops.sievelet, name).default
     operator.python_kernel = kernel
     DEFINED.append(operator)
+    if "ScalarType" in schema:
+        _define_coded(name, schema.removeprefix(name), kernel, shapes, tags)
     return operator
 
 
 def _product(weight: Tensor, layout: str, *arguments: Any, **keywords: Any) -> Any:
     feature_major, x, bias, steps, transpose_out, dtype = product_of(*arguments, **keywords)
-    framework = framework_of(weight)
-    packed = _native.weight_over(read_layout(layout), framework, weight)
+    framework, packed = framework_of(weight), weight_over(weight, layout)
     return _native.multiply(
         framework, feature_major, x, packed, bias, steps, transpose_out, None, dtype
     )

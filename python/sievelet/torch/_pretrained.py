@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-import importlib.machinery
 import inspect
 import sys
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from ._edits import overriding
 from ._folders import CONFIG, METHOD, as_path, staging, update_config
+from ._imports import once_imported
 from ._layers import PackedLayer
 from ._shards import HEADER
 from ._whole import is_sharded, write_whole
@@ -19,7 +19,6 @@ from ._whole import is_sharded, write_whole
 #: transformers only warns of a `quant_method` that it does not know, and makes random weights. But
 #: it refuses this as the name of a file of weights, and quotes it. Our quantizer takes it away.
 GUARD = {"transformers_weights": "this model needs `import sievelet.torch` before it is loaded"}
-_MODELS = "transformers.modeling_utils"
 #: Holds transformers' own `save_pretrained`, once that is imported.
 _saving: dict[str, Any] = {}
 
@@ -74,32 +73,11 @@ def _adapt_saving(base: Any) -> None:
     base.save_pretrained = save_pretrained
 
 
-def _register() -> None:
-    _adapt_saving(sys.modules[_MODELS].PreTrainedModel)
+def _register(models: Any) -> None:
+    _adapt_saving(models.PreTrainedModel)
     if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
         importlib.import_module("._quantizer", __package__)
 
 
-class _AfterImport:
-    """An import hook. Importing transformers takes seconds, which not every program should pay."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _MODELS:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: Any) -> None:
-                execute(module)
-                _register()
-
-            spec.loader.exec_module = execute_and_register
-        return spec
-
-
 def register_with_transformers() -> None:
-    if _MODELS in sys.modules:
-        _register()
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    once_imported("transformers.modeling_utils", _register)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._files import tensors_of, weight_from
 from .._weights import Weight
@@ -81,12 +80,11 @@ def aligned(tensor: Tensor) -> Tensor:
 
 #: The buffer under which a layer shows its packed bytes, so that a model's size counts them.
 BYTES = "packed_bytes"
-_BUFFERS: Any = WeakIdKeyDictionary()
 
 
-def _as_buffer(parameter: Tensor | None) -> Tensor | None:
+def _as_buffer(parameter: Any) -> Tensor | None:
     """`torch.export` refuses a parameter as a buffer. Siblings get one alias, which counts once."""
-    return None if parameter is None else _BUFFERS.setdefault(parameter, parameter.detach())
+    return None if parameter is None else parameter.plain
 
 
 @dataclass(frozen=True)

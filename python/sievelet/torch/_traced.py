@@ -51,6 +51,11 @@ def _parameters(scale: Any, zero_point: Any, axes: tuple[int, ...]) -> tuple[Any
     return (*_calls.split(_traceable(scale)), *_calls.split(_traceable(zero_point)), axes)
 
 
+def bytes_of(w: Weight) -> Any:
+    """A strict export refuses a parameter that no module has registered."""
+    return w._tensor.plain if torch.compiler.is_exporting() else w._tensor
+
+
 def layer(
     x: Tensor,
     w: Weight,
@@ -65,7 +70,7 @@ def layer(
     if scale is not None:
         static = None, guard_scalar(scale), None, float(guard_scalar(zero_point))
         x = _operators.quantize(x, torch.int8, *static, [], 0)
-    y: Tensor = _operators.product(w._tensor, w._layout, x, bias, dtype, [], [], [], *static)
+    y: Tensor = _operators.product(bytes_of(w), w._layout, x, bias, dtype, [], [], [], *static)
     return y
 
 
@@ -80,7 +85,7 @@ def multiply(
     dtype: str | None,
 ) -> Any:
     call = _call(feature_major, x, w, bias, steps, transpose_out, out, dtype)
-    return _written(_operators.product(w._tensor, w._layout, *_calls.arguments_of(call)), out)
+    return _written(_operators.product(bytes_of(w), w._layout, *_calls.arguments_of(call)), out)
 
 
 def conv2d(
@@ -93,7 +98,7 @@ def conv2d(
     dtype: str | None,
 ) -> Any:
     arguments = _conv_operators.arguments_of(_call(False, x, w, bias, steps, False, out, dtype))
-    given = w._tensor, w._layout, _traceable(geometry), False, None, 0, None, None
+    given = bytes_of(w), w._layout, _traceable(geometry), False, None, 0, None, None
     return _written(_conv_operators.conv2d(*given, *arguments), out)
 
 
@@ -111,7 +116,7 @@ def convolution_layer(
 ) -> Tensor:
     static = None if scale is None else guard_scalar(scale), guard_scalar(zero_point)
     result_scale = None if result_scale is None else guard_scalar(result_scale)
-    given = w._tensor, w._layout, geometry, per_pixel, *static, channel_scales, result_scale
+    given = bytes_of(w), w._layout, geometry, per_pixel, *static, channel_scales, result_scale
     y: Tensor = _conv_operators.conv2d(*given, x, bias, dtype, [], [], [])
     return y
 

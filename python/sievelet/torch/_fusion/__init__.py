@@ -9,14 +9,16 @@ from . import attention, chains, convolutions, handover, quantizing, siblings
 from .graphs import Layer, detach_sizes, layers_of
 
 
-def fuse(graph: Graph, as_on_gpu: bool = False) -> list[Layer]:
+def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -> list[Layer]:
     """Rewrites `graph`, and returns its products with notes on what happened to them.
 
-    With `as_on_gpu`, a graph for the CPU also gets the rewrites that pay only on a GPU.
+    With `as_on_gpu`, a graph for the CPU also gets the rewrites that pay only on a GPU. With
+    `needs_no_python`, it gets only the operators that C++ has too.
     """
     detach_sizes(graph)
     graph.eliminate_dead_code()
-    attention.replace_masked(graph, as_on_gpu)
+    if not needs_no_python:
+        attention.replace_masked(graph, as_on_gpu)
     layers = layers_of(graph)
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()
