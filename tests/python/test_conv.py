@@ -103,6 +103,22 @@ def test_blocks_take_many_tiles(rng, channels, features, kernel, stride):
         assert (got - (exact * weight.scale / 800).clamp(0, 127)).abs().max() < 0.501, plan
 
 
+@pytest.mark.gpu
+def test_the_fallback_kernel_waits_for_the_pass_before_it(rng):
+    """In a graph the two are launched together, and the copy of the last x is still there."""
+    w = sv.pack(random_quantized(rng, "cuda", (64, 3, 16, 16)))
+    x = torch.randn(16, 3, 224, 224, device="cuda")
+    assert "kernel: conv_sm80" in sv.explain("conv2d", x, w, stride=16)
+    sv.conv2d(x, w, stride=16)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = sv.conv2d(x, w, stride=16)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        weight, images = reference.real(w.to_dense()), reference.real(sv.quantize(x, axis=0))
+        assert_rounded(host(got), reference.conv2d(images, weight, (16, 16)), "float32", 1e-4)
+
+
 def layer(rng, device, channels=48, features=80, kernel=3):
     x = random_quantized(rng, device, (3, channels, 9, 11), "int8", None, True)
     weight = random_quantized(rng, device, (features, channels, kernel, kernel), "int8", 0)
