@@ -147,7 +147,8 @@ class Case:
             self.real(self.xs[0]).float(), self.weight.float(), **self.layer.geometry
         )
         value = sums * self.scales[:, None, None] + self.bias[:, None, None]
-        steps = getattr(torch.nn.functional, self.layer.activation)(value) / self.OUT_SCALE
+        activated: Tensor = getattr(torch.nn.functional, self.layer.activation)(value)
+        steps = activated / self.OUT_SCALE
         return (steps + self.zero_point).clamp(-128, 127).half()
 
     def checked_us(self, call: Callable[..., Tensor], sets: list[Any]) -> float:
