@@ -44,15 +44,15 @@ _AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 @torch.no_grad()
-def measure(case: Case, is_avx2: bool, threads: int) -> tuple[float, float, str]:
-    """The median µs of the converted model and of the float one, which take turns."""
+def measure(case: Case, is_avx2: bool) -> tuple[float, float, str]:
+    """The median µs of CPU time of the converted model and of the float one, which take turns."""
     sv._native.limit_to_avx2(is_avx2)
-    torch.set_num_threads(threads)
-    sv.set_num_threads(threads)
+    torch.set_num_threads(1)
+    sv.set_num_threads(1)
     torch.manual_seed(0)
     peer = case.wrapper(case.model, case.blocks).eval()
     inputs = peer.inputs(case.batch, case.length)
@@ -65,23 +65,23 @@ def measure(case: Case, is_avx2: bool, threads: int) -> tuple[float, float, str]
     times: tuple[list[float], ...] = ([], [])
     for _ in range(_ROUNDS):
         for model, taken in zip((ours, peer), times, strict=True):
-            start = time.perf_counter()
+            start = time.process_time()
             model(*inputs)
-            taken.append((time.perf_counter() - start) * 1e6)
+            taken.append((time.process_time() - start) * 1e6)
     converted = f"{sum(row.converted for row in report)} of {len(report)} layers"
     return statistics.median(times[0]), statistics.median(times[1]), converted
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
-    threads, context = min(4, len(os.sched_getaffinity(0))), multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("spawn")
     for is_avx2 in (False, True):
         limit = ", both held to AVX2" * is_avx2
-        table = Table(f"Converted models, eager, on {threads} threads{limit}", has_mean=True)
+        table = Table(f"Converted models, eager, on one thread{limit}", has_mean=True)
         with (
             mock.patch.dict(os.environ, _AVX2 if is_avx2 else {}),
             ProcessPoolExecutor(1, context) as worker,
         ):
             for name, case in WORK.items():
-                ours, peer, note = worker.submit(measure, case, is_avx2, threads).result()
+                ours, peer, note = worker.submit(measure, case, is_avx2).result()
                 table.add(name, ours, {"PyTorch float32": peer}, note)
         yield table

@@ -34,6 +34,8 @@ class Case:
     dtype: torch.dtype = torch.float16
     compiled: bool = True
     device: str = "cuda"
+    #: Only the backend rounds residuals to int8, so its result is compared with float's alone.
+    rounds_residuals: bool = False
     #: Whether to find the prediction that `convert` makes when it is told the size of a call.
     predicts: bool = False
 
@@ -154,7 +156,7 @@ def prepare(case: Case) -> Prepared:
         result = prepared()
         prepared.facts["compile seconds"] = round(time.perf_counter() - start, 1)
         # One rounding less before a quantizer moves some values by a step, so it is no closer.
-        if not (distance := _distance(result, eager)) < 0.05:
+        if not case.rounds_residuals and not (distance := _distance(result, eager)) < 0.05:
             raise AssertionError(f"{case} is off by {distance} when compiled")
     if "sparsity" not in dict(case.conversion or ()):
         prepared.facts["error"] = distance = _distance(prepared(), floats)

@@ -12,13 +12,13 @@ from .vision_models import Network
 
 
 def _static(model: str, batch: int, side: int) -> Case:
-    return Case(Network, model, 0, batch, side, (("activations", "static"),))
+    return Case(Network, model, 0, batch, side, (("activations", "static"),), rounds_residuals=True)
 
 
 _RESNET = _static("resnet50", 64, 224)
 WORK = {
     "ResNet-50, 64 images": _RESNET,
-    "ResNet-50, 64 images, dynamic scales": replace(_RESNET, conversion=()),
+    "ResNet-50, 64 images, dynamic scales": replace(_RESNET, conversion=(), rounds_residuals=False),
     "ResNet-50, 1 image": replace(_RESNET, batch=1),
     "timm's ResNet-50, 64 images": replace(_RESNET, model="timm/resnet50"),
     "ResNet-18, 64 images": replace(_RESNET, model="resnet18"),
