@@ -42,8 +42,8 @@ class ResNet:
         from timm.data.config import resolve_model_data_config
         from timm.data.transforms_factory import create_transform
 
-        self.model: Any = timm.create_model(f"hf_hub:{self.checkpoint}", pretrained=True).eval()
-        self.model.to(memory_format=torch.channels_last)
+        model: Any = timm.create_model(f"hf_hub:{self.checkpoint}", pretrained=True).eval()
+        self.model = model.to(memory_format=torch.channels_last)
         prepare = create_transform(**resolve_model_data_config(self.model))
         self.calibration, self.scored = (
             torch.stack(

@@ -70,11 +70,10 @@ def convolve(
     call: Product,
     out: Tensor | None = None,
     streams: Any = None,
-) -> Tensor:
+) -> Any:
     _, x, bias, steps, _, dtype = call
     per_pixel, scale, _, channel_scales, _ = quantizing
     framework = framework_of(values_of(x))
-    y: Tensor
     if per_pixel:
         x = x[:, :, :: geometry[0], :: geometry[1]].permute(0, 2, 3, 1)
         steps = tuple(tuple(map(_by_pixel, step)) for step in steps)
@@ -101,7 +100,8 @@ def _conv2d(
 ) -> Tensor:
     packed = weight_over(weight, layout)
     call = product_of(*arguments[5:], **keywords)
-    return convolve(packed, geometry, Quantizing(*arguments[:5]), call, out)
+    y: Tensor = convolve(packed, geometry, Quantizing(*arguments[:5]), call, out)
+    return y
 
 
 def _conv2d_shape(weight: Tensor, layout: str, geometry: list[int], *arguments: Any) -> Tensor:

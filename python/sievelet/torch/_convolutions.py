@@ -37,7 +37,7 @@ class PackedConv(PackedLayer):
                 f"{self.in_channels} channels and {len(self.stride)} more axes"
             )
 
-    def _multiply_rows(self, x: Tensor) -> Tensor:
+    def _multiply_rows(self, x: Tensor) -> Any:
         if torch.compiler.is_compiling():
             return self.multiply(x, self.bias)
         return self._multiply_eagerly(x)
@@ -46,7 +46,7 @@ class PackedConv(PackedLayer):
         self._check(input)
         x, channels = strided(input, self.stride), -len(self.stride) - 1
         if x.stride(channels) == 1:
-            return self._multiply_rows(x.movedim(channels, -1)).movedim(-1, channels)
+            return torch.movedim(self._multiply_rows(x.movedim(channels, -1)), -1, channels)
         y = self.multiply(x.flatten(channels + 1), self.bias, feature_major=True)
         return torch.unflatten(y, -1, x.shape[channels + 1 :])
 

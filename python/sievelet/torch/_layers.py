@@ -66,7 +66,9 @@ def _as_bias(bias: Tensor | None) -> nn.Parameter | None:
 class PackedLayer(Converted):
     """What the linear layer and the convolution have in common."""
 
-    bias: nn.Parameter | None
+    bias: Any  # a parameter or None, which the float classes each annotate in their own way
+    in_features: int
+    out_features: int
     #: Rescales the input's channels, where no normalisation before the layer could take that on.
     input_multiplier: Tensor | None
     is_plain_linear = False
@@ -224,7 +226,7 @@ class PackedLayer(Converted):
             x = x * multiplier
         return _native.QuantizedRows(_TORCH, x, *self._quantization)
 
-    def _multiply_eagerly(self, x: Tensor) -> Tensor:
+    def _multiply_eagerly(self, x: Tensor) -> Any:
         """`multiply` with the layer's bias. Small models wait for the host, so the usual case goes
         straight to native code."""
         if (
@@ -245,7 +247,6 @@ class PackedLayer(Converted):
             rows = self.shared_input.quantized(x, id(self), form, self._quantized_input)
         if rows is None and self.input_scale is not None:
             rows = self._quantized_input(x)
-        y: Tensor
         if rows is not None:
             y = rows.multiply(w._packed, bias, dtype, w._streams)
         else:
@@ -275,7 +276,8 @@ class PackedLayer(Converted):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_buffers": self._buffers | {BYTES: None}}
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": self._buffers | {BYTES: None}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -360,7 +362,8 @@ class PackedLinear(PackedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self.multiply(input, self.bias)
-        return self._multiply_eagerly(input)
+        y: Tensor = self._multiply_eagerly(input)
+        return y
 
 
 class PackedConv1D(PackedLayer):
@@ -380,7 +383,8 @@ class PackedConv1D(PackedLayer):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self.multiply(x, self.bias)
-        return self._multiply_eagerly(x)
+        y: Tensor = self._multiply_eagerly(x)
+        return y
 
 
 def check_weight(name: str, packed: Weight, shape: tuple[int, ...]) -> None:
@@ -459,4 +463,4 @@ def describe(layer: PackedLayer) -> str:
 
 def resident_bytes(layer: PackedLayer) -> int:
     tensors = (tensor for tensor in (layer.bias, layer.input_multiplier) if tensor is not None)
-    return layer.stored.packed.nbytes + sum(tensor.nbytes for tensor in tensors)
+    return int(layer.stored.packed.nbytes) + sum(tensor.nbytes for tensor in tensors)
