@@ -62,6 +62,17 @@ def _redo(views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:
     return array
 
 
+def _is_transposed_on_gpu(array: Any) -> bool:
+    """An epilogue would read it an element at a time, and the result would have to be transposed
+    to match. Whisper's residuals are so, since they start from a convolution."""
+    value = fake(array) if isinstance(array, Node) else None
+    if value is None or not value.is_cuda or value.ndim < 2:
+        return False
+    is_matrix = not any(statically_known_true(size == 1) for size in value.shape[-2:])
+    is_rows = any(statically_known_true(value.stride(-1) == step) for step in (0, 1))
+    return is_matrix and not is_rows and statically_known_true(value.stride(-2) == 1)
+
+
 def _extended(chain: _Chain, link: Link) -> _Chain | str:
     if link.is_view:
         return replace(chain, end=link.result, views=(*chain.views, link.result))
@@ -80,6 +91,8 @@ def _extended(chain: _Chain, link: Link) -> _Chain | str:
     for method, *arguments in link.calls:
         if any(isinstance(a, Node) and fake(a).device != before.device for a in arguments):
             return f"{method} has an operand on another device"
+        if not chain.views and any(map(_is_transposed_on_gpu, arguments)):
+            return f"{method} has a transposed operand"
         arguments = tree_map_only(Node, operand, arguments)
         if why := epilogue._refusal(rank, method, *arguments):
             return f"{method} cannot join: {why}"
