@@ -4,7 +4,7 @@ Each takes its number of blocks, makes its own inputs for a batch and a length, 
 tensor. All but the diffusion blocks are the `transformers` library's, unmodified.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -46,11 +46,11 @@ def _model(name: str, blocks: int) -> Any:
     if kind == "whisper":
         sizes = sizes | {"encoder_ffn_dim": 3072, "encoder_layers": blocks}
         config = transformers.AutoConfig.for_model(kind, **sizes)
-        return transformers.models.whisper.modeling_whisper.WhisperEncoder(config)
+        return transformers.models.whisper.modeling_whisper.WhisperEncoder(cast(Any, config))
     sizes = sizes | {"vocab_size": _VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=blocks, **sizes)
     if kind == "t5":
-        return transformers.T5EncoderModel(config)
+        return transformers.T5EncoderModel(cast(Any, config))
     return transformers.AutoModel.from_config(config)
 
 
@@ -107,7 +107,7 @@ class Decoding(nn.Module):
     def inputs(self, batch: int, length: int) -> tuple[Tensor, ...]:
         self.cache: Any = transformers.StaticCache(config=self.model.config, max_cache_len=length)
         self.model(torch.zeros(batch, 1, dtype=torch.long), past_key_values=self.cache)
-        for layer in self.cache.layers:
+        for layer in cast(Any, self.cache.layers):
             layer.keys.normal_()
             layer.values.normal_()
         return torch.randint(_VOCABULARY, (batch, 1)), torch.tensor(length - 1)

@@ -113,7 +113,7 @@ class Prepared:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             graph.replay()
             torch.cuda.synchronize()
-        kernels = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        kernels = [e for e in profiler.events() if e.device_type.name == "CUDA"]
         kernels.sort(key=lambda kernel: kernel.time_range.end)
         ends = [kernels[0].time_range.start, *(kernel.time_range.end for kernel in kernels)]
         return [(kernel.name, ends[i + 1] - ends[i]) for i, kernel in enumerate(kernels)]

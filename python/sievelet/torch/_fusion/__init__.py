@@ -27,7 +27,7 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
     left = quantizing.left_to_rows(layers) if on_gpu else set()
     for layer in layers:
         if layer.node in left:
-            layer.notes.append("ends: a row kernel does the next step faster")
+            layer.notes.append("ends: a row kernel does the next step")
         else:
             chains.fold(layer)
     layers = siblings.join(siblings.fold_gates(layers))

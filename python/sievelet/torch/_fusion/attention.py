@@ -6,7 +6,7 @@ repeated its keys and values. Both are undone here.
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -163,8 +163,7 @@ def quantized_in_kernel(x: Node, scale: float, zero_point: int) -> Node | None:
         return None
     values = add_node(x, _operators.masked_attention, *x.args[:-2], scale, zero_point)
     for view in reversed(views):
-        target: Any = view.target
-        values = add_node(view, target, values, *view.args[1:], **view.kwargs)
+        values = add_node(view, cast(Any, view.target), values, *view.args[1:], **view.kwargs)
     return values
 
 

@@ -272,7 +272,7 @@ def _quantizes_tokens(layer: Layer) -> bool:
 
 
 def left_to_rows(layers: list[Layer]) -> set[Node]:
-    """The results that a row kernel will read, and whose next step costs less there than in a GPU's
+    """The results that a row kernel will read, whose next step costs no more there than in a GPU's
     epilogue: GELU before dynamic quantizing, and a sum that only a norm reads."""
     left: set[Node] = set()
     norms: dict[Node, Norm] = {}
