@@ -11,6 +11,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBo
 from torchvision.ops import MultiScaleRoIAlign
 
 import sievelet as sv
+from compiling import Fused, assert_near
 from support import on
 
 NAMES = ["faster_rcnn", "mask_rcnn", "retinanet", "fcos", "ssd"]
@@ -246,3 +247,17 @@ def test_what_a_padded_detector_refuses():
         detector(batch.permute(0, 2, 3, 1))
     with pytest.raises(ValueError, match=r"image_sizes has shape \[1, 2\]; expected .* \[2, 2\]"):
         detector(batch, [(3, 4)])
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_converted_padded_detector_stays_in_int8(device):
+    detector = sv.torch.padded_detector(small_detector("mask_rcnn").to(device).eval())
+    batch = torch.rand(2, 3, 64, 96, device=device)
+    expected = detector(batch)
+    options = {"activations": "static", "smoothing": None, "min_speedup": 0}
+    assert sv.torch.convert(detector, calibration=[batch], **options)[1].error < 0.02
+    fused = Fused(detector)
+    assert_near(fused.compiled(batch).scores, expected.scores)
+    places = [at for at, each in enumerate(fused.operators) if each == "roi_align"]
+    assert [fused.operators[at + 1] for at in places] == ["product", "conv2d"]
+    assert fused.operators.count("quantize") == 2

@@ -116,7 +116,7 @@ _detect_operator = _define(
 )
 #: `parameters` has a scale and a zero point for each map, and then for the result. Where one is
 #: None, the number in `constants` counts. `axes` are those along which the maps' scales differ.
-_roi_align_operator = _define(
+roi_align_operator = _define(
     "roi_align(Tensor[] features, Tensor boxes, int[] output_size, bool channels_last, "
     "ScalarType dtype, float[] spatial_scales, int sampling_ratio, bool aligned, "
     "float canonical_scale, int canonical_level, Tensor?[] parameters, float[] constants, "
@@ -139,7 +139,7 @@ def roi_align(maps: list[Any], boxes: Tensor, size: Sequence[int], *arguments: A
     features = [each[0] for each in parts]
     default = features[0].dtype if features[0].is_floating_point() else torch.float32
     values = [value for each in parts for value in each[1:3]] + list(out_pair or (1.0, 0))
-    return _roi_align_operator(
+    return roi_align_operator(
         features,
         boxes,
         list(size),

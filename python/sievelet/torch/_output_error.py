@@ -22,6 +22,11 @@ class _Output(NamedTuple):
 
 def _main_output(output: Any, mask: Any = None) -> _Output | None:
     """Rows of the logits, or else of the first float array that is more than a loss."""
+    if isinstance(output, tuple) and hasattr(output, "boxes") and hasattr(output, "scores"):
+        # A detector's boxes swap places at the least change, so its ranked scores stand for it.
+        # Padding repeats the last of them, since a score that crosses the threshold changes little.
+        scores = output.scores.where(output.scores != 0, torch.inf)
+        output = scores.cummin(-1).values.nan_to_num(posinf=0)
     named = output.get("logits") if isinstance(output, Mapping) else None
     leaves = [named] if isinstance(named, Tensor) else tree_leaves(output)
     arrays = (

@@ -16,7 +16,7 @@ from ..._quantize import Quantized
 from .. import _calls, _conv_operators
 from .._calls import Product
 from .._conv_operators import Quantizing
-from . import concatenations, images, sizes
+from . import concatenations, images, regions, sizes
 from .graphs import (
     Layer,
     add_node,
@@ -180,6 +180,8 @@ def fuse(graph: Graph, generates: bool) -> list[Layer]:
     sizes.detach_from_images(graph)
     _take_int8(graph, layers)
     graph.eliminate_dead_code()
+    regions.read_int8_maps(graph)
+    regions.write_int8_results(graph)
     for layer in layers:
         _fold(layer)
     for layer in layers:
