@@ -214,3 +214,25 @@ def test_transformers_compile_with_gradients_left_on(kind):
         for size in SIZES[::11]:  # cuDNN's attention can take a second over each new size
             ids = torch.randint(50, size, device="cuda")
             assert_near(compiled(ids), run(ids))
+
+
+def test_an_operator_that_comes_after_many_residuals_compiles(monkeypatch):
+    @torch.library.custom_op("sievelet_tests::never_seen", mutates_args=())
+    def never_seen(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    never_seen.register_fake(torch.empty_like)
+    w = sv.pack(torch.randn(8, 8) / 8)
+
+    def run(x):
+        for _ in range(3):
+            x = sv.linear(x, w) + x
+        return never_seen(x)
+
+    def refuse(_):
+        raise AssertionError("a kernel's text doubles with each residual before it")
+
+    monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", refuse)
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    x = torch.randn(2, 8)
+    torch.testing.assert_close(torch.compile(run, backend="sievelet", fullgraph=True)(x), run(x))

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._inductor import config, custom_graph_pass, list_mode_options
+from torch._inductor import config, custom_graph_pass, exc, list_mode_options
 from torch._inductor.codegen import custom_extern_kernel_codegen as codegens
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.virtualized import V
@@ -57,6 +58,14 @@ def with_fusion(settings: dict[str, Any], for_package: bool = False) -> dict[str
     return settings | {_HOOK: _Fusion(theirs, for_package)}
 
 
+def short_operator_messages() -> Any:
+    """A context for compiling. When Inductor first meets an operator, it writes out the arguments
+    and every kernel before them for its log, even if that is off. Each fused residual doubles that
+    text, so an operator that first comes after a deep network would never compile."""
+    name_alone = staticmethod(lambda target, *_: f"  target: {target}")
+    return mock.patch.object(exc.OperatorIssue, "operator_str", name_alone, create=True)
+
+
 def _call_python_kernel(node: Any, _: object) -> None:
     """Writes a call into Inductor's Python code. The dispatcher would convert every argument to
     C++ and back, which takes as long as launching the kernel."""
@@ -83,7 +92,8 @@ class _Backend:
         for operator in _operators.DEFINED:
             codegen = codegens.CustomCodegen(python=_call_python_kernel)
             codegens.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen
-        return torch._inductor.compile(graph, list(inputs), settings)
+        with short_operator_messages():
+            return torch._inductor.compile(graph, list(inputs), settings)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

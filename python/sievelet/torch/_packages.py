@@ -44,10 +44,12 @@ def _adapt(compiler: Any) -> None:
     @functools.wraps(plain)
     def compile_fx_aot(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if _has_our_operators(module):
-            from ._backend import with_fusion
+            from ._backend import short_operator_messages, with_fusion
 
             settings = kwargs.get("config_patches") or {}
             kwargs["config_patches"] = with_fusion(settings, for_package=True)
+            with short_operator_messages():
+                return plain(module, *args, **kwargs)
         return plain(module, *args, **kwargs)
 
     compiler.compile_fx_aot = compile_fx_aot
