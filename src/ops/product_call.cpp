@@ -127,7 +127,9 @@ void ProductCall::plan() {
   token_major_ = !needs_.feature_major || (weight_.device.is_cuda() && !is_integer() &&
                                            Staging::is_needless(tokens_, needs));
   planned_ = size();
-  if (!token_major_ && weight_.device.is_cuda()) {
+  // A pass that quantizes x aligns it too, and is no part of any product's predicted time.
+  const bool quantizes = is_integer() && !is_byte(x_values().dtype);
+  if (!token_major_ && weight_.device.is_cuda() && !quantizes) {
     planned_.x_alignment = Staging::alignment_in_place(tokens_, needs_);
   }
   plan_ = plan_product(device_, layout(), planned_);
