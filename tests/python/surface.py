@@ -90,6 +90,11 @@ def promised():
     return [line for line in LISTING.read_text().splitlines() if not line.startswith("#")]
 
 
+def _still_means(new, old):
+    """A required parameter may gain a default, since every old call passes it."""
+    return new == (old.replace(default=new.default) if old.default is old.empty else old)
+
+
 def keeps(new, old):
     """Whether every use of the line `old` still means the same under the line `new`."""
     if "(" not in old or new.partition("(")[0] != old.partition("(")[0]:
@@ -102,7 +107,7 @@ def keeps(new, old):
     added = [p for name, p in after.items() if name not in before]
     return (
         list(after)[: len(positional)] == positional
-        and all(after.get(name) == p for name, p in before.items())
+        and all(name in after and _still_means(after[name], p) for name, p in before.items())
         and all(p.default is not p.empty or str(p).startswith("*") for p in added)
     )
 

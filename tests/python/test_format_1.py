@@ -147,8 +147,10 @@ def test_the_stored_graphs_hold_every_operator_and_activation():
     )
     nodes = [
         node
-        for name in ("graph-1.safetensors", "boxes-1.safetensors")
-        for node in json.loads(tensors_and_metadata(FIXTURES / name)[1]["sievelet.graph"])["nodes"]
+        for name in ("graph-1", "boxes-1", "images-2", "norms-2")
+        for node in json.loads(
+            tensors_and_metadata(FIXTURES / f"{name}.safetensors")[1]["sievelet.graph"]
+        )["nodes"]
     ]
     assert {node["op"] for node in nodes} == set(re.findall(r"^  (\w+),", operators[0], re.M))
     activations = {node["activation"] for node in nodes if node["op"] == "activate"}

@@ -32,6 +32,8 @@ def test_no_module_shows_a_name_by_accident():
     [
         ("f(a, b=1, *, c=2)", True),
         ("f(a, b=1, more=0, *, other=0, c=2, **rest)", True),
+        ("f(a=None, b=1, *, c=2)", True),
+        ("f(a, b, *, c=2)", False),
         ("g(a, b=1, *, c=2)", False),
         ("f", False),
         ("f(x, b=1, *, c=2)", False),
