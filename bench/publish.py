@@ -1,4 +1,4 @@
-"""Rewrites the measured tables in the manual, and the README's chart, from docs/figures/*.json.
+"""Rewrites the measured tables in the manual and the README from docs/figures/*.json.
 
 A page asks for a table with `<!-- figures: FILE | TITLE -->`, and gets it up to `<!-- end -->`.
 A third field `means` leaves out the single rows.
@@ -6,9 +6,7 @@ A third field `means` leaves out the single rows.
 
 import argparse
 import functools
-import html
 import json
-import math
 import re
 import statistics
 from dataclasses import dataclass
@@ -35,6 +33,7 @@ class Headline:
     """The geometric mean of the rows whose work matches `rows`, in the table that has `peer`."""
 
     label: str
+    conditions: str
     file: str
     peer: str
     rows: str = ""
@@ -51,55 +50,102 @@ class Headline:
 
 _SPARSE = "^`spmm`, V = {}, density 0.25, 4096 ×"
 _COMPILED = "`torch.compile`, float16"
-HEADLINES = [
-    Headline("fused int8 layer, 19 shapes", "int8", "Triton or cuBLASLt, fused"),
-    Headline("the same", "int8", "cuBLAS fp16, bare"),
-    Headline("75% sparse at 4096³, V = 32", "sparse", "cuBLAS fp16", _SPARSE.format(32)),
-    Headline("the same, V = 128", "sparse", "cuBLAS fp16", _SPARSE.format(128)),
-    Headline("BERT-base, int8, static scales", "transformers", _COMPILED, "128, int8, static"),
-    Headline("a Llama-8B layer, int8", "transformers", _COMPILED, "^Llama"),
-    Headline("NMS on real detectors' outputs", "nms", "torchvision", title="real"),
-    Headline("Faster R-CNN's box head", "graph", "torchvision fp16", "changing"),
-]
+_DEFAULT = "default"
+HEADLINES = {
+    "models": [
+        Headline("BERT-base, 32 × 128 with a mask", _DEFAULT, "transformers", _COMPILED, "mask$"),
+        Headline("ViT-L, 4 blocks, 32 images", _DEFAULT, "transformers", _COMPILED, "^ViT-L"),
+        Headline(
+            "Llama-8B, 2 blocks, a prompt of 2,048",
+            _DEFAULT,
+            "transformers",
+            _COMPILED,
+            "prompt of 2,048$",
+        ),
+        Headline(
+            "Llama-8B, 4 blocks, decoding one sequence",
+            _DEFAULT,
+            "transformers",
+            _COMPILED,
+            "decoding 1 ",
+        ),
+        Headline(
+            "Whisper-small's encoder, 4 blocks, 8 clips",
+            _DEFAULT,
+            "transformers",
+            "float16",
+            "^Whisper.*8 ×.*compiled, CUDA",
+        ),
+        Headline("ResNet-50, 64 images", _DEFAULT, "networks", _COMPILED, "dynamic"),
+        Headline(
+            "ResNet-50, 64 images", "static scales, calibrated", "networks", _COMPILED, "64 images$"
+        ),
+        Headline(
+            "Llama-8B, 2 blocks, a prompt of 2,048",
+            "pruned to 2:4",
+            "transformers",
+            _COMPILED,
+            "2,048, 2:4",
+        ),
+    ],
+    "kernels": [
+        Headline(
+            "int8 layer with bias, ReLU and a residual, 19 shapes",
+            "`x` is already int8",
+            "int8",
+            "CUTLASS, bare",
+            title="fused",
+        ),
+        Headline("the same", "the same", "int8", "cuBLAS fp16, bare"),
+        Headline(
+            "2:4 int8 layer with bias and ReLU, 9 shapes",
+            "the same",
+            "two_four",
+            "cuSPARSELt, bare",
+            title="int8",
+        ),
+        Headline(
+            "column vectors of 128 at 4096³, float16",
+            "75% sparse, `x` feature-major",
+            "sparse",
+            "cuBLAS fp16",
+            _SPARSE.format(128),
+        ),
+        Headline(
+            "NMS on real detectors' outputs",
+            "by the host's clock",
+            "nms",
+            "torchvision",
+            title="real",
+        ),
+    ],
+}
 
 
-def chart() -> str:
-    """Bars on a logarithmic axis that starts where we and the peer are level."""
-    left, per_doubling, pitch = 400, 72, 26
-    height = pitch * len(HEADLINES) + 34
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 790 {height}" font-size="13" '
-        'font-family="sans-serif" fill="#222">',
-        '<rect width="100%" height="100%" fill="#fff"/>',
-    ]
-    for doublings in range(6):
-        x = left + doublings * per_doubling
-        parts.append(f'<path d="M{x} 4V{height - 24}" stroke="#ddd"/>')
-        parts.append(f'<text x="{x}" y="{height - 8}" text-anchor="middle">{2**doublings}×</text>')
-    for index, headline in enumerate(HEADLINES):
-        ratio, y = headline.ratio(), 8 + index * pitch
-        length = math.log2(ratio) * per_doubling
-        label = html.escape(f"{headline.label}, against {headline.peer.replace('`', '')}")
-        parts += [
-            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
-            f'<path d="M{left} {y + 9}h{length:.0f}" stroke="#2a6fb0" stroke-width="17"/>',
-            f'<text x="{left + max(length, 0) + 6:.0f}" y="{y + 13}">{ratio:#.3g}×</text>',
+def headlines(name: str) -> str:
+    if name == "models":
+        header = ["| model | conversion | speed-up |", "|---|---|---|"]
+        rows = [f"| {h.label} | {h.conditions} | {h.ratio():#.3g}× |" for h in HEADLINES[name]]
+    else:
+        header = ["| work | conditions | peer | speed-up |", "|---|---|---|---|"]
+        rows = [
+            f"| {h.label} | {h.conditions} | {h.peer} | {h.ratio():#.3g}× |"
+            for h in HEADLINES[name]
         ]
-    return "\n".join([*parts, "</svg>\n"])
+    return "\n".join(header + rows)
 
 
 def answer(request: str) -> str:
-    if request == "headlines":
-        rows = [f"| {each.label} | {each.peer} | {each.ratio():#.3g}× |" for each in HEADLINES]
-        return "\n".join(["| work | peer | ratio |", "|---|---|---|", *rows])
     file, title, *means = request.split(" | ")
+    if file == "headlines":
+        return headlines(title)
     return "\n".join(tables_in(file)[title].lines(with_rows=not means))
 
 
 def published() -> dict[Path, str]:
-    """What each generated or partly generated file should hold."""
+    """What each page should hold."""
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    return {FIGURES / "headlines.svg": chart()} | {
+    return {
         page: REQUEST.sub(lambda m: f"{m[1]}{answer(m[2])}\n{m[3]}", page.read_text())
         for page in pages
     }

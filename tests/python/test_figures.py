@@ -1,4 +1,4 @@
-"""The manual's tables and chart are those of the stored benchmark results."""
+"""The manual's tables are those of the stored benchmark results."""
 
 import subprocess
 import sys
