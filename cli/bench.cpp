@@ -4,18 +4,18 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "bench_utils/arrays.hpp"
+#include "bench_utils/cublas.hpp"
+#include "bench_utils/inputs.hpp"
+#include "bench_utils/program.hpp"
+#include "bench_utils/timing.hpp"
 #include "commands.hpp"
 #include "core/errors.hpp"
-#include "workbench/arrays.hpp"
-#include "workbench/cublas.hpp"
-#include "workbench/inputs.hpp"
-#include "workbench/program.hpp"
-#include "workbench/timing.hpp"
 
 namespace sievelet::cli {
 namespace {
 
-using namespace workbench;
+using namespace bench_utils;
 
 class Bench {
  public:
@@ -143,7 +143,7 @@ class Bench {
 }  // namespace
 
 void BenchCommand::run() const {
-  const Device chosen = workbench::choose_device(device);
+  const Device chosen = bench_utils::choose_device(device);
   const int64_t many = chosen.is_cuda() ? 4096 : 128;
   Bench bench(chosen);
   bench.time_int8(1, 4096, 4096);

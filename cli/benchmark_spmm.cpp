@@ -2,14 +2,14 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "bench_utils/arrays.hpp"
+#include "bench_utils/cublas.hpp"
+#include "bench_utils/inputs.hpp"
+#include "bench_utils/program.hpp"
+#include "bench_utils/timing.hpp"
 #include "core/checks.hpp"
-#include "workbench/arrays.hpp"
-#include "workbench/cublas.hpp"
-#include "workbench/inputs.hpp"
-#include "workbench/program.hpp"
-#include "workbench/timing.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 namespace {
 
 struct Flags {
@@ -99,13 +99,13 @@ int run(const Flags& flags) {
 }
 
 }  // namespace
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils
 
 int main(int count, char** arguments) {
-  return sievelet::workbench::exit_status_of("benchmark_spmm", [&] {
+  return sievelet::bench_utils::exit_status_of("benchmark_spmm", [&] {
     CLI::App app("Times a sparse product beside cuBLAS, as CLASP's benchmark does",
                  "benchmark_spmm");
-    sievelet::workbench::Flags flags;
+    sievelet::bench_utils::Flags flags;
     declare(app, flags);
     CLI11_PARSE(app, count, arguments);
     return run(flags);

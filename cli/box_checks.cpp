@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench_utils/arrays.hpp"
 #include "box_files.hpp"
 #include "core/errors.hpp"
-#include "workbench/arrays.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -24,7 +24,7 @@ bool may_be_yolo(Box box) {
 }  // namespace
 
 void check_boxes(const std::string& path, BoxFile& file, BoxFormat format, bool is_format_given) {
-  const Array numbers = workbench::converted(file.boxes, DType::float64, Device::cpu());
+  const Array numbers = bench_utils::converted(file.boxes, DType::float64, Device::cpu());
   const int64_t count = file.boxes.shape[0];
   std::vector<int64_t> inverted;
   bool is_yolo = count > 0 && !file.has_names;

@@ -1,10 +1,10 @@
 #include <iostream>
 
+#include "bench_utils/inputs.hpp"
+#include "bench_utils/program.hpp"
 #include "commands.hpp"
 #include "core/errors.hpp"
 #include "core/numbers.hpp"
-#include "workbench/inputs.hpp"
-#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 
@@ -13,9 +13,9 @@ void ExplainCommand::run() const {
   if (features * depth > most_entries) {
     fail("the weight has ", features * depth, " entries; the limit here is ", most_entries);
   }
-  const Device chosen = workbench::choose_device(device);
+  const Device chosen = bench_utils::choose_device(device);
   const DType type = dtype_named(dtype);
-  const Array weight = workbench::Inputs().array(DType::float32, {features, depth});
+  const Array weight = bench_utils::Inputs().array(DType::float32, {features, depth});
   const Array mask = pattern ? prune(weight, 0.5, {.pattern = Pattern::two_four}).mask
                              : prune(weight, sparsity, {.vector = vector}).mask;
   const Array values(type, weight.shape);

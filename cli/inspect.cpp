@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <iostream>
 
+#include "bench_utils/program.hpp"
 #include "commands.hpp"
 #include "describe.hpp"
 #include "formats/quoting.hpp"
 #include "graph/dimensions.hpp"
 #include "sievelet/sievelet.hpp"
 #include "store/graph_file.hpp"
-#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -79,7 +79,7 @@ void print_entries(const store::ArchiveReader& archive) {
 }  // namespace
 
 void InspectCommand::run() const {
-  const Device chosen = workbench::choose_device(device);
+  const Device chosen = bench_utils::choose_device(device);
   const formats::Safetensors plain = formats::open_safetensors(file);
   if (!store::is_archive(plain)) {
     std::cout << file << ": " << plain.tensors.size() << " tensors, not packed\n";

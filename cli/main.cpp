@@ -1,9 +1,9 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "bench_utils/program.hpp"
 #include "commands.hpp"
 #include "device/gpu.hpp"
-#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -174,6 +174,6 @@ int run(int count, char** arguments) {
 }  // namespace sievelet::cli
 
 int main(int count, char** arguments) {
-  return sievelet::workbench::exit_status_of("sievelet",
-                                             [&] { return sievelet::cli::run(count, arguments); });
+  return sievelet::bench_utils::exit_status_of(
+      "sievelet", [&] { return sievelet::cli::run(count, arguments); });
 }

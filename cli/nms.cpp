@@ -2,13 +2,13 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "bench_utils/program.hpp"
 #include "box_files.hpp"
 #include "commands.hpp"
 #include "core/checks.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "sievelet/sievelet.hpp"
-#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -85,7 +85,7 @@ void write_kept(const std::string& output, const BoxFile& file, std::vector<int6
 }  // namespace
 
 void NmsCommand::run() const {
-  const Device chosen = workbench::choose_device(device);
+  const Device chosen = bench_utils::choose_device(device);
   if (!(iou_threshold >= 0 && iou_threshold <= 1)) {
     fail("--iou is ", iou_threshold, "; expected a share from 0 to 1, such as 0.5");
   }

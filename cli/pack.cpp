@@ -1,18 +1,18 @@
 #include <iostream>
 
+#include "bench_utils/arrays.hpp"
 #include "describe.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "sievelet/sievelet.hpp"
 #include "store/archive.hpp"
 #include "tensor_files.hpp"
-#include "workbench/arrays.hpp"
 
 namespace sievelet::cli {
 namespace {
 
 Weight pack_as_int8(const View& matrix, const PackOptions& options) {
-  const Array floats = workbench::converted(matrix, DType::float32, Device::cpu());
+  const Array floats = bench_utils::converted(matrix, DType::float32, Device::cpu());
   const Array values(DType::int8, matrix.shape);
   const Array scales(DType::float32, {matrix.shape[0], 1});
   const Array workspace(DType::uint8, {int64_t(quantize_dynamic_workspace(floats))});

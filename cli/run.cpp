@@ -1,16 +1,16 @@
 #include <algorithm>
 #include <iostream>
 
+#include "bench_utils/arrays.hpp"
+#include "bench_utils/program.hpp"
 #include "commands.hpp"
 #include "core/checks.hpp"
-#include "formats/blaming.hpp"
+#include "formats/error_context.hpp"
 #include "formats/file.hpp"
 #include "formats/npy.hpp"
 #include "formats/quoting.hpp"
 #include "sievelet/sievelet.hpp"
 #include "store/graph_file.hpp"
-#include "workbench/arrays.hpp"
-#include "workbench/program.hpp"
 
 namespace sievelet::cli {
 namespace {
@@ -59,7 +59,8 @@ Array read_input(const std::string& file, const Graph::Port& port, Device device
   const Array given = formats::read_npy(file);
   if (given.dtype == port.dtype) return Array::copy_of(given, device);
   if (is_float(port.dtype)) {
-    return blaming(file, [&] { return workbench::converted(given, port.dtype, device); });
+    return with_error_context(file,
+                              [&] { return bench_utils::converted(given, port.dtype, device); });
   }
   const std::string expected =
       join("; expected integers that fit ", port.dtype, " for the input ", in_quotes(port.name));
@@ -121,7 +122,7 @@ std::vector<Array> evaluate(const Graph& graph, const std::vector<Array>& arrays
 }  // namespace
 
 void RunCommand::run() const {
-  const Graph graph = read_model(*this, workbench::choose_device(device));
+  const Graph graph = read_model(*this, bench_utils::choose_device(device));
   const Ports declared = graph.outputs().first(std::ranges::count_if(
       graph.outputs(), [](const Graph::Port& port) { return !port.counts_rows_of; }));
   const std::vector<std::string> targets = assign("output", declared, outputs);
@@ -142,7 +143,7 @@ void RunCommand::run() const {
   for (size_t index = 0; index < declared.size(); ++index) {
     Array result = results[index];
     if (result.dtype == DType::bfloat16) {  // which numpy lacks
-      result = workbench::converted(result, DType::float32, Device::cpu());
+      result = bench_utils::converted(result, DType::float32, Device::cpu());
     }
     if (!targets[index].empty()) formats::write_npy(targets[index], result);
     std::cerr << printable(declared[index].name) << ": " << result.dtype << ' ' << result.shape

@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "core/checks.hpp"
-#include "formats/blaming.hpp"
+#include "formats/error_context.hpp"
 #include "formats/file.hpp"
 #include "formats/json.hpp"
 #include "formats/npy.hpp"
@@ -133,8 +133,9 @@ void Selection::process(const std::string& name, const View& stored,
   std::cerr << '[' << ++started_ << '/' << size() << "] " << printable(name) << ' ' << matrix.shape
             << ' ';
   try {
-    std::cerr << blaming(join(flags_.input, ": ", in_quotes(name)), [&] { return work(matrix); })
-              << '\n';
+    std::cerr << with_error_context(join(flags_.input, ": ", in_quotes(name)), [&] {
+      return work(matrix);
+    }) << '\n';
   } catch (...) {
     std::cerr << '\n';
     throw;

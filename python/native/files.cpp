@@ -5,7 +5,7 @@
 
 #include "arrays.hpp"
 #include "device/facts.hpp"
-#include "formats/blaming.hpp"
+#include "formats/error_context.hpp"
 #include "formats/quoting.hpp"
 #include "sievelet/store.hpp"
 #include "store/graph_file.hpp"
@@ -45,7 +45,7 @@ nb::tuple weight_from_parts(nb::handle framework, const nb::dict& arrays, std::s
     tensors[part] = formats::Tensor::of(call.view(part.c_str(), array));
   }
   return placed(call, device, [&](const PackOptions& placement) {
-    return blaming("weight", [&] {
+    return with_error_context("weight", [&] {
       const store::WeightParts parts([&](const std::string& part) {
         return tensors.contains(part) ? &tensors.at(part) : nullptr;
       });

@@ -48,7 +48,7 @@ void bind_fitting(nb::module_& module) {
       .def_prop_rw(
           "architecture", [](const DeviceFacts& device) { return int(device.architecture); },
           [](DeviceFacts& device, int number) { device.architecture = Architecture(number); })
-      .def_rw("sms", &DeviceFacts::processors)
+      .def_rw("sms", &DeviceFacts::sms)
       .def_rw("shared_bytes", &DeviceFacts::shared_bytes)
       .def_rw("l2_bytes", &DeviceFacts::l2_bytes)
       .def_rw("bytes_per_clock", &DeviceFacts::bytes_per_clock)

@@ -157,7 +157,7 @@ SIEVELET_INLINE float look_up(const void* table, float first, float x) {
     }                                                 \
     break
 
-/// Applies an activation that `has_shortcut` to a tile of values.
+/// Applies an activation that passes `is_fusable` to a tile of values.
 template <int Count>
 SIEVELET_INLINE void activate_common(Op op, float (&values)[Count]) {
   switch (op) {
@@ -169,7 +169,7 @@ SIEVELET_INLINE void activate_common(Op op, float (&values)[Count]) {
   }
 }
 
-SIEVELET_INLINE bool has_shortcut(Op op) {
+SIEVELET_INLINE bool is_fusable(Op op) {
   return op == Op::relu || op == Op::silu || op == Op::gelu || op == Op::gelu_tanh;
 }
 

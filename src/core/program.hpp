@@ -105,7 +105,7 @@ enum Pass : int { gate_pass, value_pass };
 
 /// The commonest programs, as a fixed sequence that a GPU runs on whole tiles without interpreting:
 /// the head, a gate or an activation, a residual in `sources[0]`, a clamp, and a last `quantize`.
-struct Shortcut {
+struct FusedEpilogue {
   bool applies = false;
   Op activation = Op::none;
   bool adds_residual = false;
@@ -138,9 +138,9 @@ struct Program {
   uint8_t instruction_count = 0;
   uint8_t source_count = 0;
   bool fetches_early = false;  ///< `sources[0]` is worth asking for before the sums are ready
-  Shortcut shortcut;
+  FusedEpilogue fused;
   Head heads[2];
-  Source sources[max_sources];  ///< a dense shortcut reads no further than the first
+  Source sources[max_sources];  ///< a dense fused epilogue reads no further than the first
   Instruction instructions[max_instructions + 1];  ///< kernels read one ahead
   Carry carries[max_carries];
 

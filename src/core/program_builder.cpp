@@ -21,45 +21,45 @@ constexpr int64_t longest_stride = 1 << 29;
   return blank;
 }
 
-Shortcut shortcut_of(const Program& program, bool any_alignment) {
+FusedEpilogue fused_epilogue_of(const Program& program, bool any_alignment) {
   const auto is_plain_matrix = [&](const Source& source) {
     const bool has_rows = source.data != nullptr && source.column_stride == 1;
     return (source.aligned || (any_alignment && has_rows)) && source.carries == 0 &&
            std::abs(source.row_stride) < longest_stride;
   };
-  Shortcut shortcut;
+  FusedEpilogue epilogue;
   const Instruction* next = program.instructions;  // past the last one they do nothing
   const Op activation = program.gated ? program.gate_activation : next->op;
-  if (has_shortcut(activation)) {
-    shortcut.activation = activation;
+  if (is_fusable(activation)) {
+    epilogue.activation = activation;
     ++next;
   }
   const Source& residual = program.sources[0];
   if (next->op == Op::add && size_of(residual.dtype) <= 2 && is_plain_matrix(residual)) {
-    shortcut.adds_residual = true;
-    shortcut.residual_zero_point = next->a;
-    shortcut.residual_scale = next++->b;
+    epilogue.adds_residual = true;
+    epilogue.residual_zero_point = next->a;
+    epilogue.residual_scale = next++->b;
   }
   if (next->op == Op::relu || next->op == Op::clamp) {
-    shortcut.clamps = true;
-    shortcut.low = next->op == Op::relu ? 0 : next->a;
-    if (next->op == Op::clamp) shortcut.high = next->b;
+    epilogue.clamps = true;
+    epilogue.low = next->op == Op::relu ? 0 : next->a;
+    if (next->op == Op::clamp) epilogue.high = next->b;
     ++next;
   }
   if (next->op == Op::divide_and_round && is_byte(program.out.dtype)) {
-    shortcut.quantizes = true;
-    shortcut.scale = next->a;
-    shortcut.reciprocal = next->b;
+    epilogue.quantizes = true;
+    epilogue.scale = next->a;
+    epilogue.reciprocal = next->b;
     ++next;
-    if (next->op == Op::affine && next->a == 1) shortcut.zero_point = next++->b;
+    if (next->op == Op::affine && next->a == 1) epilogue.zero_point = next++->b;
   }
   const Terms& rows = program.heads[value_pass].rows;
-  shortcut.rows_jump = rows.scale.carries + rows.zero_point.carries > 0;
-  shortcut.applies = next == program.instructions + program.instruction_count &&
-                     shortcut.quantizes == is_byte(program.out.dtype) &&
+  epilogue.rows_jump = rows.scale.carries + rows.zero_point.carries > 0;
+  epilogue.applies = next == program.instructions + program.instruction_count &&
+                     epilogue.quantizes == is_byte(program.out.dtype) &&
                      is_plain_matrix(program.out) &&
                      (any_alignment || program.columns % piece == 0);
-  return shortcut;
+  return epilogue;
 }
 
 }  // namespace
@@ -260,7 +260,7 @@ const Program& ProgramBuilder::build(bool any_alignment) {
   }
   program_.regular = regular;
   program_.only_stores = regular && !program_.reads_arrays && program_.instruction_count == 0;
-  program_.shortcut = shortcut_of(program_, any_alignment);
+  program_.fused = fused_epilogue_of(program_, any_alignment);
   return program_;
 }
 

@@ -69,7 +69,7 @@ int largest_cluster(const DeviceFacts& facts, cudaStream_t stream) {
         "give a kernel its shared memory");
   check(cudaFuncSetAttribute(whole_sm_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
         "allow large clusters");
-  for (unsigned size = std::min(facts.max_cluster, facts.processors); size > 1; --size) {
+  for (unsigned size = std::min(facts.max_cluster, facts.sms); size > 1; --size) {
     cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {size, 1, 1};
     const cudaLaunchConfig_t config = {
@@ -88,7 +88,7 @@ DeviceFacts query(Device device, cudaStream_t stream) {
   const Scope scope(device);  // which also decides what the null stream stands for
   const BesideCaptures beside_captures;
   DeviceFacts facts = all()[device.index];
-  if (const int sms = partition_of(device, stream).sms; sms > 0) facts.processors = sms;
+  if (const int sms = partition_of(device, stream).sms; sms > 0) facts.sms = sms;
   if (facts.max_cluster > 1) facts.max_cluster = largest_cluster(facts, stream);
   return facts;
 }

@@ -19,7 +19,7 @@ DeviceFacts facts_from(const ReportedGpu& gpu, Architecture architecture) {
   return {.architecture = architecture,
           .name = gpu.name,
           .capability = gpu.capability,
-          .processors = sms,
+          .sms = sms,
           .shared_bytes = or_else(gpu.shared_bytes, least_shared_bytes),
           .l2_bytes = or_else(gpu.l2_bytes, typical_l2_bytes),
           .bytes_per_clock = knows_memory

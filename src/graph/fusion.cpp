@@ -333,7 +333,7 @@ Schedule make_schedule(Definition& definition, std::span<const ValueId> outputs,
     fuse_rows(definition, outputs, schedule.kernels);
     fuse_images(definition, outputs, schedule.kernels);
   }
-  assign_homes(definition, outputs, schedule);
+  assign_buffers(definition, outputs, schedule);
   return schedule;
 }
 

@@ -38,8 +38,8 @@ bool is_transposed_by(const Kernel& kernel, ValueId value) {
   return kernel.rows && kernel.rows->feature_major && value == kernel.rows->quantized.values;
 }
 
-Shape stored_shape(Shape shape, const Home& home) {
-  if (home.pads_rows) shape[-1] = round_up(shape[-1], piece);
+Shape stored_shape(Shape shape, const Assignment& assignment) {
+  if (assignment.pads_rows) shape[-1] = round_up(shape[-1], piece);
   return shape;
 }
 
@@ -165,14 +165,14 @@ void Runner::reserve_buffers() {
   for (const Kernel& kernel : schedule_.kernels) {
     for (const ValueId value : kernel.stored) {
       const View& view = views_[value];
-      const Home& home = schedule_.homes[value];
-      const bool lies_in_output =
-          home.output >= 0 && !destinations_.empty() && is_row_major(destinations_[home.output]);
-      if (home.buffer < 0 || lies_in_output) continue;
+      const Assignment& assignment = schedule_.assignments[value];
+      const bool lies_in_output = assignment.output >= 0 && !destinations_.empty() &&
+                                  is_row_major(destinations_[assignment.output]);
+      if (assignment.buffer < 0 || lies_in_output) continue;
       const int64_t elements = kernel.feature_major || is_transposed_by(kernel, value)
                                    ? Shape{token_pitch(view), view.shape[-1]}.elements()
-                                   : stored_shape(view.shape, home).elements();
-      size_t& bytes = buffer_bytes_[home.buffer];
+                                   : stored_shape(view.shape, assignment).elements();
+      size_t& bytes = buffer_bytes_[assignment.buffer];
       bytes = std::max<size_t>(bytes, elements * size_of(view.dtype));
     }
   }
@@ -181,22 +181,22 @@ void Runner::reserve_buffers() {
 }
 
 void Runner::place(ValueId value) {
-  const Home& home = schedule_.homes[value];
+  const Assignment& assignment = schedule_.assignments[value];
   View& view = views_[value];
-  if (home.output >= 0 && !destinations_.empty()) {
-    const View& destination = destinations_[home.output];
-    if (outputs_[home.output].value == value) return void(view = destination);
+  if (assignment.output >= 0 && !destinations_.empty()) {
+    const View& destination = destinations_[assignment.output];
+    if (outputs_[assignment.output].value == value) return void(view = destination);
     if (is_row_major(destination)) return make_row_major(view, destination.data);
   }
-  view.data = home.buffer < 0 ? nowhere : buffers_[home.buffer];
-  view.strides = home.channels_last ? channels_last(view.data, view.dtype, view.shape).strides
-                                    : row_major_strides(stored_shape(view.shape, home));
+  view.data = assignment.buffer < 0 ? nowhere : buffers_[assignment.buffer];
+  view.strides = assignment.channels_last ? channels_last(view.data, view.dtype, view.shape).strides
+                                          : row_major_strides(stored_shape(view.shape, assignment));
 }
 
 /// Whether a value that has none in this call may have some in a smaller one.
 bool Runner::may_have_gaps(ValueId value) const {
-  const Home& home = schedule_.homes[value];
-  return home.is_sliced || schedule_.homes[home.root].output >= 0;
+  const Assignment& assignment = schedule_.assignments[value];
+  return assignment.is_sliced || schedule_.assignments[assignment.root].output >= 0;
 }
 
 void Runner::place_view(const Kernel& kernel, Launch& launch) {

@@ -48,7 +48,7 @@ struct Kernel {
 };
 
 /// Where a value lies.
-struct Home {
+struct Assignment {
   ValueId root = none;         ///< itself, or what it is a view of
   int buffer = -1;             ///< in the workspace
   int output = -1;             ///< the caller's array that it is written to, if its strides allow
@@ -60,16 +60,16 @@ struct Home {
 struct Schedule {
   std::vector<int> nodes;  ///< those that an output depends on
   std::vector<Kernel> kernels;
-  std::vector<Home> homes;  ///< for each value
+  std::vector<Assignment> assignments;  ///< for each value
   int buffers = 0;
 };
 
 /// Groups the nodes into kernels. Fusing a gate replaces its two weights in `definition`.
 Schedule make_schedule(Definition& definition, std::span<const ValueId> outputs, bool fuse);
 
-/// Gives each result a home. Values that are never alive together share a buffer.
-void assign_homes(const Definition& definition, std::span<const ValueId> outputs,
-                  Schedule& schedule);
+/// Gives each result a buffer. Values that are never alive together share a buffer.
+void assign_buffers(const Definition& definition, std::span<const ValueId> outputs,
+                    Schedule& schedule);
 
 /// `value` with its scale and zero point.
 inline Parts parts_of(const Definition& definition, ValueId value) {

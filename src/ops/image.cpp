@@ -44,7 +44,7 @@ void run_image_kernel(const Context& context, const ImagePass& pass) {
     std::ranges::sort(axes, std::greater(), [&](int axis) { return x.strides[axis]; });
     for (const int axis : axes) search.members.append(x.shape[axis], x.strides[axis]);
     constexpr int64_t least_members = 8192;
-    const int64_t filling = ceil_div(int64_t{8} * facts_of(x.device).processors, x.shape[0]);
+    const int64_t filling = ceil_div(int64_t{8} * facts_of(x.device).sms, x.shape[0]);
     search.parts = static_cast<int32_t>(std::clamp<int64_t>(
         std::min(filling, search.members.count / least_members), 1, ReachSearch::most_parts));
     backend.find_reaches(context, search);

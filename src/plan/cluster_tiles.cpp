@@ -26,7 +26,7 @@ Plan cluster_plan(const DeviceFacts& device, const Layout& layout, Plan plan, in
   // Half of an SM's shared memory leaves room for a block of the next kernel; a quarter, for that
   // beside two of this one.
   const int fixed_bytes = blocks::ones_bytes + blocks::terms_bytes(128) + barrier_bytes;
-  const bool crowded = plan.blocks > device.processors && plan.tile_tokens <= 32;
+  const bool crowded = plan.blocks > device.sms && plan.tile_tokens <= 32;
   // A block takes it all where the next kernel has SMs of its own, and where it is bound by its own
   // feed, so that no other can land beside it.
   constexpr int long_feed_bytes = 700'000;

@@ -13,7 +13,7 @@ Plan block_tiles(const Layout& layout, int tokens, int fused_gate, int tile_toke
 /// Blocks that have an SM each. Clusters do not span the groups that SMs come in, and so leave some
 /// of them idle.
 inline int cluster_slots(const DeviceFacts& device, int cluster) {
-  return device.processors * (cluster <= 2 ? 100 : 86) / 100;
+  return device.sms * (cluster <= 2 ? 100 : 86) / 100;
 }
 
 /// `plan` with a cluster for each tile, and its pipeline.

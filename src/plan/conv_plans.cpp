@@ -103,7 +103,7 @@ class ConvPlanner {
     constexpr int reserved_bytes = 1024;  // by the system, for each block
     const int sharing = &kernel == &conv_paired ? 2 : 1;
     const persistent::Raster raster(layout_, size_.tokens, 0, features, cluster,
-                                    sharing * device_.processors);
+                                    sharing * device_.sms);
     Plan plan = raster.plan((device_.shared_bytes + reserved_bytes) / sharing - reserved_bytes);
     plan.stage_depth = slabs.taps;
     plan.staging_bytes = &kernel == &conv_sm90 ? 1 : 0;
@@ -112,7 +112,7 @@ class ConvPlanner {
         plan.shared_bytes - barrier_bytes - Slabs::direct_terms_bytes - slabs.extra_bytes();
     if (2 * (slabs.bytes + width * depth_tile) > room) return;
     const int64_t tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
-    const bool is_one_wave = tiles <= device_.processors;
+    const bool is_one_wave = tiles <= device_.sms;
     if (&kernel != &conv_sm90 && is_one_wave != (&kernel == &conv_direct)) return;
 
     const bool keeps_weights = raster.clusters % raster.feature_tiles == 0 &&
@@ -148,10 +148,10 @@ class ConvPlanner {
     const double finishing = clocks::direct_tile + clocks::direct_op * columns * size_.epilogue_ops;
     const int64_t tiles = int64_t{raster.token_groups} * raster.cluster * raster.feature_tiles;
     // Alone on its SM, a block has nothing to hide its waits behind.
-    if (tiles <= device_.processors) return atoms * clocks::least_atom + 2.3 * finishing;
+    if (tiles <= device_.sms) return atoms * clocks::least_atom + 2.3 * finishing;
     const double products = clocks::paired_block_atom * width / blocks::features;
     const double multiplying = slower_of(atoms * (clocks::paired_atom + products), loading);
-    const auto rounds = static_cast<double>(ceil_div(tiles, device_.processors));
+    const auto rounds = static_cast<double>(ceil_div(tiles, device_.sms));
     return rounds * (multiplying + finishing) + finishing / 2;
   }
 
@@ -164,17 +164,17 @@ class ConvPlanner {
               .feature_tiles = ceil_div(layout_.features, side)};
     plan.shared_bytes = plan.stages * blocks::stage_bytes(side, side) + window_table_bytes;
     const int64_t tiles = int64_t{plan.token_tiles} * plan.feature_tiles;
-    const int64_t most = std::min<int64_t>(
-        {int64_t{2} * device_.processors / tiles, layout_.depth_tiles(), max_splits});
+    const int64_t most =
+        std::min<int64_t>({int64_t{2} * device_.sms / tiles, layout_.depth_tiles(), max_splits});
     for (plan.splits = 1; plan.splits == 1 || plan.splits <= most; plan.splits *= 2) {
       plan.blocks = plan.tiles = tiles * plan.splits;
-      const auto sharing = static_cast<double>(ceil_div(plan.blocks, device_.processors));
+      const auto sharing = static_cast<double>(ceil_div(plan.blocks, device_.sms));
       const double step = side * side * depth_tile / mma_int8_rate * (sharing == 1 ? 1.6 : 1.15);
       double busy = sharing * ceil_div(layout_.depth_tiles(), plan.splits) * step +
                     std::ceil(sharing / 2) * 4 * finish_clocks;
       if (plan.splits > 1) {
         busy += launch_clocks + 8.0 * plan.splits * size_.tokens * layout_.features /
-                                    (feed_bytes_per_clock * device_.processors);
+                                    (feed_bytes_per_clock * device_.sms);
       }
       offer(plan, conv_sm80, busy);
     }

@@ -32,8 +32,7 @@ class CsrPlanner : Planner {
     const int width = balanced::line_bytes / element_;
     const int64_t token_tiles = int64_t{size_.batch} * ceil_div(size_.tokens, width);
     for (const int sharing : {balanced::resident_blocks / 2, balanced::resident_blocks}) {
-      const int64_t across =
-          std::max<int64_t>(1, int64_t{sharing} * device_.processors / token_tiles);
+      const int64_t across = std::max<int64_t>(1, int64_t{sharing} * device_.sms / token_tiles);
       const int64_t rows =
           std::min<int64_t>(ceil_div(layout_.features, across), balanced::most_rows);
       Plan plan = tiled(width, static_cast<int>(rows));

@@ -25,7 +25,7 @@ class DensePlanner : Planner {
       if (size_.fused_gate != 0 && features == 64) continue;
       const int fewest = ceil_div(size_.tokens, 128);
       const int narrow = ceil_div(size_.tokens, 64);
-      const int filling = device_.processors / tiled(8, features).feature_tiles;
+      const int filling = device_.sms / tiled(8, features).feature_tiles;
       plan_cluster(narrow, features);
       if (fewest < narrow) plan_cluster(fewest, features);
       if (fewest < filling && filling < narrow) plan_cluster(filling, features);
@@ -36,7 +36,7 @@ class DensePlanner : Planner {
     for (const int rows : {32, 128}) {
       const int64_t tiles = tiled(rows, 128).tiles;
       const int64_t steps = size_.fused_gate != 0 ? 1 : along_k_.count;
-      for_each_split(tiles, steps, 2 * device_.processors, [&](int splits) {
+      for_each_split(tiles, steps, 2 * device_.sms, [&](int splits) {
         const int stage_bytes = along_k_.stage_bytes(rows, 128);
         Plan plan = tiled(rows, 128, splits);
         plan.stages = blocks::sm80_stages(rows);
@@ -70,7 +70,7 @@ class DensePlanner : Planner {
     const double coldness = 1 + costs_.cold_weights / (raster.token_groups * raster.cluster);
     const double bytes = persistent::tile_tokens * depth_tile +
                          coldness * count * along_k_.block_bytes / raster.cluster;
-    const double feed = costs_.l2_feed * device_.processors / double(busy);
+    const double feed = costs_.l2_feed * device_.sms / double(busy);
     // The epilogue takes about a third of the shared memory. A tile that is cut gets no more
     // stages.
     const int stages = device_.shared_bytes * 2 / 3 /
@@ -81,7 +81,7 @@ class DensePlanner : Planner {
 
   void add_persistent(int features, int cluster) {
     const persistent::Raster raster(layout_, size_.tokens, size_.fused_gate, features, cluster,
-                                    device_.processors);
+                                    device_.sms);
     const bool ping_pongs = raster.wants_ping_pong();
     const auto epilogue = [&](int columns) {
       return (ping_pongs ? 2 : 1) * columns / blocks::features * box_clocks();
@@ -125,7 +125,7 @@ class DensePlanner : Planner {
     const double step = std::max({sharing * products * block_clocks(),
                                   sharing * stage_bytes / costs_.cluster_sm_feed, least_step});
     const double gaps = sharing > 2 ? costs_.cluster_gaps : 1;
-    const double loading = blocks * stage_bytes / (costs_.cluster_l2_feed * device_.processors);
+    const double loading = blocks * stage_bytes / (costs_.cluster_l2_feed * device_.sms);
     const int chunks = ceil_div(whole.tile_features / 32, cluster);
     const double chunk = costs_.cluster_chunk + costs_.cluster_chunk_op * size_.epilogue_ops;
     const double exchange = cluster == 1

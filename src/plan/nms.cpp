@@ -32,7 +32,7 @@ struct Needs {
 
 int team_count(const DeviceFacts& device, int64_t images) {
   constexpr int most_cpu_teams = 16;
-  const int most = device.architecture == Architecture::cpu ? most_cpu_teams : device.processors;
+  const int most = device.architecture == Architecture::cpu ? most_cpu_teams : device.sms;
   return static_cast<int>(std::clamp<int64_t>(images, 1, most));
 }
 
@@ -64,7 +64,7 @@ size_t most_gpu_bytes(const DeviceFacts& device, int64_t images, const Needs& ne
   NmsPlan many{.teams = team_count(device, images)};
   place_arrays(many, needs);
   // Fewer images make larger teams, whose waves together never outgrow those of the whole device.
-  NmsPlan waves{.team_size = device.processors};
+  NmsPlan waves{.team_size = device.sms};
   place_arrays(waves, {.candidate_bytes = needs.candidate_bytes});
   return many.bytes() + waves.bytes();
 }
@@ -96,10 +96,10 @@ NmsPlan plan_general_nms(const DeviceFacts& device, const NmsJob& job) {
   }
   const int64_t groups = ceil_div(int64_t{job.box_count} * job.class_count, nms_group);
   plan.team_size = static_cast<int>(
-      std::clamp<int64_t>(groups, 1, std::min(device.processors / plan.teams, max_team_size)));
+      std::clamp<int64_t>(groups, 1, std::min(device.sms / plan.teams, max_team_size)));
   plan.clustered = device.architecture == Architecture::sm90 &&
                    plan.team_size <= std::min(12, device.max_cluster) &&
-                   plan.teams * plan.team_size <= device.processors / 2;
+                   plan.teams * plan.team_size <= device.sms / 2;
   place_arrays(plan, Needs::of(job));
   return plan;
 }

@@ -77,7 +77,7 @@ class Planner {
 
   /// How many of `count` pieces of work the busiest SM gets.
   [[nodiscard]] double rounds(int64_t count) const {
-    return static_cast<double>(ceil_div(count, device_.processors));
+    return static_cast<double>(ceil_div(count, device_.sms));
   }
 
   /// The ways to split K through the workspace that are worth a look: none, and whatever fills the
@@ -100,8 +100,7 @@ class Planner {
     if (plan.cluster > device_.max_cluster) return;
     clocks = launch_clocks + besides + slower_of(clocks, memory_clocks_);
     if (plan.splits > 1) {
-      clocks +=
-          launch_clocks + 2 * plan.splits * sums() * 4 / feed_bytes_per_clock / device_.processors;
+      clocks += launch_clocks + 2 * plan.splits * sums() * 4 / feed_bytes_per_clock / device_.sms;
     }
     if (layout_.is_dense() && layout_.type.has_zero_points && !request_.kernel.centres_weights) {
       clocks += launch_clocks + tokens() * layout_.depth / device_.bytes_per_clock;

@@ -54,7 +54,7 @@ int forced_candidate() { return forced_index; }
 
 int64_t most_split_sums(const DeviceFacts& device) {
   // Splits never do more than fill the device, with tiles of at most 32 K sums to an SM.
-  return device.architecture == Architecture::cpu ? 0 : int64_t{device.processors} << 15;
+  return device.architecture == Architecture::cpu ? 0 : int64_t{device.sms} << 15;
 }
 
 double dense_microseconds(const DeviceFacts& device, const Layout& layout,
@@ -69,7 +69,7 @@ double dense_microseconds(const DeviceFacts& device, const Layout& layout,
   }
   // What the vendor's library reaches.
   const double tensor_rate = device.architecture == Architecture::sm90 ? wgmma_half_rate : 900;
-  const double products = entries * tokens / (element == 2 ? tensor_rate : 100) / device.processors;
+  const double products = entries * tokens / (element == 2 ? tensor_rate : 100) / device.sms;
   const double bytes = (entries + tokens * (layout.depth + layout.features)) * element;
   const double memory = bytes / (device.bytes_per_clock * memory_efficiency);
   return (1.75 * launch_clocks + slower_of(products, memory)) / device.clocks_per_us;

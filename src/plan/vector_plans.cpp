@@ -41,7 +41,7 @@ class VectorPlanner : Planner {
       if (plan.aligns_x) body(plan);
     };
     if (device_.architecture != Architecture::sm90) {
-      return for_each_split(whole.tiles, depth_steps, device_.processors,
+      return for_each_split(whole.tiles, depth_steps, device_.sms,
                             [&](int splits) { split(&Plan::splits, splits); });
     }
     split(&Plan::cluster, 1);
@@ -67,7 +67,7 @@ class VectorPlanner : Planner {
                                    double shared_feed) const {
     if (straddles_sectors() && !plan.aligns_x) x_bytes *= costs_.straddling;
     const double filled = 1.0 * size_.tokens / plan.token_tiles / plan.tile_tokens;
-    const double busy = static_cast<double>(plan.tiles) / rounds(plan.tiles) / device_.processors;
+    const double busy = static_cast<double>(plan.tiles) / rounds(plan.tiles) / device_.sms;
     return std::max(
         (std::min(filled * plan.token_tiles, 1.0) * x_bytes + weight_bytes) / costs_.lone_feed,
         busy * (filled * x_bytes + weight_bytes) / shared_feed);
@@ -151,10 +151,10 @@ class VectorPlanner : Planner {
 
   /// Deals a sparse kernel's tiles out to blocks that stay on their SMs.
   void deal_tiles(Plan& plan) const {
-    plan.blocks = std::min<int64_t>(plan.tiles, device_.processors);
+    plan.blocks = std::min<int64_t>(plan.tiles, device_.sms);
     if (plan.blocks == plan.tiles) return;
     // Blocks that keep their weights from round to round run faster, if it takes no more rounds.
-    const int keeping = device_.processors / plan.feature_tiles * plan.feature_tiles;
+    const int keeping = device_.sms / plan.feature_tiles * plan.feature_tiles;
     if (keeping * rounds(plan.tiles) >= static_cast<double>(plan.tiles)) plan.blocks = keeping;
     // Behind a deep tile, a burst of stores costs the next tile's loads more than it saves.
     plan.finishes_at_once &= layout_.depth_tiles() <= 8;
@@ -223,7 +223,7 @@ class VectorPlanner : Planner {
                              (waves - 1) * costs_.small_wave +
                              (has_ragged_result() ? blocks * costs_.small_ragged : 0);
       const bool leaves_room =
-          2 * plan.blocks * plan.warps <= int64_t{device_.processors} * bands::most_small_warps;
+          2 * plan.blocks * plan.warps <= int64_t{device_.sms} * bands::most_small_warps;
       add(plan, issuing + waves * waiting,
           early_start_clocks + (leaves_room ? 0 : costs_.small_crowding));
     }

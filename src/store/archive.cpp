@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "formats/blaming.hpp"
+#include "formats/error_context.hpp"
 #include "formats/json.hpp"
 #include "formats/quoting.hpp"
 #include "formats/text.hpp"
@@ -105,7 +105,7 @@ ArchiveReader::ArchiveReader(const std::filesystem::path& path)
          "; expected a whole number up to ", format_version);
   }
   version_ = *version;
-  blaming(name_, [this] { check_version(version_); });
+  with_error_context(name_, [this] { check_version(version_); });
   const auto* kind = std::ranges::find(kind_names, required(kind_key));
   if (kind == kind_names.end()) {
     fail(name_, ": holds a ", in_quotes(required(kind_key)),
@@ -142,7 +142,7 @@ void ArchiveReader::check_tensors() {
     return &found->second;
   };
   for (const Entry& entry : entries_) {
-    blaming(place_of(entry), [&] {
+    with_error_context(place_of(entry), [&] {
       if (entry.is_weight) {
         weights_.try_emplace(entry.stored, [&](const std::string& part) {
           return find(join(entry.stored, '.', part));
@@ -190,11 +190,11 @@ std::string ArchiveReader::place_of(const Entry& entry) const {
 }
 
 Weight ArchiveReader::read_weight(const Entry& entry, const PackOptions& placement) const {
-  return blaming(place_of(entry), [&] { return parts(entry).pack(placement); });
+  return with_error_context(place_of(entry), [&] { return parts(entry).pack(placement); });
 }
 
 Array ArchiveReader::read_array(const Entry& entry) const {
-  return blaming(place_of(entry), [&] { return tensor(entry).read(); });
+  return with_error_context(place_of(entry), [&] { return tensor(entry).read(); });
 }
 
 const Weight& Loader::weight(const Entry& entry) {

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "formats/blaming.hpp"
+#include "formats/error_context.hpp"
 #include "formats/json.hpp"
 #include "formats/quoting.hpp"
 #include "graph/state.hpp"
@@ -66,7 +66,7 @@ void decode(const Json& json, T& value) {
     value = json.is_text() ? Dimension(json.text()) : Dimension(json.integer(-1));
   } else if constexpr (std::same_as<T, DType>) {
     const std::string name = printable(json.text());
-    value = blaming(json.place(), [&] { return dtype_named(name); });
+    value = with_error_context(json.place(), [&] { return dtype_named(name); });
   } else if constexpr (std::is_enum_v<T>) {
     std::string expected;
     for (const auto& [choice, spelling] : spellings(value)) {
@@ -95,20 +95,20 @@ class GraphReader {
     const Json json = Json::parse(archive_.name() + ": sievelet.graph", archive_.graph());
     for (const Json& item : json["nodes"].items()) {
       const Node node = read_node(item);
-      blaming(item.place(), [&] { graph_.state().add(node); });
+      with_error_context(item.place(), [&] { graph_.state().add(node); });
     }
     std::vector<graph::Output> outputs;
     for (const Json& item : json["outputs"].items()) {
       outputs.push_back({item["name"].text(), int(item["value"].integer(0, INT32_MAX))});
     }
-    blaming(json["outputs"].place(), [&] { graph_.state().finish(outputs); });
+    with_error_context(json["outputs"].place(), [&] { graph_.state().finish(outputs); });
     return graph_;
   }
 
  private:
   Node read_node(const Json& json) {
     const std::string op = printable(json["op"].text());
-    Node node{.op = blaming(json.place(), [&] { return graph::operator_named(op); })};
+    Node node{.op = with_error_context(json.place(), [&] { return graph::operator_named(op); })};
     for_each_field(node, [&]<class T>(const char* key, T& member) {
       if constexpr (Optional<T>) {
         member.reset();

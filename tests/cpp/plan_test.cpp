@@ -22,7 +22,7 @@ const DeviceFacts a10{Architecture::sm80, "A10", 86, 72, 101'376, 6 << 20, 354, 
 DeviceFacts part_of_h100(int sms, int max_cluster) {
   DeviceFacts part = h100;
   part.name = "H100, " + std::to_string(sms) + " SMs";
-  part.processors = sms;
+  part.sms = sms;
   part.max_cluster = max_cluster;
   return part;
 }
@@ -195,7 +195,7 @@ TEST(Planner, NmsScratchCoversSmallerJobsAndIsLinear) {
     const NmsPlan plan =
         plan_nms(h100, {.images = images, .box_count = 5000, .top_k = 9, .max_out = 5000});
     EXPECT_LE(plan.bytes(), most);
-    EXPECT_LE(plan.teams * plan.team_size, h100.processors);
+    EXPECT_LE(plan.teams * plan.team_size, h100.sms);
   }
   EXPECT_LT(most_nms_bytes(h100, 1, 1'000'000, 1), size_t{256} << 20);
 }
@@ -207,7 +207,7 @@ TEST(Planner, NmsFitsAnyDeviceAndTheWholeDevicesWorkspace) {
         SCOPED_TRACE(testing::Message() << device.name << ": " << images << " x " << boxes);
         const NmsJob job{.images = images, .box_count = boxes, .max_out = boxes};
         const NmsPlan plan = plan_nms(device, job);
-        EXPECT_LE(plan.teams * plan.team_size, device.processors);
+        EXPECT_LE(plan.teams * plan.team_size, device.sms);
         EXPECT_LE(plan.clustered ? plan.team_size : 1, device.max_cluster);
         if (device.capability == 90) {
           EXPECT_LE(plan.bytes(), plan_nms(h100, job).bytes());

@@ -3,7 +3,7 @@
 from onnx import NodeProto, helper
 
 from ._lowering import is_supported
-from ._nodes import blaming, op_of
+from ._nodes import error_context, op_of
 
 _GEMM = {"alpha", "beta", "transA", "transB"}
 _NORM = {"axis", "epsilon", "stash_type"}  # the statistics are always float32
@@ -76,7 +76,7 @@ def check_attributes(node: NodeProto, is_expanded: bool) -> None:
     if op_of(node) not in _READ and not is_expanded and not is_supported(node):
         return
     read = _READ.get(op_of(node), set())
-    with blaming(node):
+    with error_context(node):
         for one in node.attribute:
             is_off = one.name in _SWITCHES and helper.get_attribute_value(one) == 0
             if one.name not in read and not is_off:

@@ -11,7 +11,7 @@ import onnx
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from .._arguments import Array, PathLike
-from ._nodes import ELEMENTWISE_OPS, GRID_OPS, attribute, blaming, describe, op_of
+from ._nodes import ELEMENTWISE_OPS, GRID_OPS, attribute, describe, error_context, op_of
 
 #: What is worked out at import if all its inputs are constants.
 _FOLDED_OPS = ELEMENTWISE_OPS | {
@@ -87,7 +87,7 @@ class Constants:
         node = self._makers[name]
         if node is None:
             return _read(self._initializers[name], self._path)
-        with blaming(node):
+        with error_context(node):
             elements = _elements_of(node, [self._values[one] for one in node.input if one])
             if elements > self._most_elements:
                 raise ValueError(

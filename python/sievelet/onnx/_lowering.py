@@ -13,7 +13,7 @@ from .._graph import Graph
 from .._values import Dimension, Value
 from . import _extents
 from ._model import Model
-from ._nodes import BYTE_TYPES, attribute, blaming, describe, dtype_named_by, inputs_of, op_of
+from ._nodes import BYTE_TYPES, attribute, describe, dtype_named_by, error_context, inputs_of, op_of
 from ._norms import NORM
 from ._shapes import flattened, new_shape
 from ._weights import Weights
@@ -69,7 +69,7 @@ class Lowering:
     def add(self, node: NodeProto) -> None:
         if self._model.is_constant(node.output[0]):
             return
-        with blaming(node):
+        with error_context(node):
             if self._model.is_shape(node.output[0]):
                 self._shapes[node.output[0]] = self._shape(node)
                 return

@@ -13,7 +13,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from .._arguments import Array, PathLike
 from ._constants import Constants
-from ._nodes import attribute, blaming, op_of
+from ._nodes import attribute, error_context, op_of
 
 #: The operators that compute a Reshape's argument from the results of Shape.
 _SHAPE_ARITHMETIC = {
@@ -100,7 +100,7 @@ class Model:
             is_original = node.domain == "" and node.doc_string == node.op_type
             has_body = any(one.type == one.GRAPH for one in node.attribute)
             if is_original and not has_body and onnx.defs.has(node.op_type):
-                with blaming(node):
+                with error_context(node):
                     onnx.checker.check_node(node, context)
 
     def new_name(self, stem: str) -> str:
@@ -134,7 +134,7 @@ class Model:
         for node in nodes:
             replacement = Replacement(self, node)
             if not self.is_constant(node.output[0]):
-                with blaming(node):
+                with error_context(node):
                     rule(self, node, replacement)
             if replacement.nodes:
                 replacement.nodes[-1].output[0] = node.output[0]

@@ -43,7 +43,7 @@ def describe(node: NodeProto) -> str:
 
 
 @contextlib.contextmanager
-def blaming(node: NodeProto) -> Iterator[None]:
+def error_context(node: NodeProto) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, onnx.checker.ValidationError) as error:

@@ -9,7 +9,7 @@
 namespace sievelet::cuda {
 
 /// A program as a kernel's argument. Each KB of those costs the host 0.3 µs, so a kernel that takes
-/// the shortcut gets only what that reads.
+/// the fused epilogue gets only what that reads.
 template <bool Short>
 class ProgramArgument {
  public:

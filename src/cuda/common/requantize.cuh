@@ -5,11 +5,11 @@
 
 namespace sievelet::cuda {
 
-/// A shortcut's last `quantize`, which leaves each piece's bytes in its first two words.
+/// A fused epilogue's last `quantize`, which leaves each piece's bytes in its first two words.
 template <int Count>
 SIEVELET_DEVICE void requantize(const Program& program, float (&values)[Count]) {
-  const float scale = program.shortcut.scale;
-  const float reciprocal = program.shortcut.reciprocal;
+  const float scale = program.fused.scale;
+  const float reciprocal = program.fused.reciprocal;
   const float reach = grid_reach * scale;
 #pragma unroll
   for (float& value : values) value = exact_quotient(bounded(value, reach), scale, reciprocal);
@@ -19,7 +19,7 @@ SIEVELET_DEVICE void requantize(const Program& program, float (&values)[Count]) 
       for (int i = 0; i < Count; i += piece) encode<decltype(to)::value>(values + i, zero_point);
     };
     // Without a zero point, one instruction rounds and packs two values.
-    program.shortcut.zero_point == 0 ? encode_all(0) : encode_all(int(program.shortcut.zero_point));
+    program.fused.zero_point == 0 ? encode_all(0) : encode_all(int(program.fused.zero_point));
   });
 }
 

@@ -108,7 +108,7 @@ SIEVELET_DEVICE void load_tokens(Block<Format> block, const CUtensorMap& x) {
     expect_bytes(pipeline.full(), block.plan.tile_tokens * depth_tile);
     load_box(pipeline.stage(), x, k * block.along_k.columns, block.tile.token, 0, pipeline.full());
   }
-  let_next_kernel_start();  // any sooner, and its blocks would take processors from this one's
+  let_next_kernel_start();  // any sooner, and its blocks would take SMs from this one's
 }
 
 /// A warp's parts for split-K are its chunks of the result. A gate's sums follow the values'.
@@ -157,7 +157,7 @@ SIEVELET_DEVICE int zero_point_for(const Block<Format>& block) {
       product, product.layout.quantization.zero_points)[first + threadIdx.x % blocks::features];
 }
 
-/// `Blocks` is 0 to interpret the program, 1 for its shortcut, and 2 for that with a gate.
+/// `Blocks` is 0 to interpret the program, 1 for its fused epilogue, and 2 for that with a gate.
 template <class Mainloop, int Blocks, class Format>
 SIEVELET_DEVICE void consume(const Block<Format>& block, int warp) {
   using Store = DirectStore<2, 1>;
@@ -251,14 +251,14 @@ void launch_shares(const Context& context, const Product& product, const Program
   const Geometry geometry{plan.blocks, 128 * ceil_div(plan.tile_tokens, 64) + loading_threads,
                           plan.shared_bytes, plan.cluster};
   const CUtensorMap x = tile_map(product.x, plan.tile_tokens);
-  if (!has_dense_shortcut(program)) {
+  if (!has_dense_fused_epilogue(program)) {
     return launch<cluster_kernel<Mainloop, 0>>(context, geometry, x, product,
                                                ProgramArgument<false>(program));
   }
-  const ProgramArgument<true> shortcut(program);
+  const ProgramArgument<true> epilogue(program);
   if (program.gated)
-    return launch<cluster_kernel<Mainloop, 2>>(context, geometry, x, product, shortcut);
-  launch<cluster_kernel<Mainloop, 1>>(context, geometry, x, product, shortcut);
+    return launch<cluster_kernel<Mainloop, 2>>(context, geometry, x, product, epilogue);
+  launch<cluster_kernel<Mainloop, 1>>(context, geometry, x, product, epilogue);
 }
 
 }  // namespace sievelet::cuda::cluster

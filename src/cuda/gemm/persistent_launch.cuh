@@ -27,7 +27,7 @@ inline StagedBoxes boxes_for(const Context& context, const Program& program,
   StagedBoxes params{};
   const int residual_size = size_of(program.sources[0].dtype);
   const int result_size = size_of(program.out.dtype);
-  params.stages_residual = stages && program.shortcut.adds_residual &&
+  params.stages_residual = stages && program.fused.adds_residual &&
                            map_boxes(program, program.sources[0], params.residual);
   // A result of another size would land on the residual of other warps.
   params.stages_result = stages && !(params.stages_residual && result_size != residual_size) &&
@@ -45,10 +45,10 @@ inline StagedBoxes boxes_for(const Context& context, const Program& program,
                         : 1;
   params.term_sets = raster.wants_ping_pong() ? 2 : params.box_sets;
   const bool is_staged =
-      params.stages_result && params.stages_residual == program.shortcut.adds_residual;
+      params.stages_result && params.stages_residual == program.fused.adds_residual;
   params.recipe = is_staged ? recipe_of(program) : Recipe::general;
   const int64_t moved = int64_t{program.rows} * program.columns *
-                        (result_size + (program.shortcut.adds_residual ? residual_size : 0));
+                        (result_size + (program.fused.adds_residual ? residual_size : 0));
   params.streams = moved > facts_of(context.device).l2_bytes * int64_t{3} / 4;
   return params;
 }

@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(threads, 2)
 template <class Warp, int Tokens>
 void launch_rows(const Context& context, const Product& product, const Program& program) {
   const Geometry geometry{product.plan.blocks, threads, product.plan.shared_bytes};
-  if (has_dense_shortcut(program))
+  if (has_dense_fused_epilogue(program))
     return launch<sm80_kernel<Warp, Tokens, true>>(context, geometry, product, program);
   launch<sm80_kernel<Warp, Tokens, false>>(context, geometry, product, program);
 }

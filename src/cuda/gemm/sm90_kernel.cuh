@@ -33,7 +33,7 @@ struct Sm90Block {
   [[nodiscard]] SIEVELET_DEVICE Pipeline pipeline() const {
     return {memory, stage_bytes, product.plan.stages, barriers()};
   }
-  [[nodiscard]] SIEVELET_DEVICE PingPong turns() const {
+  [[nodiscard]] SIEVELET_DEVICE PingPong ping_pong_order() const {
     return {barriers() + barrier_bytes - PingPong::bytes};
   }
   /// One of 22 that are the epilogue's, behind those of the pipeline and of split-K.
@@ -73,7 +73,7 @@ SIEVELET_DEVICE void consume_tiles(const Sm90Block& block, const Mainloop& mainl
     const auto operands = epilogue.prepare(tile, warp);
     Accumulators acc = {};
     fence_operand(acc);
-    if (block.ping_pong) block.turns().wait_for(turn);
+    if (block.ping_pong) block.ping_pong_order().wait_for(turn);
     const int lane = kept_in_register(lane_index());
     mainloop.with_mma(tile, warpgroup, acc, [&](auto mma) {
       consume_stages<steps_in_flight<Mainloop>>(
@@ -83,7 +83,7 @@ SIEVELET_DEVICE void consume_tiles(const Sm90Block& block, const Mainloop& mainl
             Mainloop::multicasts ? arrive_in_block(lane, empty) : empty.arrive();
           },
           [&] {
-            if (block.ping_pong) block.turns().pass_on(turn);
+            if (block.ping_pong) block.ping_pong_order().pass_on(turn);
           });
       fence_operand(acc);
     });
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(sm90_threads, 1)
   if (threadIdx.x == 0) {
     const int readers = (block.ping_pong ? 4 : 8) * mainloop.sharers();
     block.pipeline().initialize(Mainloop::producer_arrivals, readers);
-    block.turns().initialize();
+    block.ping_pong_order().initialize();
     if (!Mainloop::multicasts) SplitK<false>::initialize(product.plan, block.memory);
     epilogue.initialize();
     publish_barriers();

@@ -5,7 +5,7 @@
 namespace sievelet::cuda {
 
 /// The product after a pass starts only once the one before it has left, or its blocks would crowd
-/// onto whichever processors happened to be free.
+/// onto whichever SMs happened to be free.
 SIEVELET_DEVICE void begin_pass() {
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -124,7 +124,7 @@ RowShape shape_with(int fragments, const RowwiseJob& job, const DeviceFacts& dev
   }
   // Whole sectors of tokens are written fastest, unless that leaves many SMs without a block.
   const int run = 16 / size_of(job.values.dtype);
-  const bool has_enough = int64_t{job.batch} * ceil_div(job.rows, 2 * run) > device.processors / 2;
+  const bool has_enough = int64_t{job.batch} * ceil_div(job.rows, 2 * run) > device.sms / 2;
   RowShape shape{fragments, threads, 1, 2 * run};
   if (!has_enough || !shape.fits(job, device)) shape.tile_rows = run;
   const int needed_groups = std::max<int>(std::bit_ceil<unsigned>(job.rows), 32 / threads);
@@ -145,7 +145,7 @@ RowShape choose_shape(const RowwiseJob& job, const DeviceFacts& device) {
     const RowShape shape = shape_with(fragments, job, device);
     if (!shape.fits(job, device)) continue;
     const int64_t threads = int64_t{job.batch} * job.rows * shape.threads;
-    if (shape.tile_rows == 0 && threads <= device.processors * busy_threads) return shape;
+    if (shape.tile_rows == 0 && threads <= device.sms * busy_threads) return shape;
     const double work = shape.threads * (fragments + fixed_work);
     if (best.fragments == 0 || work < least_work) best = shape, least_work = work;
   }
@@ -167,7 +167,7 @@ int blocks_for(const RowwiseJob& job, RowShape shape, const DeviceFacts& device)
   const int per_sm =
       std::min(threads / shape.block_threads(),
                device.shared_bytes / (shape.shared_bytes(job) + reserved_shared_bytes));
-  return std::clamp(device.processors * per_sm / job.batch, 1, most);
+  return std::clamp(device.sms * per_sm / job.batch, 1, most);
 }
 
 /// The rows that the kernel before wrote last are the likeliest to be in the L2 still.

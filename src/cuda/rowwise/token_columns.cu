@@ -94,7 +94,7 @@ void quantize_floats(const Context& context, const TokenQuantization& job) {
   // A warp's worth of tokens reads whole sectors; fewer fill the device when tokens are few.
   const int64_t tokens = int64_t{job.from.batch} * job.from.columns;
   int shift = 5;
-  while (shift > 2 && tokens >> shift < facts_of(context.device).processors) --shift;
+  while (shift > 2 && tokens >> shift < facts_of(context.device).sms) --shift;
   const int64_t runs = int64_t{ceil_div(job.from.rows, run)} << shift;
   const auto threads = static_cast<int>(std::min<int64_t>(round_up(runs, 32), most_threads));
   launch<quantize_columns_kernel<X>>(context, {ceil_div(tokens, 1 << shift), threads}, job, shift);

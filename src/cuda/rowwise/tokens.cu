@@ -134,9 +134,9 @@ __global__ void __launch_bounds__(threads) sum_rows_kernel(const Activations x, 
 
 template <DType X>
 void quantize_floats(const Context& context, const TokenQuantization& job) {
-  const int processors = facts_of(context.device).processors;
+  const int sms = facts_of(context.device).sms;
   const int groups = ceil_div(job.from.rows, transposed_tokens);
-  const int parts = std::clamp(processors / groups, 1, ceil_div(job.from.columns, 1024));
+  const int parts = std::clamp(sms / groups, 1, ceil_div(job.from.columns, 1024));
   launch<quantize_transposing_kernel<X>>(context, {int64_t{groups} * parts, 32 * transposed_tokens},
                                          job, parts);
 }

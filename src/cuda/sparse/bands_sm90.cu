@@ -263,7 +263,7 @@ SIEVELET_DEVICE void consume(Block block, const Program& program, const CUtensor
     next_feature = feature_in(next);
     const auto terms = epilogue.template terms<Fused>();
     // Any sooner, and a residual would hold up the first stage.
-    if (Fused && program.shortcut.adds_residual) block.pipeline.wait_until_full();
+    if (Fused && program.fused.adds_residual) block.pipeline.wait_until_full();
     epilogue.template ask_for_operands<Fused>(store);
     uint32_t acc[Tokens] = {};
 #pragma unroll

@@ -75,7 +75,7 @@ struct WarpSubtiles {
   /// Before the products: asks for what the epilogue will read, beyond its `WarpTerms`.
   template <bool Fused, class Store>
   SIEVELET_DEVICE void ask_for_operands(const Store& store) const {
-    if (!(Fused ? program.shortcut.adds_residual : program.reads_arrays)) return;
+    if (!(Fused ? program.fused.adds_residual : program.reads_arrays)) return;
     if (Fused && fetches_early<Store>()) {
       store.drain();
       fetch_residual(0, kept_in_register(store.memory + staging));
@@ -93,13 +93,13 @@ struct WarpSubtiles {
   template <int Count, class Store, class Head, class WithOrder>
   SIEVELET_DEVICE void run_fused(const uint32_t (&acc)[Count], const Store& store, Head head,
                                  WithOrder with_order) const {
-    const Op activation = program.shortcut.activation;
+    const Op activation = program.fused.activation;
     const auto take = [&]<int Taken>(float(&values)[Taken], int first) {
 #pragma unroll
       for (int i = 0; i < Taken; ++i) values[i] = __uint_as_float(acc[first + i]);
     };
     if constexpr (Store::has_own_staging && Count > pass_values) {
-      if ((activation == Op::none || activation == Op::relu) && !program.shortcut.quantizes &&
+      if ((activation == Op::none || activation == Op::relu) && !program.fused.quantizes &&
           product.plan.finishes_at_once) {
         float values[Count];
         take(values, 0);
@@ -152,14 +152,14 @@ struct WarpSubtiles {
     // accumulators.
     const uint32_t memory = kept_in_register(store.memory + staging + slot * bytes);
     if (slot == 0) store.drain();
-    if (program.shortcut.adds_residual) {
+    if (program.fused.adds_residual) {
       if (slot == 0 && !(part == 0 && fetches_early<Store>())) fetch_residual(part, memory);
       wait_for_copies<0>();
       __syncwarp();
       with_order([&](auto order) { add_residual(order, memory, values); });
       __syncwarp();
     }
-    if (Count == pass_values && program.shortcut.quantizes) {
+    if (Count == pass_values && program.fused.quantizes) {
       requantize(program, values);
       with_order([&](auto order) {
         stage<subtiles>(order, memory, [&](int low, int high) {

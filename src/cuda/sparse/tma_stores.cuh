@@ -8,7 +8,7 @@
 namespace sievelet::cuda {
 
 SIEVELET_INLINE bool stores_by_tma(const Program& program) {
-  return !program.shortcut.quantizes && !is_ragged(program, program.out);
+  return !program.fused.quantizes && !is_ragged(program, program.out);
 }
 
 /// The result of a fused epilogue, cut into subtiles of `features` features.

@@ -8,13 +8,13 @@ namespace sievelet::cuda {
 /// Its ops run on the accumulators as the tensor cores left them, and only rounded values of one or
 /// two bytes are rearranged.
 inline bool fuses_epilogue(const Product& product, const Program& program) {
-  const bool tokens_jump = product.features_are_columns && program.shortcut.rows_jump;
-  const bool is_narrow = is_half(program.out.dtype) || program.shortcut.quantizes;
-  const Shortcut& shortcut = program.shortcut;
-  if (shortcut.clamps || (shortcut.adds_residual && is_byte(program.sources[0].dtype))) {
+  const bool tokens_jump = product.features_are_columns && program.fused.rows_jump;
+  const bool is_narrow = is_half(program.out.dtype) || program.fused.quantizes;
+  const FusedEpilogue& epilogue = program.fused;
+  if (epilogue.clamps || (epilogue.adds_residual && is_byte(program.sources[0].dtype))) {
     return false;  // which the sparse kernels have no registers for
   }
-  return shortcut.applies && is_narrow && program.out.row_stride >= 0 && !tokens_jump;
+  return epilogue.applies && is_narrow && program.out.row_stride >= 0 && !tokens_jump;
 }
 
 /// The head's terms for a warp's features and up to 128 tokens, spread over its lanes. They are

@@ -14,9 +14,9 @@ namespace sievelet::cuda {
 
 inline bool has_direct_epilogue(const Program& program) {
   const Head& head = program.heads[value_pass];
-  const Op activation = program.shortcut.activation;
-  return has_dense_shortcut(program) && size_of(program.out.dtype) <= 2 && !head.corrects_columns &&
-         head.rows.zero_point.row_stride == 0 &&
+  const Op activation = program.fused.activation;
+  return has_dense_fused_epilogue(program) && size_of(program.out.dtype) <= 2 &&
+         !head.corrects_columns && head.rows.zero_point.row_stride == 0 &&
          (activation == Op::none || activation == Op::relu || activation == Op::silu);
 }
 
@@ -35,8 +35,8 @@ class DirectEpilogue {
     explicit Params(const Program& program) {
       const Recipe recipe = recipe_of(program);
       saturates_at_zero = recipe == Recipe::relu_bytes || recipe == Recipe::residual_relu_bytes;
-      activation = saturates_at_zero ? Op::none : program.shortcut.activation;
-      clamps = !saturates_at_zero && program.shortcut.clamps;
+      activation = saturates_at_zero ? Op::none : program.fused.activation;
+      clamps = !saturates_at_zero && program.fused.clamps;
     }
   };
 
@@ -53,7 +53,7 @@ class DirectEpilogue {
       synchronize_consumers(256);
       column_ = tile.column;
     }
-    if (program_.shortcut.adds_residual) prefetch_residual(tile, warp);
+    if (program_.fused.adds_residual) prefetch_residual(tile, warp);
 #pragma unroll
     for (int i = 0; i < Features / 8; ++i) {
       const uint2 pair = terms_.starts[i / 4][lane_index() % 4][i % 4];
@@ -87,7 +87,7 @@ class DirectEpilogue {
         }
       };
       Subtile::Residual addends = {};
-      if (program_.shortcut.adds_residual) {
+      if (program_.fused.adds_residual) {
         for_each_row([&](int r) {
           const int64_t at = read + r * 8 * int64_t{int(residual.row_stride)} + first;
           auto* words = reinterpret_cast<float*>(&addends[r]);

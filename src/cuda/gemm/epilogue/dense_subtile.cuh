@@ -8,19 +8,20 @@
 
 namespace sievelet::cuda {
 
-inline bool has_dense_shortcut(const Program& program) {
-  return program.shortcut.applies && !program.shortcut.rows_jump;
+inline bool has_dense_fused_epilogue(const Program& program) {
+  return program.fused.applies && !program.fused.rows_jump;
 }
 
 /// A ReLU and then `requantize`, with a zero point of 0 or -128. Unsigned saturation does the ReLU,
 /// even for a quotient that overflows to NaN.
 template <int Count>
-SIEVELET_DEVICE void requantize_relu(const Shortcut& shortcut, DType out, float (&values)[Count]) {
-  const float highest = (highest_of(out) - shortcut.zero_point) * shortcut.scale;
-  const uint32_t shift = shortcut.zero_point == 0 ? 0 : 0x80808080;
+SIEVELET_DEVICE void requantize_relu(const FusedEpilogue& epilogue, DType out,
+                                     float (&values)[Count]) {
+  const float highest = (highest_of(out) - epilogue.zero_point) * epilogue.scale;
+  const uint32_t shift = epilogue.zero_point == 0 ? 0 : 0x80808080;
 #pragma unroll
   for (float& value : values) {
-    value = exact_quotient(smaller(value, highest), shortcut.scale, shortcut.reciprocal);
+    value = exact_quotient(smaller(value, highest), epilogue.scale, epilogue.reciprocal);
   }
 #pragma unroll
   for (int i = 0; i < Count; i += piece) {
@@ -126,7 +127,7 @@ class DirectStore {
 
   /// Pieces outside the result are left as they were.
   SIEVELET_DEVICE void fetch(typename Subtile::Residual& residual) const {
-    if (!program_.shortcut.adds_residual) return;
+    if (!program_.fused.adds_residual) return;
     if (is_byte(program_.sources[0].dtype)) {
       return for_each_piece<1>(program_.sources[0], [&](int i, const char* address) {
         const uint2 words = __ldcs(reinterpret_cast<const uint2*>(address));
@@ -147,7 +148,7 @@ class DirectStore {
 
   /// All that follows the activation.
   SIEVELET_DEVICE void finish(Subtile& subtile, const typename Subtile::Residual& residual) const {
-    if (program_.shortcut.adds_residual) subtile.add(program_, residual);
+    if (program_.fused.adds_residual) subtile.add(program_, residual);
     subtile.encode_and(program_, [&](auto size) { store<decltype(size)::value>(subtile); });
   }
 

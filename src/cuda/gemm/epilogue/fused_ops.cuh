@@ -5,10 +5,10 @@
 
 namespace sievelet::cuda {
 
-/// A program's `Shortcut`, with all else that its code branches on.
+/// A program's `FusedEpilogue`, with all else that its code branches on.
 struct FusedOps {
   const Program& program;
-  const Shortcut& numbers;
+  const FusedEpilogue& numbers;
   bool converts;  ///< int32 sums to floats
   Op activation;
   bool gated;
@@ -22,7 +22,7 @@ struct FusedOps {
 
   SIEVELET_INLINE FusedOps(const Program& whole)
       : program(whole),
-        numbers(program.shortcut),
+        numbers(program.fused),
         converts(program.heads[value_pass].scales),
         activation(numbers.activation),
         gated(program.gated),

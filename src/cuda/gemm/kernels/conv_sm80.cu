@@ -112,7 +112,7 @@ void conv_sm80(const Context& context, const Product& product, const Convolution
                           .threads = sm80::threads,
                           .shared_bytes = product.plan.shared_bytes,
                           .starts_early = false};
-  if (has_dense_shortcut(program)) {
+  if (has_dense_fused_epilogue(program)) {
     return launch<conv_sm80_kernel<true>>(context, geometry, product, conv, program);
   }
   launch<conv_sm80_kernel<false>>(context, geometry, product, conv, program);

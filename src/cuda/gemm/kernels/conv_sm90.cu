@@ -50,14 +50,14 @@ void conv_sm90(const Context& context, const Product& planned, const Convolution
                const Program& program) {
   const Plan& plan = planned.plan;
   const DeviceFacts& device = facts_of(context.device);
-  const bool fuses = has_dense_shortcut(program);
+  const bool fuses = has_dense_fused_epilogue(program);
   const bool is_direct = plan.staging_bytes == 0 && has_direct_epilogue(program);
-  const persistent::Raster raster(
-      planned.layout, planned.x.rows, 0,
-      fuses ? plan.tile_features : persistent::ping_pong_features, plan.cluster,
-      is_direct ? static_cast<int>(plan.blocks)
-      : fuses   ? std::min(static_cast<int>(plan.blocks), device.processors)
-                : device.processors);
+  const persistent::Raster raster(planned.layout, planned.x.rows, 0,
+                                  fuses ? plan.tile_features : persistent::ping_pong_features,
+                                  plan.cluster,
+                                  is_direct ? static_cast<int>(plan.blocks)
+                                  : fuses   ? std::min(static_cast<int>(plan.blocks), device.sms)
+                                            : device.sms);
   const Slabs slabs(conv, plan.stage_depth > 1);
   ConvLoads loads{{im2col_map(conv, slabs), raster}, conv, slabs, Divisors(conv), 0, 0, 0, 0};
   Product product = planned;

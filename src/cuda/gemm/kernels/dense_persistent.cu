@@ -13,10 +13,10 @@ void dense_persistent(const Context& context, const Product& product, const Prog
     return persistent::Raster(product.layout, product.x.rows, product.fused_gate, features,
                               plan.cluster, static_cast<int>(sms));
   };
-  if (!has_dense_shortcut(program)) {
+  if (!has_dense_fused_epilogue(program)) {
     return launch_tiles<DenseMainloop<true, true>, InterpretedDenseEpilogue>(
         context, product, program,
-        raster_of(persistent::ping_pong_features, facts_of(context.device).processors), {}, 0);
+        raster_of(persistent::ping_pong_features, facts_of(context.device).sms), {}, 0);
   }
   const persistent::Raster raster = raster_of(plan.tile_features, plan.blocks);
   const auto stores = boxes_for(context, program, raster);

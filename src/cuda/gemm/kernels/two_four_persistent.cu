@@ -9,7 +9,7 @@ namespace sievelet::cuda {
 
 void two_four_persistent(const Context& context, const Product& product, const Program& program) {
   const Plan& plan = product.plan;
-  if (!has_dense_shortcut(program)) {  // the interpreter needs the accumulators transposed
+  if (!has_dense_fused_epilogue(program)) {  // the interpreter needs the accumulators transposed
     Product whole_k = product;
     whole_k.plan =
         cluster_plan(facts_of(context.device), product.layout,

@@ -319,10 +319,10 @@ SIEVELET_DEVICE void consume_tiles(const Sm90Block& block,
     mainloop.consume(
         pipeline, slabs, tile, warp, acc,
         [&] {
-          if (PingPongs) block.turns().wait_for(turn);
+          if (PingPongs) block.ping_pong_order().wait_for(turn);
         },
         [&] {
-          if (PingPongs) block.turns().pass_on(turn);
+          if (PingPongs) block.ping_pong_order().pass_on(turn);
         });
     epilogue.finish(tile, warp, acc, operands);
   }

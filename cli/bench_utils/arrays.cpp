@@ -1,10 +1,10 @@
-#include "workbench/arrays.hpp"
+#include "bench_utils/arrays.hpp"
 
 #include <cmath>
 
 #include "core/checks.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 Array converted(const View& array, DType dtype, Device device) {
   const Array from = Array::copy_of(array);
@@ -41,4 +41,4 @@ bool is_product(const View& w, const View& x, const View& y) {
   return true;
 }
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

@@ -5,7 +5,7 @@
 
 #include "sievelet/sievelet.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 /// How many copies of inputs of this size outgrow the device's cache, within reason.
 int sets_for(Device device, std::size_t bytes);
@@ -30,4 +30,4 @@ double median(std::vector<double> values);
 double time_us(Device device, std::size_t workspace_bytes, int sets,
                const std::function<void(const Context&, int set)>& call);
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

@@ -3,7 +3,7 @@
 
 #include "sievelet/array.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 /// `array` as another float type, on `device`. A value that would overflow is refused.
 Array converted(const View& array, DType dtype, Device device);
@@ -11,4 +11,4 @@ Array converted(const View& array, DType dtype, Device device);
 /// Whether `y` is `w * x` to within its type's rounding. Of a large product a sample is checked.
 bool is_product(const View& w, const View& x, const View& y);
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

@@ -1,11 +1,11 @@
-#include "workbench/timing.hpp"
+#include "bench_utils/timing.hpp"
 
 #include <algorithm>
 #include <chrono>
 
 #include "device/gpu.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 int sets_for(Device device, std::size_t bytes) {
   const std::size_t beyond_cache = device.is_cuda() ? 150'000'000 : 20'000'000;
@@ -55,4 +55,4 @@ double time_us(Device device, std::size_t workspace_bytes, int sets,
   return median(times);
 }
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

@@ -1,4 +1,4 @@
-#include "workbench/inputs.hpp"
+#include "bench_utils/inputs.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 
 #include "core/numbers.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 Array Inputs::array(DType dtype, const Shape& shape) {
   Array values(dtype, shape);
@@ -68,4 +68,4 @@ Array Inputs::boxes(int64_t count) {
   return rows;
 }
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

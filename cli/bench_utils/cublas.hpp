@@ -4,7 +4,7 @@
 
 #include "sievelet/view.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 /// cuBLAS's time in µs for dense `w [N, K]` times `x [K, T]`, or with `token_major` `x [T, K]`,
 /// both float16 or float32. Empty without a GPU, or where cuBLAS is not installed: it is never
@@ -12,4 +12,4 @@ namespace sievelet::workbench {
 std::optional<double> cublas_us(Device device, const View& w, const View& x,
                                 bool token_major = false);
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

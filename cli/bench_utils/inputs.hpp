@@ -5,7 +5,7 @@
 
 #include "sievelet/sievelet.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 class Inputs {
  public:
@@ -31,4 +31,4 @@ class Inputs {
   std::mt19937 random_;
 };
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

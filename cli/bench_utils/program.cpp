@@ -1,10 +1,10 @@
-#include "workbench/program.hpp"
+#include "bench_utils/program.hpp"
 
 #include <iostream>
 
 #include "core/errors.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 
 Device choose_device(const std::string& name) {
   if (name != "auto") return device_named(name);
@@ -25,4 +25,4 @@ int exit_status_of(const char* program, const std::function<int()>& run) {
   return 1;
 }
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils

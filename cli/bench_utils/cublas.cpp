@@ -1,14 +1,14 @@
-#include "workbench/cublas.hpp"
+#include "bench_utils/cublas.hpp"
 
 #include <dlfcn.h>
 
 #include <memory>
 
+#include "bench_utils/timing.hpp"
 #include "core/errors.hpp"
 #include "device/gpu.hpp"
-#include "workbench/timing.hpp"
 
-namespace sievelet::workbench {
+namespace sievelet::bench_utils {
 namespace {
 
 void* open_library() {
@@ -71,4 +71,4 @@ std::optional<double> cublas_us(Device device, const View& w, const View& x, boo
   });
 }
 
-}  // namespace sievelet::workbench
+}  // namespace sievelet::bench_utils
