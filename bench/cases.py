@@ -219,6 +219,7 @@ class Workload:
     def record(self, plan: str = "", predicted: float = 0.0) -> Recording:
         """Checks every element of one result, without waiting for the verdict."""
         result = self._call(self.sets[0])
+        allowed: float | Tensor
         if isinstance(result, sv.Quantized):
             result, allowed = result.values, 0.6
         else:

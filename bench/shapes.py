@@ -1,5 +1,6 @@
 """Benchmark shapes drawn from a seed, so that nothing is judged on those it was tuned to."""
 
+import math
 import random
 
 #: Tune and fit with the first. Figures in the manual use the second.
@@ -42,7 +43,7 @@ def draw_tokens(rng: random.Random, least: int = 1) -> int:
     """Half of the counts are uniform, and half are uniform in the logarithm, as small batches."""
     if rng.random() < 0.5:
         return rng.randint(least, MOST_TOKENS)
-    return round(least * (MOST_TOKENS / least) ** rng.random())
+    return round(least * math.pow(MOST_TOKENS / least, rng.random()))
 
 
 def draw_sizes(

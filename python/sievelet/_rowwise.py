@@ -13,7 +13,7 @@ from ._arguments import Array, DTypeLike, choice, dtype_name
 from ._frameworks import framework_of
 from ._quantize import block_of
 
-_ACTIVATIONS: dict[str | None, Any] = {None: None, **_native.Activation.__members__}
+_ACTIVATIONS: dict[str | None, Any] = {None: None} | dict(_native.Activation.__members__)
 
 
 def norm(

@@ -57,7 +57,8 @@ def divide(a: Extent, b: Extent) -> Extent:
 
 
 def product(extents: Iterable[Extent]) -> Extent:
-    return functools.reduce(_multiply, extents, 1)
+    one: Extent = 1
+    return functools.reduce(_multiply, extents, one)
 
 
 _ARITHMETIC: dict[str, Callable[[Extent, Extent], Extent]] = {

@@ -161,7 +161,7 @@ class Lowering:
         return self._graph.gelu(self._floats(node.input[0]), approximate)
 
     def _swish(self, node: NodeProto) -> Value:
-        x, alpha = self._floats(node.input[0]), attribute(node, "alpha", 1.0)
+        x, alpha = self._floats(node.input[0]), float(attribute(node, "alpha", 1.0))
         if alpha == 1:
             return self._graph.silu(x)
         if x.dtype == "float16" or not 0.5 <= alpha <= 2:  # x * alpha could leave the type's range

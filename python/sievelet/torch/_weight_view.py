@@ -64,7 +64,7 @@ class WeightView(Tensor):
 
     # PyTorch answers a TypeError within `w += x` by trying `w = w + x`, which would lose the write.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_write  # type: ignore[assignment]
-    __ifloordiv__ = __imod__ = __ipow__ = refuse_write  # type: ignore[assignment]
+    __ifloordiv__ = __imod__ = __ipow__ = refuse_write
 
     def _floats(self) -> Tensor:
         return self.layer.float_weight() if self.part is None else self.part
@@ -116,6 +116,5 @@ class WeightView(Tensor):
         result = func(*args, **kwargs)
         if not isinstance(first, WeightView):
             return result
-        return tree_map_only(
-            Tensor, lambda t: view(t) if torch._C._is_alias_of(t, args[0]) else t, result
-        )
+        is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return tree_map_only(Tensor, lambda t: view(t) if is_alias(t, args[0]) else t, result)
