@@ -144,7 +144,7 @@ def answer(request: str) -> str:
 
 def published() -> dict[Path, str]:
     """What each page should hold."""
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     return {
         page: REQUEST.sub(lambda m: f"{m[1]}{answer(m[2])}\n{m[3]}", page.read_text())
         for page in pages
