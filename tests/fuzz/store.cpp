@@ -8,6 +8,7 @@
 #include <random>
 
 #include "fuzz.hpp"
+#include "sievelet/conv.hpp"
 #include "sievelet/linear.hpp"
 #include "store/archive.hpp"
 
@@ -38,7 +39,16 @@ Array zeros(DType dtype, const Shape& shape) {
   return array;
 }
 
+void run_filter(const Weight& weight) {
+  const Shape shape = weight.shape();
+  const Array x = zeros(DType::float32, {1, shape[1], shape[2] + 1, shape[3]});
+  const Array y = zeros(DType::float32, {1, shape[0], 2, 1});
+  const Array workspace = zeros(DType::uint8, {int64_t(conv2d_workspace(x, weight))});
+  conv2d({.workspace = workspace.bytes()}, x, weight, y);
+}
+
 void run(const Weight& weight) {
+  if (weight.shape().rank() == 4) return run_filter(weight);
   const DType dtype = is_byte(weight.dtype()) ? DType::float32 : weight.dtype();
   const Array x = zeros(dtype, {2, weight.shape()[1]});
   const Array y = zeros(dtype, {2, weight.shape()[0]});
