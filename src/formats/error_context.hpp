@@ -9,7 +9,7 @@ namespace sievelet {
 /// Runs `work`, and puts `place` in front of any complaint about its input, which is then a
 /// bad value even where its type was at fault.
 template <class Work>
-auto blaming(const std::string& place, const Work& work) {
+auto with_error_context(const std::string& place, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {

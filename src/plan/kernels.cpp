@@ -12,10 +12,6 @@
 #endif
 
 namespace sievelet {
-namespace cuda {
-ProductLauncher gather_int8;
-}  // namespace cuda
-
 namespace {
 
 using enum Kernel::Devices;

@@ -1,5 +1,5 @@
 // How a weight lies in its buffer. The packers and the kernels both take their facts from here, and
-// docs/architecture.md draws each format. A `size_t` is where an array starts in the buffer.
+// docs/formats.md draws each format. A `size_t` is where an array starts in the buffer.
 #pragma once
 
 #include <variant>

@@ -14,7 +14,7 @@ namespace sievelet::cuda {
 inline constexpr int chunk_features = 32;
 
 /// Which accumulator holds which result, for a thread's two rows, 8 apart, of consecutive chunks.
-/// docs/architecture.md draws it.
+/// docs/gemm.md draws it.
 struct DenseAccLayout {
   static constexpr int chunk_values = 2 * piece;
 

@@ -2,7 +2,7 @@
 //
 // The first warpgroup holds the producers, which fill a pipeline of stages in shared memory, and
 // any warps that assist the epilogue. Two consumer warpgroups multiply the stages. They share each
-// tile (cooperative) or take tiles in turn (ping-pong). docs/architecture.md draws this, and lists
+// tile (cooperative) or take tiles in turn (ping-pong). docs/gemm.md draws this, and lists
 // what a `Mainloop` and an `Epilogue` provide.
 #pragma once
 
