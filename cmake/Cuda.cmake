@@ -1,4 +1,7 @@
-# Enables CUDA if it is wanted and a recent nvcc is there, and sets SIEVELET_HAS_CUDA.
+# Enables CUDA if it is wanted, a recent nvcc is there, and there is a GPU to build for. It sets
+# SIEVELET_HAS_CUDA, and SIEVELET_ARCHITECTURES to the compute capabilities that get machine code.
+cmake_policy(VERSION 3.22)
+include("${CMAKE_CURRENT_LIST_DIR}/Architectures.cmake")
 
 set(SIEVELET_LEAST_NVCC 12.5)
 
@@ -62,6 +65,13 @@ if(SIEVELET_CUDA)
                           "  cmake -DSIEVELET_CUDA=OFF\n"
                           "  pip install --config-settings=cmake.define.SIEVELET_CUDA=OFF")
     endif()
+    sievelet_choose_architectures(SIEVELET_ARCHITECTURES ${nvcc})
+  elseif("all" IN_LIST SIEVELET_CUDA_ARCHITECTURES)
+    message(FATAL_ERROR "SIEVELET_CUDA_ARCHITECTURES=all needs nvcc 12.8 or later, in $CUDA_HOME "
+                        "or on the PATH")
+  endif()
+  if(SIEVELET_ARCHITECTURES)
+    message(STATUS "Building kernels for compute capabilities ${SIEVELET_ARCHITECTURES}")
     # Only for CMake's own checks: each kernel names its architectures.
     set(CMAKE_CUDA_ARCHITECTURES 80)
     enable_language(CUDA)

@@ -28,38 +28,11 @@ endif()
 target_link_options(sievelet PRIVATE "LINKER:--exclude-libs,ALL" "LINKER:-Bsymbolic-functions")
 
 if(SIEVELET_HAS_CUDA)
-  set(hopper_kernels cuda/gemm/kernels/conv_sm90.cu cuda/gemm/kernels/conv_sm90_interpreted.cu
-                     cuda/gemm/kernels/conv_sm90_direct.cu
-                     cuda/gemm/kernels/dense_persistent.cu cuda/gemm/kernels/dense_cluster.cu
-                     cuda/sparse/bands_sm90.cu cuda/gemm/kernels/gather_sm90.cu cuda/nms/small_engine.cu
-                     cuda/gemm/kernels/gather_int8.cu
-                     cuda/gemm/kernels/two_four_persistent.cu cuda/gemm/kernels/two_four_cluster.cu)
-  set(sm80_kernels cuda/gemm/kernels/conv_sm80.cu
-                   cuda/gemm/kernels/dense_sm80.cu cuda/gemm/kernels/two_four_sm80.cu
-                   cuda/sparse/bands_sm80.cu)
-  set(common_kernels cuda/images/pooling.cu cuda/images/prepare.cu
-                     cuda/sparse/bands_direct.cu cuda/sparse/bands_small.cu cuda/sparse/csr.cu
-                     cuda/sparse/csr_balanced.cu cuda/nms/engine.cu cuda/rowwise/token_columns.cu
-                     cuda/rowwise/elementwise.cu cuda/rowwise/grids.cu cuda/rowwise/tokens.cu
-                     cuda/rowwise/softmax.cu cuda/rowwise/transpose.cu cuda/nms/roi_align.cu
-                     cuda/rowwise/realign.cu
-                     cuda/rowwise/general_rows.cu cuda/rowwise/resident_rows.cu)
-  set(for_hopper "-gencode=arch=compute_90a,code=sm_90a")
-  set(for_sm80 "-gencode=arch=compute_80,code=[sm_80,compute_80]")
-  # On Hopper the sm_80 kernels are compiled from the PTX that later GPUs get, but ahead of time.
-  set(for_sm80_on_hopper "-gencode=arch=compute_80,code=sm_90")
-  set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${for_hopper}")
-  set_source_files_properties(${sm80_kernels} PROPERTIES
-                              COMPILE_OPTIONS "${for_sm80};${for_sm80_on_hopper}")
-  set_source_files_properties(${common_kernels} PROPERTIES
-                              COMPILE_OPTIONS "${for_sm80};${for_hopper}")
+  include(cuda/Kernels.cmake)
   set_source_files_properties(plan/kernels.cpp PROPERTIES COMPILE_DEFINITIONS SIEVELET_HAS_CUDA)
   set(cuda_host_sources cuda/backend.cpp cuda/common/launch.cpp cuda/common/tile_map.cpp
                         cuda/images/backend.cpp device/gpu_cuda.cpp)
-  target_sources(sievelet PRIVATE ${hopper_kernels} ${sm80_kernels} ${common_kernels}
-                 ${cuda_host_sources})
-  target_sources(sievelet PRIVATE device/partition_cuda.cu)
-  set_source_files_properties(device/partition_cuda.cu PROPERTIES COMPILE_OPTIONS "${for_hopper}")
+  target_sources(sievelet PRIVATE ${cuda_host_sources})
   target_compile_options(sievelet PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
   set_target_properties(sievelet PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
   # No other source sees CUDA's headers, so a compiler cache serves builds with and without it.
@@ -73,6 +46,12 @@ else()
 endif()
 
 install(TARGETS sievelet EXPORT sievelet)
+if(SIEVELET_PORTABLE)
+  # It keeps its usual name, as PyTorch's copy does, so that a process loads only one of the two.
+  # Two OpenMP runtimes would each start a pool of threads, and these would fight for the cores.
+  file(REAL_PATH "${OpenMP_gomp_LIBRARY}" gomp)
+  install(FILES "${gomp}" TYPE LIB RENAME libgomp.so.1)
+endif()
 
 # For the command line, the bindings and the tests, which also reach behind the public headers.
 add_library(sievelet_internals INTERFACE)

@@ -1,4 +1,4 @@
-find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 if(NOT Python_FOUND)
   sievelet_missing("Python 3.10 or later, with its headers" python3-dev)
 endif()
@@ -9,7 +9,8 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "sievelet needs nanobind:\n  ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+# nanobind drops STABLE_ABI unless a wheel for Python 3.12 or later is being built.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
                     arrays.cpp costs.cpp files.cpp fitting.cpp graph.cpp layouts.cpp module.cpp nms.cpp
                     images.cpp layers.cpp products.cpp rowwise.cpp weights.cpp)
 target_link_libraries(_native PRIVATE sievelet_internals)

@@ -193,7 +193,7 @@ Operand Call::operand(const char* name, nb::handle value) {
 nb::tuple tuple_of(const Shape& shape) {
   auto extents = nb::steal<nb::tuple>(PyTuple_New(shape.rank()));
   for (int axis = 0; axis < shape.rank(); ++axis) {
-    PyTuple_SET_ITEM(extents.ptr(), axis, PyLong_FromLongLong(shape[axis]));
+    PyTuple_SetItem(extents.ptr(), axis, PyLong_FromLongLong(shape[axis]));
   }
   return extents;
 }

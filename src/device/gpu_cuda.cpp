@@ -10,6 +10,12 @@
 namespace sievelet::gpu {
 namespace {
 
+#ifdef SIEVELET_HAS_SM90
+constexpr bool has_sm90_kernels = true;
+#else
+constexpr bool has_sm90_kernels = false;
+#endif
+
 Architecture architecture_of(int capability) {
   const char* variable = std::getenv("SIEVELET_KERNELS");
   const std::string_view asked = variable == nullptr ? "" : variable;
@@ -17,7 +23,8 @@ Architecture architecture_of(int capability) {
     fail("SIEVELET_KERNELS is \"", asked, R"("; expected "sm80", or nothing)");
   }
   if (capability < 80) return Architecture::cpu;
-  return capability == 90 && asked.empty() ? Architecture::sm90 : Architecture::sm80;
+  const bool runs_sm90 = has_sm90_kernels && capability == 90 && asked.empty();
+  return runs_sm90 ? Architecture::sm90 : Architecture::sm80;
 }
 
 DeviceFacts query(int index) {
