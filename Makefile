@@ -7,11 +7,15 @@ WERROR ?= OFF
 SOURCES = $(shell find bench cli examples include libtorch python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/$(BUILD)/python
 
-.PHONY: demo build build-torch test gpu-check lint lint-cpp lint-kernels lint-python format package-check packages
+.PHONY: demo packages build build-torch test gpu-check lint lint-cpp lint-kernels lint-python format
+.PHONY: manual package-check wheel wheel-check
 
-demo: $(BUILD)/build.ninja
-	cmake --build $(BUILD) --parallel $$(nproc) --target box_head
-	$(BUILD)/bin/box_head
+demo: packages
+	cmake --preset demo
+	cmake --build --preset demo --parallel $$(nproc)
+	build/demo/bin/box_head
+	@echo
+	@echo "Next, convert a real model. Run \`pip install '.[torch]'\`, and follow docs/index.md."
 
 packages:
 	scripts/install-packages
@@ -22,6 +26,10 @@ $(VENV)/building: | packages
 	touch $@
 
 $(VENV)/testing: requirements-dev.txt $(VENV)/building
+	$(VENV)/bin/uv pip install --quiet --system-certs --python $(PYTHON) -r $<
+	touch $@
+
+$(VENV)/documenting: requirements-docs.txt $(VENV)/building
 	$(VENV)/bin/uv pip install --quiet --system-certs --python $(PYTHON) -r $<
 	touch $@
 
@@ -67,3 +75,15 @@ format: $(VENV)/testing
 
 package-check: build
 	PYTHON=$(PYTHON) scripts/check-packages $(BUILD)
+
+manual: $(VENV)/documenting
+	scripts/install-packages doxygen
+	PATH="$(abspath $(VENV))/bin:$$PATH" mkdocs build --strict
+
+wheel: $(VENV)/building
+	$(PYTHON) -m pip install --quiet 'auditwheel>=6.8'
+	PYTHON=$(PYTHON) scripts/build-wheel
+	PYTHON=$(PYTHON) scripts/check-wheel dist/sievelet-*.whl portable
+
+wheel-check: $(VENV)/building
+	PYTHON=$(PYTHON) scripts/check-wheel dist/sievelet-*.whl portable torch
