@@ -19,10 +19,15 @@ _ACTIVATIONS = {None: ScoreActivation.none} | dict(ScoreActivation.__members__)
 class Detections(NamedTuple):
     """Each image's results, the best first. Padding is 0, or -1 in `classes` and `indices`."""
 
+    #: float32 corners `[..., max_out, 4]`, or `[..., max_out, 5]` for rotated boxes.
     boxes: Array
+    #: float32 `[..., max_out]`.
     scores: Array
+    #: int64 `[..., max_out]`.
     classes: Array
+    #: int64 `[..., max_out]`: which of the input boxes each result came from.
     indices: Array
+    #: int64 `[...]`: the number of results before the padding.
     count: Array
 
 

@@ -38,8 +38,9 @@ def _outline(step: tuple[Any, ...]) -> tuple[Any, ...]:
 class Epilogue:
     """An immutable chain of steps after a product and its bias, computed in float32.
 
-    Operands broadcast against the result as in numpy, and are read when the chain runs.
-    `reverse=True` puts the operand on the left.
+    Each method returns a longer chain, as in `Epilogue().gelu().add(residual)`. Below, `x` is the
+    value so far. An operand is a number, an array or a `Quantized`. It broadcasts against the
+    result as in numpy, and is read when the chain runs.
     """
 
     __slots__ = ("_steps",)
@@ -63,42 +64,55 @@ class Epilogue:
             return str(error)
 
     def add(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """`x + operand`."""
         return self._then(Step.add, _operand(operand))
 
     def sub(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """`x - operand`, or `operand - x` with `reverse`."""
         return self._then(Step.sub, _operand(operand), bool(reverse))
 
     def mul(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """`x * operand`."""
         return self._then(Step.mul, _operand(operand))
 
     def div(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """`x / operand`, or `operand / x` with `reverse`."""
         return self._then(Step.div, _operand(operand), bool(reverse))
 
     def minimum(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """The smaller of `x` and `operand`."""
         return self._then(Step.minimum, _operand(operand))
 
     def maximum(self, operand: Operand, reverse: bool = False) -> "Epilogue":
+        """The larger of `x` and `operand`."""
         return self._then(Step.maximum, _operand(operand))
 
     def relu(self) -> "Epilogue":
+        """`max(x, 0)`."""
         return self._then(Step.activate, Activation.relu)
 
     def leaky_relu(self, negative_slope: float = 0.01) -> "Epilogue":
+        """`x` where it is positive, and `negative_slope * x` elsewhere."""
         return self._then(Step.leaky_relu, real("negative_slope", negative_slope))
 
     def silu(self) -> "Epilogue":
+        """`x * sigmoid(x)`."""
         return self._then(Step.activate, Activation.silu)
 
     def sigmoid(self) -> "Epilogue":
+        """`1 / (1 + exp(-x))`."""
         return self._then(Step.activate, Activation.sigmoid)
 
     def tanh(self) -> "Epilogue":
+        """The hyperbolic tangent of `x`."""
         return self._then(Step.activate, Activation.tanh)
 
     def gelu(self, approximate: str = "none") -> "Epilogue":
+        """PyTorch's GELU. `approximate` is "none" or "tanh"."""
         return self._then(Step.activate, choice("approximate", approximate, GELUS))
 
     def clamp(self, min: float | None = None, max: float | None = None) -> "Epilogue":
+        """Limits `x` to the range from `min` to `max`. None leaves that side open."""
         low = -math.inf if min is None else real("min", min)
         high = math.inf if max is None else real("max", max)
         return self._then(Step.clamp, low, high)
@@ -108,7 +122,7 @@ class Epilogue:
         return self._then(Step.gate, choice("activation", activation, _ACTIVATIONS), bias)
 
     def quantize(self, scale: Any, zero_point: Any = 0, dtype: DTypeLike = "int8") -> "Epilogue":
-        """Gives a `Quantized` when last; elsewhere rounds to that grid and goes on in float."""
+        """As the last step, makes the result a `Quantized`. Elsewhere it rounds and dequantizes."""
         scale, zero_point = number_or_array(scale), number_or_array(zero_point)
         return self._then(Step.quantize, scale, zero_point, dtype_name(dtype))
 

@@ -24,9 +24,10 @@ def _check_names(name: str, given: object, known: list[str], needs_all: bool) ->
 
 
 class Graph(Builder):
-    """Is built node by node, and fused by `set_outputs`. Each `run` then binds its own shapes.
+    """A small graph of sievelet's operators, which fuses them and takes its shapes from each call.
 
-    A finished graph is immutable, and may be shared by threads and streams.
+    Add nodes with its methods, finish it with `set_outputs`, and call `run`. A finished graph is
+    immutable, and may be shared by threads and streams.
     """
 
     def __init__(self, device: Any = "cpu") -> None:
@@ -65,6 +66,7 @@ class Graph(Builder):
 
     @property
     def device(self) -> str:
+        """Where the graph runs, such as "cpu" or "cuda:0"."""
         return self._graph.device
 
     @property
@@ -74,11 +76,12 @@ class Graph(Builder):
 
     @property
     def outputs(self) -> Ports:
+        """The shape and type of each output, by name."""
         ports = self._graph.outputs
         return {name: (shape, dtype) for name, shape, dtype, rows in ports if rows is None}
 
     def set_outputs(self, outputs: Mapping[str, Value]) -> None:
-        """Finishes the graph, and fuses it. A quantized output is its bare bytes."""
+        """Finishes the graph, and fuses it. A quantized output comes without its scale."""
         if not isinstance(outputs, Mapping):
             kind = type(outputs).__name__
             raise TypeError(f"outputs is a {kind}; expected a dict from names to values")

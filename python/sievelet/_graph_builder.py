@@ -122,7 +122,7 @@ class Builder:
         return Value(self, self._id(name, operand))
 
     def input(self, name: str, shape: Sequence[Dimension], dtype: DTypeLike = "float32") -> Value:
-        """`shape` holds extents, None for any extent, and symbols, which each call binds."""
+        """A new input. `shape` holds sizes, None for any size, and names that a call binds."""
         name = check_text("name", name)
         return self._add("input", {}, name=name, shape=_dimensions(shape), dtype=dtype_name(dtype))
 
@@ -189,42 +189,55 @@ class Builder:
         return self._add("global_average_pool", {"x": x})
 
     def add(self, a: Operand, b: Operand) -> Value:
+        """`a + b`, with broadcasting."""
         return self._add("add", {"a": a, "b": b})
 
     def sub(self, a: Operand, b: Operand) -> Value:
+        """`a - b`, with broadcasting."""
         return self._add("sub", {"a": a, "b": b})
 
     def mul(self, a: Operand, b: Operand) -> Value:
+        """`a * b`, with broadcasting."""
         return self._add("mul", {"a": a, "b": b})
 
     def div(self, a: Operand, b: Operand) -> Value:
+        """`a / b`, with broadcasting."""
         return self._add("div", {"a": a, "b": b})
 
     def minimum(self, a: Operand, b: Operand) -> Value:
+        """The smaller of `a` and `b`, with broadcasting."""
         return self._add("minimum", {"a": a, "b": b})
 
     def maximum(self, a: Operand, b: Operand) -> Value:
+        """The larger of `a` and `b`, with broadcasting."""
         return self._add("maximum", {"a": a, "b": b})
 
     def relu(self, x: Operand) -> Value:
+        """`max(x, 0)`."""
         return self._add("activate", {"x": x}, activation=Activation.relu)
 
     def silu(self, x: Operand) -> Value:
+        """`x * sigmoid(x)`."""
         return self._add("activate", {"x": x}, activation=Activation.silu)
 
     def sigmoid(self, x: Operand) -> Value:
+        """`1 / (1 + exp(-x))`."""
         return self._add("activate", {"x": x}, activation=Activation.sigmoid)
 
     def tanh(self, x: Operand) -> Value:
+        """The hyperbolic tangent of `x`."""
         return self._add("activate", {"x": x}, activation=Activation.tanh)
 
     def gelu(self, x: Operand, approximate: str = "none") -> Value:
+        """PyTorch's GELU. `approximate` is "none" or "tanh"."""
         return self._add("activate", {"x": x}, activation=choice("approximate", approximate, GELUS))
 
     def leaky_relu(self, x: Operand, negative_slope: float = 0.01) -> Value:
+        """`x` where it is positive, and `negative_slope * x` elsewhere."""
         return self._add("leaky_relu", {"x": x}, number=real("negative_slope", negative_slope))
 
     def clamp(self, x: Operand, min: float | None = None, max: float | None = None) -> Value:
+        """Limits `x` to the range from `min` to `max`. None leaves that side open."""
         low = -math.inf if min is None else real("min", min)
         high = math.inf if max is None else real("max", max)
         return self._add("clamp", {"x": x}, low=low, high=high)
@@ -291,6 +304,7 @@ class Builder:
         return self._add("quantized", inputs)
 
     def dequantize(self, q: Operand, dtype: DTypeLike = "float32") -> Value:
+        """As `sievelet.dequantize`."""
         q = self._value("q", q)
         check_byte_type("q", q.dtype)
         return self.convert(q, dtype)
@@ -324,6 +338,7 @@ class Builder:
         return self._add("rms_norm", {"x": x}, parameters, number=real("eps", eps))
 
     def softmax(self, x: Operand, axis: int = -1) -> Value:
+        """The softmax of `x` along `axis`."""
         return self._add("softmax", {"x": x}, axis=integer("axis", axis, bits=32))
 
     def reshape(self, x: Operand, shape: Sequence[Dimension]) -> Value:

@@ -117,26 +117,32 @@ class Quantized:
 
     @property
     def values(self) -> Array:
+        """The array of int8 or uint8."""
         return self._parts[0]
 
     @property
     def scale(self) -> Any:
+        """A number, or an array with an entry for each position along `axis`."""
         return self._parts[1]
 
     @property
     def zero_point(self) -> Any:
+        """The value that stands for 0: a number, or an array like `scale`."""
         return self._parts[2]
 
     @property
     def axis(self) -> Axis:
+        """The axis or axes along which `scale` and `zero_point` vary, or None."""
         return self._axis
 
     @property
     def rotation(self) -> int | None:
+        """The block size of the Hadamard rotation along the last axis, or None."""
         return self._parts[4] if len(self._parts) > 4 else None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `values`."""
         return tuple(self.values.shape)
 
     def __repr__(self) -> str:

@@ -24,20 +24,22 @@ class Value:
 
     @property
     def shape(self) -> tuple[Dimension, ...]:
+        """For each axis a size, the name of a size, or None if it is not known yet."""
         return self._graph._graph.facts(self._id)[0]
 
     @property
     def dtype(self) -> str:
+        """The name of the element type, such as "float32"."""
         return self._graph._graph.facts(self._id)[1]
 
     @property
     def scale(self) -> "Value | float":
-        """Of a quantized value."""
+        """The scale of a quantized value, and otherwise 1."""
         return self._part(self._graph._graph.facts(self._id)[3], 1.0)
 
     @property
     def zero_point(self) -> "Value | float":
-        """Of a quantized value."""
+        """The zero point of a quantized value, and otherwise 0."""
         return self._part(self._graph._graph.facts(self._id)[4], 0)
 
     def _part(self, part: int, otherwise: float) -> "Value | float":

@@ -29,13 +29,16 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and columns."""
         return self._matrix.shape
 
     @property
     def nnz(self) -> int:
+        """The number of stored entries."""
         return self._matrix.nnz
 
     def to_dense(self) -> Array:
+        """The matrix as a numpy array, with its zeros."""
         return self._matrix.to_dense(NUMPY)
 
     def __repr__(self) -> str:
@@ -91,19 +94,22 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array that was packed."""
         return self._shape
 
     @property
     def dtype(self) -> str:
+        """The name of the values' type, such as "int8"."""
         return self._packed.dtype
 
     @property
     def device(self) -> str:
+        """The device that it was packed for, such as "cpu" or "cuda:0"."""
         return self._packed.device
 
     @property
     def pattern(self) -> Pattern:
-        """As in `pack`: "2:4", or None where `vector` tells."""
+        """The string "2:4" for a weight in that pattern, and otherwise None."""
         return "2:4" if self._packed.is_two_four else None
 
     @property
@@ -118,11 +124,12 @@ class Weight:
 
     @property
     def rotation(self) -> int | None:
-        """That of the `Quantized` that was packed. A product rotates a float x to match."""
+        """The block size of its Hadamard rotation, or None. A product rotates a float x too."""
         return self._packed.rotation or None
 
     @property
     def nbytes(self) -> int:
+        """The size of the packed weight in bytes."""
         return self._nbytes
 
     def to_dense(self, *, gate: bool = False) -> Any:

@@ -80,10 +80,12 @@ class Pruning:
             self._hooks.pop().remove()
 
     def state_dict(self) -> dict[str, Any]:
+        """The masks and the position in the schedule, for resuming training."""
         masks = {name: mask.state_dict() for name, mask in self._masks.items()}
         return {"done": self._done, "masks": masks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from the `state_dict` of a pruning of the same layers."""
         if not isinstance(state, Mapping) or not {"done", "masks"} <= state.keys():
             raise ValueError("state has no masks; expected the result of a pruning's state_dict()")
         saved = state["masks"]

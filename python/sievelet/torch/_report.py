@@ -20,13 +20,17 @@ _LARGE_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Row:
+    """What `convert` did to one layer."""
+
+    #: The layer's name in the model.
     name: str
     #: `(N, K)`, or the shape of a parameter that is no layer's.
     shape: tuple[int, ...]
     #: Such as "int8, dynamic, 75% sparse, V=32", or the float type of a layer that was left.
     format: str
-    #: With the bias. A weight that layers share counts at the first of them.
+    #: The layer's size with its bias. A weight that layers share counts at the first of them.
     bytes: int
+    #: The same before converting.
     original_bytes: int
     #: The norm of the change in the layer's product, over the norm of that product.
     error: float | None = None
@@ -34,12 +38,14 @@ class Row:
     speedup: float | None = None
     #: Why the layer was left to PyTorch, or None if it was converted.
     reason: str | None = None
+    #: Remarks, such as that the layer was smoothed, or that dense would be faster.
     notes: tuple[str, ...] = ()
     #: The block of the Hadamard rotation, if the layer has one.
     rotation: int | None = None
 
     @property
     def converted(self) -> bool:
+        """Whether the layer was converted. If not, `reason` says why."""
         return self.reason is None
 
 
@@ -115,7 +121,11 @@ def _cells(row: Row) -> list[str]:
 
 class Report(Sequence[Row]):
     """A row for each layer and each other large matrix, in the model's order, by position or by
-    name. Prints as a table, with the embeddings last."""
+    name. Prints as a table, with the embeddings last.
+
+    `original_bytes` and `bytes` are the whole model's size before and after. `speedup` is the whole
+    model's predicted speed-up for calls of `tokens` rows, or None for a convolutional network.
+    """
 
     def __init__(
         self,
@@ -132,12 +142,13 @@ class Report(Sequence[Row]):
     ) -> None:
         self._rows = tuple(rows)
         self._calibrated = calibrated
+        #: A row for each large embedding. These are never converted.
         self.embeddings = tuple(embeddings)
         #: Of the whole model's parameters, buffers and packed weights.
         self.original_bytes, self.bytes = original_bytes, bytes
-        #: Of the whole model's output on calibration inputs, or None if it was not measured.
+        #: The relative error of the model's output on calibration inputs, or None if not measured.
         self.error = error
-        #: Kullback-Leibler, from the float model's predictions, if the output is logits.
+        #: The Kullback-Leibler divergence from the float model, if the output is logits.
         self.divergence = divergence
         #: Of the whole model, predicted for calls of `tokens` rows.
         self.speedup, self.tokens = speedup, tokens
