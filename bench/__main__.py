@@ -2,16 +2,16 @@
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
-import json
 from pathlib import Path
 
 import torch
 
 import sievelet as sv
 
+from .provenance import current
 from .report import Table
+from .results import Results
 
 GPU_SUITES = ["int8", "sparse", "nms"]
 OTHER_SUITES = [
@@ -26,7 +26,7 @@ OTHER_SUITES = [
     "transformers",
     "two_four",
 ]
-CPU_SUITES = ["cpu", "cpu_models", "scaling"]  # which need no GPU
+CPU_SUITES = ["cpu", "cpu_models", "scaling"]  # which need no GPU; the last uses one if it can
 
 
 def main() -> None:
@@ -44,24 +44,24 @@ def main() -> None:
     suites = options.suites or GPU_SUITES
     if unknown := set(suites) - set(known):
         parser.error(f"there is no suite {unknown.pop()}")
-    device = "cpu" if set(suites) <= set(CPU_SUITES) else "cuda:0"
-    if device not in sv.devices():
+    has_gpu = "cuda:0" in sv.devices()
+    if not has_gpu and not set(suites) <= set(CPU_SUITES):
         parser.error(f"there is no GPU; only {CPU_SUITES} need none")
 
     torch.manual_seed(0)
-    machine = f"{sv.devices()[device]}; torch {torch.__version__}"
-    print(machine)
     tables: list[Table] = []
     for suite in suites:
         with contextlib.nullcontext() if suite in CPU_SUITES else torch.device("cuda"):
             for table in importlib.import_module(f"bench.{suite}").run(options):
                 print(f"\n{table.markdown()}", flush=True)
                 tables.append(table)
-    text = json.dumps({"machine": machine, "tables": [dataclasses.asdict(t) for t in tables]})
+    provenance = current(uses_gpu=has_gpu and not set(suites) <= {"cpu", "cpu_models"})
+    print(f"\n{provenance.caption()}")
+    results = Results([provenance], tables)
     if options.json:
-        options.json.write_text(text + "\n")
+        results.write(options.json)
     else:
-        print(f"\n{text}")
+        print(f"\n{results.to_json()}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import json
 import re
 import runpy
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from .accuracy_report import Result, plot, tables
 from .accuracy_settings import SETTINGS, Setting
 from .accuracy_tasks import Scores, Sst2
 from .model_cases import Case
+from .provenance import Provenance, current
+from .results import Results
 from .transformers import measure
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "distil.py"
@@ -39,6 +41,14 @@ class Cache:
 
     def write(self, setting: Setting, kind: str, value: Any) -> None:
         (self.folder / f"{setting.key}.{kind}.json").write_text(json.dumps(value))
+        run = asdict(current(uses_gpu=torch.cuda.is_available()))
+        (self.folder / f"{setting.key}.{kind}.provenance").write_text(json.dumps(run))
+
+    def provenance(self) -> list[Provenance]:
+        """The distinct runs that the results came from."""
+        texts = {path.read_text() for path in self.folder.glob("*.provenance")}
+        runs = [Provenance(**json.loads(text)) for text in sorted(texts)]
+        return list({run.caption(): run for run in runs}.values())
 
 
 def student_of(task: Sst2, pruning: dict[str, Any], cache: Cache) -> Any:
@@ -121,6 +131,7 @@ def main() -> None:
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds text/")
     parser.add_argument("--cache", type=Path, default=Path("build/accuracy"))
     parser.add_argument("--plot", type=Path, default=Path("docs/accuracy.svg"))
+    parser.add_argument("--json", type=Path, help="where to write the tables")
     options = parser.parse_args()
     chosen = [s for key in options.keys or [".*"] for s in SETTINGS if re.fullmatch(key, s.key)]
     if not chosen:
@@ -143,7 +154,9 @@ def main() -> None:
     if options.only in (None, "report"):
         results = [Result(s, cache.read(s, "scores"), cache.read(s, "speed")) for s in SETTINGS]
         results = [result for result in results if result.scores]
-        print(tables(results))
+        print(*(table.markdown() for table in tables(results)), sep="\n\n")
+        if options.json:
+            Results(cache.provenance(), tables(results)).write(options.json)
         plot(results, options.plot)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .accuracy_settings import SETTINGS, Setting
+from .report import TextTable
 
 _MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D", "2:4": "C3v"}
 
@@ -24,11 +25,6 @@ class Result(NamedTuple):
         return self.speed["peer"] / self.speed["ours"] if self.speed else None
 
 
-def _markdown(lines: list[list[str]]) -> str:
-    ruled = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
-    return "\n".join(f"| {' | '.join(line)} |" for line in ruled)
-
-
 def _cell(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
@@ -41,9 +37,10 @@ def _change(result: Result, dense: Result | None) -> str:
     return f"{result.quality / dense.quality - 1:+.2%}"
 
 
-def _accuracy_against_speed(results: Sequence[Result]) -> str:
+def _accuracy_against_speed(results: Sequence[Result]) -> TextTable:
     dense = {r.setting.task: r for r in results if r.setting.conversion is None}
-    lines = [["", "model", "setting", "accuracy or perplexity", "change", "divergence", "speed"]]
+    header = ["row", "model", "setting", "accuracy or perplexity", "change", "KL divergence"]
+    lines = []
     for number, result in enumerate(results, 1):
         setting = result.setting
         lines.append(
@@ -57,25 +54,26 @@ def _accuracy_against_speed(results: Sequence[Result]) -> str:
                 _cell(result.speedup, "{:.2f}×"),
             ]
         )
-    return _markdown(lines)
+    return TextTable("Accuracy against speed", [*header, "speed-up"], lines)
 
 
-def _layer_errors(results: Sequence[Result]) -> str:
+def _layer_errors(results: Sequence[Result]) -> TextTable:
     errors = {
         r.setting.conversion["method"]: r.scores["errors"]
         for r in results
         if r.setting.conversion and r.scores and "errors" in r.scores
     }
-    lines = [["method", "median error", "against magnitude: best layer", "median", "worst"]]
+    header = ["method", "median error", "least ratio", "median ratio", "greatest ratio"]
+    lines = []
     for method, found in errors.items() if "magnitude" in errors else ():
         ratios = [error / errors["magnitude"][name] for name, error in found.items()]
         summaries = (f"{summary(ratios):.2f}" for summary in (min, statistics.median, max))
         lines.append([method, f"{statistics.median(found.values()):.1%}", *summaries])
-    return _markdown(lines)
+    return TextTable("The error of each layer", header, lines)
 
 
-def tables(results: Sequence[Result]) -> str:
-    return f"{_accuracy_against_speed(results)}\n\n{_layer_errors(results)}"
+def tables(results: Sequence[Result]) -> list[TextTable]:
+    return [_accuracy_against_speed(results), _layer_errors(results)]
 
 
 def plot(results: Sequence[Result], path: Path) -> None:

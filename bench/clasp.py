@@ -26,6 +26,6 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
             f"V = {vector}, {1 - density:.0%} sparse",
             statistics.geometric_mean(ours),
             {"cuBLAS fp16": statistics.geometric_mean(dense)},
-            f"{min(ratios):.2f}× to {max(ratios):.2f}×",
+            {"range of speed-ups": f"{min(ratios):.2f}× to {max(ratios):.2f}×"},
         )
     yield table

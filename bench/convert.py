@@ -48,7 +48,7 @@ def compare(table: Table, features: int, depth: int, axes: tuple[int, ...], name
         f"{'1×1 convolution, ' * (len(axes) > 1)}{tokens:,} × {features:,} × {depth:,}, {name}",
         layer_us(ours, x, row.bytes),
         {"PyTorch fp16": layer_us(peer, x, row.original_bytes)},
-        f"predicted {row.speedup:.2f}×",
+        {"predicted": f"{row.speedup:.2f}×"},
     )
 
 

@@ -115,8 +115,10 @@ def torch_layer(x: Tensor, weight: Tensor, bias: Tensor, skip: Tensor) -> Tensor
 
 def layer_tables() -> list[Table]:
     int8 = Table("CPU: the fused int8 layer from float32, rows × N × K", has_mean=True)
-    sparse = {d: Table(f"CPU: float32, V = 32, density {d}", has_mean=True) for d in (0.25, 0.1)}
-    threads = Table("CPU: two threads against one", has_mean=True)
+    sparse = {
+        d: Table(f"float32 column vectors, V = 32, density {d}", has_mean=True) for d in (0.25, 0.1)
+    }
+    threads = Table("two threads, on layers of 1,024 rows", has_mean=True)
     for (features, depth), rows in itertools.product(LAYERS, ROWS):
         if rows == ROWS[0]:
             weight, bias = torch.randn(features, depth) / depth**0.5, torch.randn(features)
@@ -162,7 +164,7 @@ def layer_tables() -> list[Table]:
 
 def csr_table(options: argparse.Namespace) -> Table:
     warnings.filterwarnings("ignore", "Sparse")
-    table = Table("CPU: CSR on the DLMC patterns, 256 columns", has_mean=True)
+    table = Table("CSR on the DLMC patterns, 256 columns", has_mean=True)
     for path in sorted(options.shared.glob("sparse/dlmc/*.smtx")):
         weight = torch.from_numpy(sv.read_matrix(path).to_dense())
         if not weight.any():
@@ -179,7 +181,7 @@ def csr_table(options: argparse.Namespace) -> Table:
 
 
 def nms_table(options: argparse.Namespace) -> Table:
-    table = Table("CPU: NMS on real detectors' outputs at IoU 0.7", has_mean=True)
+    table = Table("NMS on real detectors' outputs at IoU 0.7", has_mean=True)
     for name, boxes, scores in real_sets(options.shared):
         node: Node = ("NonMaxSuppression", "boxes scores most iou", "kept", {})
         constants = {"most": [len(boxes)], "iou": np.array([0.7], np.float32)}

@@ -68,20 +68,20 @@ def measure(case: Case, is_avx2: bool) -> tuple[float, float, str]:
             start = time.process_time()
             model(*inputs)
             taken.append((time.process_time() - start) * 1e6)
-    converted = f"{sum(row.converted for row in report)} of {len(report)} layers"
+    converted = f"{sum(row.converted for row in report)} of {len(report)}"
     return statistics.median(times[0]), statistics.median(times[1]), converted
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
     context = multiprocessing.get_context("spawn")
     for is_avx2 in (False, True):
-        limit = ", both held to AVX2" * is_avx2
-        table = Table(f"Converted models, eager, on one thread{limit}", has_mean=True)
+        limit = "both held to AVX2" if is_avx2 else "with every instruction"
+        table = Table(f"Converted models, eager, on one thread, {limit}", has_mean=True)
         with (
             mock.patch.dict(os.environ, _AVX2 if is_avx2 else {}),
             ProcessPoolExecutor(1, context) as worker,
         ):
             for name, case in WORK.items():
-                ours, peer, note = worker.submit(measure, case, is_avx2).result()
-                table.add(name, ours, {"PyTorch float32": peer}, note)
+                ours, peer, converted = worker.submit(measure, case, is_avx2).result()
+                table.add(name, ours, {"PyTorch float32": peer}, {"layers converted": converted})
         yield table

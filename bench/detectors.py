@@ -115,7 +115,7 @@ def roi_align_table() -> Table:
     for work, dtype, layout in (
         ("float16, channels-last", torch.float16, torch.channels_last),
         ("int8, channels-last; torchvision's in float16", torch.float16, torch.channels_last),
-        ("float32, in planes", torch.float32, torch.contiguous_format),
+        ("float32, contiguous NCHW", torch.float32, torch.contiguous_format),
     ):
         maps = {
             str(stride): torch.randint(-127, 128, (8, 256, 800 // stride, 1344 // stride))

@@ -14,6 +14,10 @@ from torch.nn import functional
 
 import sievelet as sv
 
+from .provenance import current
+from .report import Scores
+from .results import Results
+
 #: Arguments of `convert`, and whether it gets calibration inputs.
 SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
     "default": ({}, False),
@@ -27,6 +31,13 @@ PRUNED: dict[str, tuple[dict[str, Any], bool]] = {
     "strips": ({"sparsity": 0.5}, True),
 }
 _PRUNING_BATCHES = 16
+#: For the settings whose names do not say enough.
+_HEADERS = {
+    "unrotated": "`rotation=None`",
+    "calibrated": "dynamic scales, calibrated",
+    "static": "static scales",
+    "strips": "column vectors, 50%, V = 32",
+}
 
 
 def paragraphs(path: Path, count: int) -> list[str]:
@@ -54,8 +65,9 @@ class Task:
         """Log-probabilities for each token."""
         return torch.cat([model(**b).logits.flatten(0, 1).log_softmax(1) for b in self.scored])
 
-    def compare(self, found: Tensor, exact: Tensor) -> str:
-        return f"KL {functional.kl_div(found, exact, reduction='batchmean', log_target=True):.4f}"
+    def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
+        divergence = functional.kl_div(found, exact, reduction="batchmean", log_target=True)
+        return {"KL divergence from float": f"{divergence.item():#.2g}"}
 
 
 class FlanT5(Task):
@@ -90,11 +102,12 @@ class SmolLM2(Task):
         predicted = outputs.view(*ids.shape, -1)[:, :-1].gather(2, ids[:, 1:, None])
         return math.exp(-predicted.mean())
 
-    def compare(self, found: Tensor, exact: Tensor) -> str:
+    def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
         ours, theirs = self._perplexity(found), self._perplexity(exact)
-        return (
-            f"{super().compare(found, exact)}, perplexity {ours / theirs - 1:+.1%} of {theirs:.2f}"
-        )
+        return super().compare(found, exact) | {
+            f"perplexity (float: {theirs:.2f})": f"{ours:.2f}",
+            f"change in perplexity (float: {theirs:.2f})": f"{ours / theirs - 1:+.1%}",
+        }
 
 
 class MiniLM(Task):
@@ -111,8 +124,9 @@ class MiniLM(Task):
     def outputs(self, model: Any) -> Tensor:
         return torch.cat([model(**batch).last_hidden_state.mean(1) for batch in self.scored])
 
-    def compare(self, found: Tensor, exact: Tensor) -> str:
-        return f"cosine {functional.cosine_similarity(found, exact).mean():.4f}"
+    def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
+        cosine = functional.cosine_similarity(found, exact).mean()
+        return {"mean cosine to float's embeddings": f"{cosine:.4f}"}
 
 
 TASKS = {task.__name__: task for task in (FlanT5, SmolLM2, MiniLM)}
@@ -126,10 +140,12 @@ def main() -> None:
         "--settings", nargs="+", choices=[*SETTINGS, *PRUNED], default=list(SETTINGS)
     )
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds text/")
+    parser.add_argument("--json", type=Path, help="where to write the table")
     options = parser.parse_args()
     if not (options.shared / "text").is_dir():
         parser.error(f"there is no folder {options.shared / 'text'}; see docs/accuracy.md")
     warnings.filterwarnings("ignore", "the converted model's output is off")
+    scores = Scores("Transformers")
     for name in options.models:
         task = TASKS[name](options.shared / "text")
         exact = task.outputs(task.model)
@@ -142,9 +158,13 @@ def main() -> None:
                 min_speedup=0,
                 **arguments,
             )
+            measures = task.compare(task.outputs(model), exact)
+            scores.add(task.checkpoint, _HEADERS.get(setting, setting), measures)
             reported = "" if report.error is None else f"; the report's error {report.error:.1%}"
-            score = task.compare(task.outputs(model), exact)
-            print(f"{task.checkpoint}, {setting}: {score}{reported}", flush=True)
+            print(f"{task.checkpoint}, {setting}: done{reported}", flush=True)
+    print(f"\n{scores.as_text().markdown()}")
+    if options.json:
+        Results([current(uses_gpu=False)], [scores.as_text()]).write(options.json)
 
 
 if __name__ == "__main__":

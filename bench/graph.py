@@ -138,8 +138,8 @@ def box_head() -> Table:
     for n in (1, 100, MOST_PROPOSALS):
         fixed = calls([n] * 21)
         mine, other = (statistics.median(each_us(call, fixed)) for call in (ours, head))
-        note = f"{device_us(ours, fixed[: len(pools)]):.1f} µs in a CUDA graph"
-        table.add(f"{n:,} in every call", mine, {peer: other}, note)
+        notes = {"sievelet in a CUDA graph, µs": f"{device_us(ours, fixed[: len(pools)]):.1f}"}
+        table.add(f"{n:,} in every call", mine, {peer: other}, notes)
     return table
 
 
@@ -187,11 +187,11 @@ def feed_forward(kind: str, block: Callable[[Tensor], tuple[sv.Graph, Tensor]]) 
             sets.append((graph, x))
         fused, unfused = (functools.partial(run_block, fuse=fuse) for fuse in (True, False))
         work = f"{tokens:,} tokens"
-        table.add(work, device_us(fused, sets), {"fuse=False": device_us(unfused, sets)})
+        table.add(work, device_us(fused, sets), {"`fuse=False`": device_us(unfused, sets)})
         turns = each_us(run_block, [(*one, fuse) for fuse in (True, False) for one in sets] * 10)
         rounds = [turns[i : i + len(sets)] for i in range(0, len(turns), len(sets))]
         ours, theirs = (statistics.median(map(statistics.median, rounds[i::2])) for i in (0, 1))
-        table.add(f"{work}, host clock", ours, {"fuse=False": theirs})
+        table.add(f"{work}, host clock", ours, {"`fuse=False`": theirs})
     return table
 
 

@@ -125,7 +125,7 @@ def peer_times(
 
 
 def epilogue_costs(options: argparse.Namespace) -> Table:
-    table = Table("int8: what the work round the product costs")
+    table = Table("int8: the cost of the work around the product")
     size = (4096, 4096, 4096)
     terms = rotate(lambda: random_terms(size), bytes_of(size))
     sets = layer_sets(terms)
@@ -149,7 +149,7 @@ def epilogue_costs(options: argparse.Namespace) -> Table:
     bytes_per_us = 2 * source.nbytes / device_us(torch.empty_like(source).copy_, [(source,)])
     size = (16, 14336, 4096)
     ours = device_us(layer, layer_sets(rotate(lambda: random_terms(size), bytes_of(size))))
-    table.add(name_of(size), ours, {"its bytes at a copy's speed": bytes_of(size) / bytes_per_us})
+    table.add(name_of(size), ours, {"a copy of as many bytes": bytes_of(size) / bytes_per_us})
     for tokens in (16, 8192):
         size = (tokens, 64, 4096)
         w = layer_sets([random_terms(size)])[0][1]
@@ -159,7 +159,7 @@ def epilogue_costs(options: argparse.Namespace) -> Table:
         table.add(
             f"quantizing {tokens} × 4096 float16",
             ours,
-            {"its bytes at a copy's speed": tokens * 4096 * 3 / bytes_per_us},
+            {"a copy of as many bytes": tokens * 4096 * 3 / bytes_per_us},
         )
     return table
 
@@ -187,8 +187,8 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
         with multiprocessing.get_context("spawn").Pool(min(10, os.cpu_count() or 1)) as pool:
             pool.map(compile_peers, LAYERS + SWEEP, chunksize=1)
     fused = Table("int8: the fused layer, rows × N × K", has_mean=True)
-    unsigned = Table("int8: uint8 activations with zero points", has_mean=True)
-    both = Table("int8: uint8 with zero points on both sides", has_mean=True)
+    unsigned = Table("uint8, with zero points on `x`", has_mean=True)
+    both = Table("uint8, with zero points on `x` and on the weight", has_mean=True)
     for size in sorted(LAYERS + SWEEP):
         terms = rotate(lambda: random_terms(size), bytes_of(size))  # noqa: B023
         ours = device_us(layer, layer_sets(terms))

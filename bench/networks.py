@@ -35,6 +35,6 @@ def run(options: argparse.Namespace) -> Iterator[Table]:
     for name, case in WORK.items():
         if re.search(options.work, name):
             ours, peer = measure([case, case.peer], ["graph_us"])
-            note = f"{ours['converted']} layers; error {ours['error']:.1%}"
-            table.add(name, ours["graph_us"], {"`torch.compile`, float16": peer["graph_us"]}, note)
+            notes = {"layers converted": ours["converted"], "output error": f"{ours['error']:.1%}"}
+            table.add(name, ours["graph_us"], {"`torch.compile`, float16": peer["graph_us"]}, notes)
     yield table

@@ -169,10 +169,14 @@ def graph_table() -> Table:
         top_k=1000,
     )
     work = "`detect`, RetinaNet's 8 × 200,907 × 91 in float16"
-    table.add(work, device_us(retinanet, [[logits]]), {}, f"{peak_mib(retinanet, logits):.0f} MiB")
+    notes = {"peak memory": f"{peak_mib(retinanet, logits):.0f} MiB"}
+    table.add(work, device_us(retinanet, [[logits]]), {}, notes)
     million = proposals(1_000_000)
-    note = f"keeps {padded(*million)[1].item():,}; {peak_mib(padded, *million):.0f} MiB"
-    table.add("`nms_padded`, 1,000,000 boxes", host_us(lambda: padded(*million), 3), {}, note)
+    notes = {
+        "peak memory": f"{peak_mib(padded, *million):.0f} MiB",
+        "boxes kept": f"{padded(*million)[1].item():,}",
+    }
+    table.add("`nms_padded`, 1,000,000 boxes", host_us(lambda: padded(*million), 3), {}, notes)
     return table
 
 

@@ -6,7 +6,6 @@ the older one with `--json`, and give that file to the newer one as `--baseline`
 
 import argparse
 import dataclasses
-import json
 import random
 import statistics
 import time
@@ -20,8 +19,9 @@ import torch
 import sievelet as sv
 from sievelet import _explain, _native
 
-from . import int8, shapes, sparse, sweeps
+from . import int8, results, shapes, sparse, sweeps
 from .cases import Case, Layer, Recording, Workload, pack_layers, random_pool, record_cublas
+from .provenance import current
 from .report import Table
 from .timing import Replay
 
@@ -30,7 +30,7 @@ SUITES = ["int8", "short", "spmm", "fixed", "dense-plans", "sparse-plans"]
 CUBLAS = "cuBLAS fp16"
 CUBLAS_LINEAR = "cuBLAS fp16, token-major"
 WHOLE_TILES = "sievelet, T rounded up to 128"
-COPY = "its bytes at a copy's speed"
+COPY = "a copy of as many bytes"
 BEST = "the best plan"
 
 #: A GPU lowers its clocks under sustained load, so it rests this many times as long as it works.
@@ -197,7 +197,7 @@ class Run:
                         sweeps.Product(entry.case.layer.as_planned(), entry.size, rounded)
                     )
                 ours = times[entry.ours.plan] if times else self._time(entry, entry.ours)
-                table.add(str(entry.case), ours, peers, entry.plan)
+                table.add(str(entry.case), ours, peers, {"plan": entry.plan})
             self.tables.append(table)
 
     def _time(self, entry: Entry, recording: Recording) -> float:
@@ -207,11 +207,9 @@ class Run:
         return microseconds
 
     def compare(self, baseline: Path) -> None:
-        theirs = {
-            each["title"]: each["rows"] for each in json.loads(baseline.read_text())["tables"]
-        }
+        theirs = {table.title: table.rows for table in results.read(baseline).timings()}
         for table in self.tables:
-            times = {row["work"]: row["ours"] for row in theirs.get(table.title, ())}
+            times = {row.work: row.ours for row in theirs.get(table.title, ())}
             for row in table.rows:
                 if row.work in times:
                     row.peers["baseline"] = times[row.work]
@@ -219,22 +217,19 @@ class Run:
     def report(self) -> None:
         if self.options.baseline:
             self.compare(self.options.baseline)
-        machine = f"{sv.devices()['cuda:0']}; torch {torch.__version__}"
+        provenance = current(uses_gpu=True)
         if self.options.json:
-            tables = [dataclasses.asdict(table) for table in self.tables]
-            results = {"machine": machine, "seed": self.options.seed, "tables": tables}
-            self.options.json.write_text(json.dumps(results) + "\n")
+            results.Results([provenance], self.tables, self.options.seed).write(self.options.json)
         if self.options.timings:
             sweeps.write(self.options.timings, self.sweep)
-        print(*(table.markdown() for table in self.tables), machine, sep="\n\n")
+        print(*(table.markdown() for table in self.tables), provenance.caption(), sep="\n\n")
         print(*(line for table in self.tables for line in summary(table)), sep="\n")
         if self.wrong:
             raise SystemExit("\n".join(["These results are wrong:", *self.wrong]))
 
 
 def summary(table: Table) -> Iterator[str]:
-    for peer in dict.fromkeys(name for row in table.rows for name in row.peers):
-        ratios = [row.peers[peer] / row.ours for row in table.rows if peer in row.peers]
+    for peer, ratios in table.speedups().items():
         mean, worst = statistics.geometric_mean(ratios), min(ratios)
         if peer == BEST:
             yield f"{table.title}: {1 / mean - 1:.1%} behind {peer}, at worst {1 / worst - 1:.0%}"

@@ -1,7 +1,23 @@
-"""Results as Markdown tables and as JSON."""
+"""Results as tables, and those as Markdown."""
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+
+@dataclass
+class TextTable:
+    """Cells as they are printed, each to the precision that its measure deserves."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    #: What a reader must know about one stored run. The next run overwrites it.
+    remark: str = ""
+
+    def markdown(self) -> str:
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 @dataclass
@@ -9,44 +25,95 @@ class Row:
     work: str
     ours: float
     peers: dict[str, float]
-    note: str = ""
+    #: Further cells, by their columns' headers.
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Table:
-    """Times in µs. A ratio is the peer's time over ours."""
+    """Times in µs. A speed-up is the peer's time over ours."""
 
     title: str
     rows: list[Row] = field(default_factory=list)
     has_mean: bool = False
+    remark: str = ""  #: as in `TextTable`
 
-    def add(self, work: str, ours: float, peers: dict[str, float], note: str = "") -> None:
-        self.rows.append(
-            Row(work, round(ours, 2), {k: round(v, 2) for k, v in peers.items()}, note)
-        )
+    def add(
+        self, work: str, ours: float, peers: dict[str, float], notes: dict[str, str] | None = None
+    ) -> None:
+        rounded = {name: round(time, 2) for name, time in peers.items()}
+        self.rows.append(Row(work, round(ours, 2), rounded, notes or {}))
+
+    def speedups(self) -> dict[str, list[float]]:
+        """Over each peer, in the rows that have it."""
+        found: dict[str, list[float]] = {}
+        for row in self.rows:
+            for name, time in row.peers.items():
+                found.setdefault(name, []).append(time / row.ours)
+        return found
+
+    def as_text(self, first_header: str = "work", unit: str = "µs") -> TextTable:
+        scale = {"µs": 1, "ms": 1000}[unit]
+        has_short_times = any(row.ours < scale for row in self.rows)
+        decimals = 1 if unit == "µs" else 3 if has_short_times else 2
+
+        def time(microseconds: float) -> str:
+            return f"{microseconds / scale:,.{decimals}f}"
+
+        def peer(row: Row, name: str) -> str:
+            theirs = row.peers.get(name)
+            return "" if theirs is None else f"{time(theirs)} ({theirs / row.ours:.2f}×)"
+
+        speedups = self.speedups()
+        notes = list(dict.fromkeys(name for row in self.rows for name in row.notes))
+        header = [first_header, *(f"{name}, {unit}" for name in ("sievelet", *speedups)), *notes]
+        lines = [
+            [
+                row.work,
+                time(row.ours),
+                *(peer(row, name) for name in speedups),
+                *(row.notes.get(name, "") for name in notes),
+            ]
+            for row in self.rows
+        ]
+        if self.has_mean:
+            for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
+                cells = (f"**{summary(each):.2f}×**" for each in speedups.values())
+                lines.append([f"**{label}**", "", *cells, *[""] * len(notes)])
+        return TextTable(self.title, header, lines, self.remark)
 
     def markdown(self) -> str:
-        return "\n".join([f"### {self.title}", "", *self.lines()])
+        return f"### {self.title}\n\n{self.as_text().markdown()}"
 
-    def lines(self, with_rows: bool = True) -> list[str]:
-        peers = list(dict.fromkeys(name for row in self.rows for name in row.peers))
-        lines = [["work", "sievelet, µs", *peers, ""]]
-        lines.append(["---"] * len(lines[0]))
-        for row in self.rows if with_rows else ():
-            cells = [
-                f"{row.peers[name]:,.1f} ({row.peers[name] / row.ours:.2f}×)"
-                if name in row.peers
-                else ""
-                for name in peers
-            ]
-            lines.append([row.work, f"{row.ours:,.1f}", *cells, row.note])
-        if self.has_mean:
-            ratios = [
-                [r.peers[name] / r.ours for r in self.rows if name in r.peers] for name in peers
-            ]
-            for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", min)):
-                lines.append(
-                    [f"**{label}**", "", *(f"**{summary(each):.2f}×**" for each in ratios), ""]
-                )
-        columns = None if any(row.note for row in self.rows) else -1
-        return [f"| {' | '.join(line[:columns])} |" for line in lines]
+
+def means(tables: Iterable[Table]) -> TextTable:
+    """A row for each table and peer."""
+    lines = [
+        [
+            table.title,
+            peer,
+            str(len(speedups)),
+            f"{statistics.geometric_mean(speedups):.2f}×",
+            f"{min(speedups):.2f}×",
+        ]
+        for table in tables
+        for peer, speedups in table.speedups().items()
+    ]
+    return TextTable("Means", ["work", "compared with", "cases", "mean speed-up", "worst"], lines)
+
+
+@dataclass
+class Scores:
+    """Collects a row for each checkpoint and measure, and a column for each setting."""
+
+    title: str
+    cells: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)
+
+    def add(self, checkpoint: str, setting: str, measures: dict[str, str]) -> None:
+        for measure, text in measures.items():
+            self.cells.setdefault((f"`{checkpoint}`", measure), {})[setting] = text
+
+    def as_text(self) -> TextTable:
+        settings = list(dict.fromkeys(name for row in self.cells.values() for name in row))
+        lines = [[*key, *(row.get(s, "") for s in settings)] for key, row in self.cells.items()]
+        return TextTable(self.title, ["checkpoint", "measure", *settings], lines)

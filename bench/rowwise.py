@@ -44,7 +44,7 @@ def _modulated(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
     return (functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift,)
 
 
-PLAIN = Work("nothing", ("x",), (), _rowwise.activate, lambda x: (x,))
+PLAIN = Work("no other work", ("x",), (), _rowwise.activate, lambda x: (x,))
 GELU = Work(
     "GELU",
     ("x",),
@@ -130,12 +130,13 @@ def compare(table: Table, work: Work, sets: list[tuple[Arrays]], quick: bool) ->
         peer = peer_of(work)
         inputs = [[arrays[name] for name in work.inputs] for (arrays,) in sets]
         peers["Inductor, no rotation"] = device_us(peer, inputs)
+    unrotated = device_us(lambda arrays: work.ours(**arrays), sets)
     tokens, depth = first["x"].shape
     table.add(
         f"{work.name}, {tokens:,} × {depth:,}",
         device_us(lambda arrays: work.ours(**arrays, rotation=ROTATION), sets),
         peers,
-        f"{device_us(lambda arrays: work.ours(**arrays), sets):.1f} µs without rotation",
+        {"sievelet, no rotation, µs": f"{unrotated:.1f}"},
     )
 
 

@@ -127,12 +127,12 @@ def growth_table(device: str, path: Path) -> Table:
                 (least_us(call, on_gpu), peak_bytes(call, on_gpu))
                 for call in map(make, (1, GROWTH))
             )
-            memory = f"peak memory {usual_bytes / 1e6:.1f} MB, then {size / 1e6:.1f} MB"
+            memory = {"peak memory, MB": f"{usual_bytes / 1e6:.1f}, then {size / 1e6:.1f}"}
             table.add(work, us, {"ten jobs of the usual size": GROWTH * usual_us}, memory)
     return table
 
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
+    device = "cuda:0" if "cuda:0" in sv.devices() else "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        for device in list(sv.devices())[:2]:
-            yield growth_table(device, Path(folder) / "weights.safetensors")
+        yield growth_table(device, Path(folder) / "weights.safetensors")

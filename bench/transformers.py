@@ -117,14 +117,13 @@ def _pairs(
         yield from zip(group, found[::2], found[1::2], strict=True)
 
 
-def _note(ours: dict[str, Any], peer: dict[str, Any]) -> str:
-    parts = [f"{ours['converted']} layers"]
+def _notes(ours: dict[str, Any], peer: dict[str, Any]) -> dict[str, str]:
+    notes = {"layers converted": ours["converted"]}
     if ours["predicted"]:
-        parts.append(f"predicted {ours['predicted']:.2f}× ({ours['predicted for its size']:.2f}×)")
+        notes["predicted"] = f"{ours['predicted']:.2f}× ({ours['predicted for its size']:.2f}×)"
     if "error" in ours:
-        parts.append(f"error {ours['error']:.1%}")
-    ratio = ours["compile seconds"] / peer["compile seconds"]
-    return "; ".join([*parts, f"compiles in {ratio:.2f}× the time"])
+        notes["output error"] = f"{ours['error']:.1%}"
+    return notes | {"compile time": f"{ours['compile seconds'] / peer['compile seconds']:.2f}×"}
 
 
 def _kernels(title: str, profile: Sequence[tuple[str, float]]) -> Table:
@@ -138,16 +137,16 @@ def work_table(pairs: Iterable[Pair]) -> Table:
     table = Table("Transformers with random weights, in CUDA graphs")
     for name, ours, peer in pairs:
         peers = {"`torch.compile`, float16": peer["graph_us"]}
-        table.add(name, ours["graph_us"], peers, _note(ours, peer))
+        table.add(name, ours["graph_us"], peers, _notes(ours, peer))
     return table
 
 
 def sizes_table(pairs: Iterable[Pair]) -> Table:
-    table = Table("Four blocks of narrow models, against float16 in the same mode", has_mean=True)
+    table = Table("Four blocks of narrow models, against float16 in the same mode")
     for name, ours, peer in pairs:
         for clock, suffix in CLOCKS.items():
             peers = {"float16": peer[clock]}
-            table.add(name + suffix, ours[clock], peers, f"{ours['converted']} layers")
+            table.add(name + suffix, ours[clock], peers, {"layers converted": ours["converted"]})
     return table
 
 

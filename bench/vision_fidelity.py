@@ -17,6 +17,10 @@ import sievelet as sv
 from sievelet.torch._explain import interpreter
 from sievelet.torch._fusion import fuse
 
+from .provenance import current
+from .report import Scores
+from .results import Results
+
 _STATIC = {"activations": "static"}
 #: Arguments of `convert`, and whether the model runs under the backend, where residuals are int8.
 SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
@@ -24,6 +28,12 @@ SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
     "static": (_STATIC, False),
     "static-compiled": (_STATIC, True),
     "static-unsmoothed": (_STATIC | {"smoothing": None}, False),
+}
+_HEADERS = {
+    "dynamic": "default",
+    "static": "static scales, eager",
+    "static-compiled": "static scales, compiled",
+    "static-unsmoothed": "static scales, no smoothing",
 }
 
 
@@ -56,11 +66,14 @@ class ResNet:
     def _outputs(self, model: Callable[..., Tensor]) -> Tensor:
         return torch.cat([model(batch).log_softmax(1) for batch in self.scored])
 
-    def score(self, model: Callable[..., Tensor]) -> str:
+    def score(self, model: Callable[..., Tensor]) -> dict[str, str]:
         found = self._outputs(model)
         divergence = functional.kl_div(found, self.exact, reduction="batchmean", log_target=True)
         agreement = (found.argmax(1) == self.exact.argmax(1)).float().mean()
-        return f"KL {divergence:.4f}, the same class for {agreement:.0%}"
+        return {
+            "KL divergence from float": f"{divergence.item():#.2g}",
+            "images that keep float's class": f"{agreement:.0%}",
+        }
 
 
 class Detr:
@@ -103,10 +116,9 @@ class Detr:
             evaluation.summarize()
         return float(100 * evaluation.stats[0])
 
-    def score(self, model: nn.Module) -> str:
+    def score(self, model: nn.Module) -> dict[str, str]:
         self.detector.model.backbone.model = model
-        found = self._mean_average_precision()
-        return f"mAP {found:.2f}, {found - self.exact:+.2f} from float's {self.exact:.2f}"
+        return {f"mAP (float: {self.exact:.2f})": f"{self._mean_average_precision():.2f}"}
 
 
 TASKS = {task.__name__: task for task in (ResNet, Detr)}
@@ -119,9 +131,11 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--images", type=int, help="score only so many")
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds images/")
+    parser.add_argument("--json", type=Path, help="where to write the table")
     options = parser.parse_args()
     if not (options.shared / "images").is_dir():
         parser.error(f"there is no folder {options.shared / 'images'}; see docs/accuracy.md")
+    scores = Scores("Convolutional networks")
     for name in options.models:
         task: Any = TASKS[name](options.shared / "images", options.images)
         for setting in options.settings:
@@ -135,8 +149,11 @@ def main() -> None:
             smoothed = sum(any("smoothed" in note for note in row.notes) for row in report)
             if is_compiled:  # the backend's passes, without the time that generating code takes
                 model = torch.compile(model, backend=interpreter(fuse))
-            score = task.score(model)
-            print(f"{task.checkpoint}, {setting}: {score}; {smoothed} smoothed", flush=True)
+            scores.add(task.checkpoint, _HEADERS[setting], task.score(model))
+            print(f"{task.checkpoint}, {setting}: done; {smoothed} layers smoothed", flush=True)
+    print(f"\n{scores.as_text().markdown()}")
+    if options.json:
+        Results([current(uses_gpu=False)], [scores.as_text()]).write(options.json)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,79 @@
-"""The manual's tables are those of the stored benchmark results."""
+"""The manual's tables are those of the stored benchmark results, which say where they came from."""
 
-import subprocess
+import datetime
+import re
 import sys
+from dataclasses import replace
 from pathlib import Path
+
+import pytest
+
+import sievelet as sv
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from bench import provenance, publish, refresh, results
+from bench.report import Scores, Table, means
+
+FILES = sorted(path.stem for path in results.FIGURES.glob("*.json"))
 
 
 def test_the_published_figures_are_current():
-    script = (
-        "from bench.publish import published\n"
-        "print([path.name for path, text in published().items() if path.read_text() != text])"
+    assert list(publish.stale_pages()) == [], "run python -m bench.publish"
+
+
+def test_every_file_is_published_and_can_be_measured_again():
+    requests = [m[2] for text in publish.pages().values() for m in publish.REQUEST.finditer(text)]
+    assert {request.split(" | ")[0] for request in requests} == {*FILES, "headlines"}
+    assert sorted(refresh.RUNS) == FILES
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_names_its_commit_and_hardware(name):
+    runs = results.stored(name).provenance
+    assert runs
+    for run in runs:
+        assert re.fullmatch("[0-9a-f]{7,}", run.commit)
+        assert datetime.date.fromisoformat(run.date).year >= 2026
+        assert run.hardware
+
+
+def test_a_new_run_records_where_it_came_from(tmp_path):
+    times, scores = Table("times", has_mean=True), Scores("scores")
+    times.add("small", 1500, {"peer": 3000}, {"layers": "2 of 3"})
+    scores.add("model", "default", {"cosine": "0.990"})
+    written = results.Results([provenance.current(uses_gpu=False)], [times, scores.as_text()])
+    written.write(tmp_path / "run.json")
+    assert results.read(tmp_path / "run.json") == written
+    (run,) = written.provenance
+    assert run.libraries["sievelet"] == sv.__version__
+    assert run.hardware.split(",")[0] == sv.devices()["cpu"].split(",")[0]
+    assert run.caption().startswith("Measured at commit")
+    recovered = replace(run, commit_is_exact=False, release="0.1")
+    assert recovered.caption().startswith("Recorded **for release 0.1** at commit")
+
+
+def test_tables_give_units_and_speedups():
+    table = Table("times")
+    table.add("small", 1500, {"peer": 3000}, {"layers": "2 of 3"})
+    table.add("large", 4000, {"peer": 32000})
+    text = table.as_text("model", "ms")
+    assert text.header == ["model", "sievelet, ms", "peer, ms", "layers"]
+    assert text.rows == [
+        ["small", "1.50", "3.00 (2.00×)", "2 of 3"],
+        ["large", "4.00", "32.00 (8.00×)", ""],
+    ]
+    assert means([table]).rows == [["times", "peer", "2", "4.00×", "2.00×"]]
+
+
+@pytest.mark.parametrize(("status", "expected"), [(0, "new"), (1, "old")])
+def test_only_a_run_that_passes_replaces_its_file(tmp_path, status, expected):
+    (tmp_path / "suite.py").write_text(
+        "import pathlib, sys\n"
+        "pathlib.Path(sys.argv[-1]).write_text('new')\n"
+        "sys.exit(int(sys.argv[1]))\n"
     )
-    root = Path(__file__).resolve().parents[2]
-    stale = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
-    assert stale == "[]\n", "run python -m bench.publish"
+    (stored := tmp_path / "stored.json").write_text("old")
+    run = refresh.Run("suite {status}", {"PYTHONPATH": str(tmp_path)})
+    assert refresh.measure(run, {"status": status}, stored) == (status == 0)
+    assert stored.read_text() == expected
