@@ -3,6 +3,8 @@
 scripts/check-packages tries the rest: the ways to install, and the lines for CMake.
 """
 
+import importlib
+import itertools
 import os
 import re
 import shlex
@@ -13,10 +15,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import reference
 import sievelet as sv
+from support import assert_rounded, host, on
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -25,12 +33,23 @@ def blocks(page, language):
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
+
+
+def download_models(page):
+    """Ahead of the examples, so that an error of their own is never taken for a missing network."""
+    code = "".join(blocks(page, "python"))
+    for loader, model in re.findall(r'(Auto\w+)\.from_pretrained\("([\w-]+/[\w.-]+)"', code):
+        try:
+            getattr(pytest.importorskip("transformers"), loader).from_pretrained(model)
+        except OSError as error:
+            pytest.skip(f"{model} cannot be downloaded: {error}")
 
 
 @pages_with("python")
 def test_python_examples_run(page):
     """A page's examples share their names."""
+    download_models(page)
     names = {}
     for example in blocks(page, "python"):
         exec(compile(example, page.name, "exec"), names)
@@ -73,7 +92,7 @@ def commands(page):
     return [each for each in words if each and each[0] in ("sievelet", "benchmark_spmm")]
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name_of)
 def test_commands_run(page, rng, tmp_path):
     square = rng.standard_normal((32, 32), np.float32)
     np.save(tmp_path / "x.npy", square)
@@ -97,10 +116,71 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    # Doxygen's pages exist only in the built manual, where MkDocs checks the links to them.
+    for name, anchor in re.findall(r"\]\((?!https?:|doxygen/)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("package", ["sievelet", "sievelet.torch"])
+def test_the_reference_has_every_public_name(package):
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = re.findall(rf"^::: {re.escape(package)}\.(\w+)$", text, re.MULTILINE)
+    assert sorted(listed) == sorted(importlib.import_module(package).__all__)
+
+
+TYPES = {"int8": ["int8", "uint8"], "16-bit": ["float16", "bfloat16"], "float32": ["float32"]}
+PATTERNS = {
+    "dense": {"vector": None},
+    "2:4": {"pattern": "2:4"},
+    "column vectors": {"vector": 32},
+    "unstructured": {"vector": 1},
+}
+
+
+def supported_products():
+    """Each type, pattern and operator in the table of support.md, and whether it is refused."""
+    row = rf"^\| ({'|'.join(TYPES)}) \| (.*?) \| (.*?) \| (\w+)"
+    text = (ROOT / "docs/support.md").read_text()
+    for kind, patterns, operators, state in re.findall(row, text, re.MULTILINE):
+        names = re.findall(r"`(\w+)`", operators)
+        for case in itertools.product(TYPES[kind], patterns.split(", "), names):
+            yield *case, state == "refused"
+
+
+def test_the_support_table_has_each_product_once():
+    dtypes = itertools.chain(*TYPES.values())
+    expected = itertools.product(dtypes, PATTERNS, ["linear", "spmm", "conv2d"])
+    assert sorted(case[:3] for case in supported_products()) == sorted(expected)
+
+
+@pytest.mark.parametrize(("dtype", "pattern", "operator", "refused"), list(supported_products()))
+def test_the_support_table_is_true(device, rng, dtype, pattern, operator, refused):
+    is_quantized = "int8" in dtype
+    floats = "float32" if is_quantized else dtype
+    weight, x = (on(device, rng.normal(size=(rows, 128)), floats) for rows in (64, 9))
+    if pattern != "dense":
+        weight *= sv.prune(weight, 0.5, **PATTERNS[pattern])
+    if is_quantized:
+        weight, x = sv.quantize(weight, axis=0, dtype=dtype), sv.quantize(x)
+    w = sv.pack(weight, **PATTERNS[pattern])
+
+    def arranged(change):
+        return sv.Quantized(change(x.values), x.scale) if is_quantized else change(x)
+
+    product = {
+        "linear": lambda **out: sv.linear(x, w, **out),
+        "spmm": lambda **out: sv.spmm(w, arranged(lambda a: a.T), **out).T,
+        "conv2d": lambda **out: sv.conv2d(arranged(lambda a: a[..., None, None]), w, **out),
+    }[operator]
+    if refused:
+        with pytest.raises(ValueError, match="w is a matrix that is sparse, float"):
+            product()
+        return
+    real = reference.real if is_quantized else host
+    result = host(product(out_dtype="float32")).reshape(9, 64)
+    assert_rounded(result, real(x) @ real(weight).T, "float32", 1e-4)
