@@ -8,11 +8,12 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false  # which a reader's browser would fetch from another site
-  navigation_depth: 2
+  navigation_depth: 3
 extra_css: [site/manual.css]
 
 exclude_docs: |
   /site/Doxyfile
+  /site/*.dox
   *.py
   __pycache__/
 
@@ -44,6 +45,7 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
+            line_length: 88
             members_order: source
             separate_signature: true
             show_attribute_values: false
@@ -84,16 +86,16 @@ nav:
       - From C++: cpp.md
   - Measurements:
       - Performance: performance.md
-      - Accuracy: accuracy.md
       - Transformers: performance/transformers.md
       - Networks and detectors: performance/networks.md
+      - The CPU: performance/cpu.md
       - int8 products: performance/int8.md
       - Sparse products: performance/sparse.md
       - NMS: performance/nms.md
       - Graphs: performance/graphs.md
       - The sm_80 kernels: performance/sm80.md
-      - The CPU: performance/cpu.md
       - Scaling: performance/scaling.md
+      - Accuracy: accuracy.md
   - Reference:
       - sievelet: reference/sievelet.md
       - sievelet.torch: reference/torch.md
