@@ -40,7 +40,8 @@ class Results:
 def _table(fields: dict[str, Any]) -> Table | TextTable:
     if "header" in fields:
         return TextTable(**fields)
-    return Table(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+    rows = [Row(**row) for row in fields["rows"]]
+    return Table(fields["title"], rows, fields["has_mean"], fields["remark"])
 
 
 def read(path: Path) -> Results:
