@@ -30,6 +30,7 @@ struct ConvGeometry {
   std::optional<HeightWidth> padding_end = {};  ///< below and to the right; by default `padding`
 };
 
+/// The optional arguments of `conv2d`.
 struct ConvOptions {
   std::optional<View> bias = {};  ///< `[N]`
   Epilogue epilogue = {};         ///< its operands broadcast to `[B, N, OH, OW]`

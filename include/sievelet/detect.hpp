@@ -7,8 +7,10 @@
 
 namespace sievelet {
 
+/// What turns a head's logits into scores.
 enum class ScoreActivation : std::uint8_t { none, sigmoid, softmax };
 
+/// How `detect` decodes, filters and suppresses boxes.
 struct DetectOptions {
   /// `[..., n, 4]` corners. With them, `boxes` holds deltas as in Faster R-CNN.
   std::optional<View> anchors = {};
@@ -47,7 +49,7 @@ struct DetectOptions {
   RotatedOptions rotated = {};
 };
 
-/// Padded with zeros, or with -1 for `classes` and `indices`.
+/// The results of `detect`. They are padded with zeros, or with -1 for `classes` and `indices`.
 struct Detections {
   View boxes;    ///< float32 `[..., max_out, 4]` corners; with angles, `[..., max_out, 5]`
   View scores;   ///< float32 `[..., max_out]`, falling
@@ -56,7 +58,7 @@ struct Detections {
   View count;    ///< int64 `[...]`
 };
 
-/// A detection head's raw outputs to its detections, in one launch. `scores` is
+/// Turns a detection head's raw outputs into its detections, in one launch. `scores` is
 /// `[..., n, classes]`; `boxes` is `[..., n, 4]`, or `[..., n, classes, 4]`.
 void detect(const Context& context, const View& boxes, const View& scores,
             const Detections& detections, const DetectOptions& options = {});

@@ -8,6 +8,7 @@
 
 namespace sievelet {
 
+/// The CPU, or one GPU by its CUDA index.
 struct Device {
   enum class Kind : std::uint8_t { cpu, cuda };
 
@@ -35,7 +36,7 @@ std::string describe(Device device);
 /// Caps the threads of the CPU back end, for this library alone. Results do not depend on it.
 void set_num_threads(int threads);
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 std::string_view version();
 
 }  // namespace sievelet

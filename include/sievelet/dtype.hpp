@@ -6,6 +6,7 @@
 
 namespace sievelet {
 
+/// The type of an array's elements.
 enum class DType : std::uint8_t {
   boolean,
   int8,
@@ -34,6 +35,7 @@ constexpr int size_of(DType dtype) {
 
 /// The name that numpy and PyTorch use, such as "float16".
 std::string_view name_of(DType dtype);
+/// The inverse of `name_of`. It throws for an unknown name.
 DType dtype_named(std::string_view name);
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);

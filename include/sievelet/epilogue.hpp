@@ -11,6 +11,7 @@
 
 namespace sievelet {
 
+/// `gelu` is the form with erf, and `gelu_tanh` is its tanh approximation.
 enum class Activation : std::uint8_t { relu, silu, sigmoid, tanh, gelu, gelu_tanh };
 
 /// The elementwise work after a product and its bias: an immutable chain, computed in float32.
@@ -22,6 +23,7 @@ class Epilogue {
   /// `Side::left` computes `operand - value` in place of `value - operand`.
   enum class Side : std::uint8_t { right, left };
 
+  /// Like every step, this returns a longer chain and leaves this one as it is.
   [[nodiscard]] Epilogue add(const Operand& operand) const;
   [[nodiscard]] Epilogue sub(const Operand& operand, Side side = Side::right) const;
   [[nodiscard]] Epilogue mul(const Operand& operand) const;
@@ -44,7 +46,7 @@ class Epilogue {
   [[nodiscard]] Epilogue gate(Activation activation = Activation::silu,
                               const std::optional<View>& bias = std::nullopt) const;
 
-  /// Gives int8 or uint8 values when last; elsewhere rounds to that grid and goes on in float.
+  /// As the last step, this gives int8 or uint8 values. Elsewhere it quantizes and dequantizes.
   [[nodiscard]] Epilogue quantize(const Parameter& scale, const Parameter& zero_point = 0,
                                   DType dtype = DType::int8) const;
 

@@ -9,8 +9,8 @@ namespace sievelet {
 class Error : public std::runtime_error {
  public:
   enum class Kind {
-    value,   ///< a shape, number, device or file that will not do
-    type,    ///< an element type that will not do
+    value,   ///< an invalid shape, number, device or file
+    type,    ///< an unsupported element type
     memory,  ///< the device has no room
     device,  ///< the driver reported a failure
   };

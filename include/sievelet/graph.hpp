@@ -50,16 +50,18 @@ class Graph {
 
   explicit Graph(Device device = Device::cpu());
 
+  /// Declares an array that each call passes.
   Value input(const std::string& name, const Dimensions& shape, DType dtype = DType::float32);
   /// Copies `array` to the graph's device.
   Value constant(const View& array);
 
-  /// As the function, for a weight without a gate. The graph keeps `w`, once however often it is
-  /// used. The result is of `dtype`; by default of x's float type, or float32.
+  /// As `sievelet::linear`, for a weight without a gate. The graph keeps `w`, once however often it
+  /// is used. The result is of `dtype`; by default of x's float type, or float32.
   Value linear(Value x, const Weight& w, std::optional<Value> bias = {},
                std::optional<DType> dtype = {});
 
-  /// As the function, and otherwise as `linear`. With int32 as `dtype` it gives the exact sums.
+  /// As `sievelet::conv2d`, with the result types of `linear`. With int32 as `dtype` it gives the
+  /// exact sums.
   Value conv2d(Value x, const Weight& w, std::optional<Value> bias = {},
                const ConvGeometry& geometry = {}, std::optional<DType> dtype = {});
   /// Of `[B, C, H, W]` floats, or of bytes, which keep their scale and zero point.
@@ -132,7 +134,9 @@ class Graph {
   /// Without `max_out` there is room for every box that takes part.
   Kept nms(const BoxValues& values, const NmsOptions& options = {},
            std::optional<std::int64_t> max_out = {});
+  /// As `sievelet::onnx_nms`.
   Kept onnx_nms(Value boxes, Value scores, const OnnxNmsOptions& options = {});
+  /// As `sievelet::detect`, with room for `max_out` detections in each image.
   Detections detect(const BoxValues& values, const DetectOptions& options = {},
                     std::int64_t max_out = 300);
 
@@ -143,7 +147,8 @@ class Graph {
     std::string name;
     Value value;
   };
-  /// Finishes the graph, and fuses it. Synchronous. A quantized output is its bare bytes.
+  /// Finishes the graph, and fuses it. Synchronous. A quantized output is returned as its int8 or
+  /// uint8 values, without their scale.
   void set_outputs(const std::vector<Output>& outputs);
 
   /// An input or an output.

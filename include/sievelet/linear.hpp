@@ -10,6 +10,7 @@
 
 namespace sievelet {
 
+/// The optional arguments of `linear` and `spmm`.
 struct ProductOptions {
   std::optional<View> bias = {};  ///< `[N]`
   Epilogue epilogue = {};
@@ -30,10 +31,12 @@ void spmm(const Context& context, const Weight& w, const Operand& x, const View&
 
 /// Workspace bytes for this call and for any like it with fewer tokens. No data is read.
 std::size_t linear_workspace(const Operand& x, const Weight& w, const ProductOptions& options = {});
+/// As `linear_workspace`, for `spmm`.
 std::size_t spmm_workspace(const Weight& w, const Operand& x, const ProductOptions& options = {});
 
 /// The kernels that the call would launch, and why. No data is read.
 std::string explain_linear(const Operand& x, const Weight& w, const ProductOptions& options = {});
+/// As `explain_linear`, for `spmm`.
 std::string explain_spmm(const Weight& w, const Operand& x, const ProductOptions& options = {});
 
 }  // namespace sievelet

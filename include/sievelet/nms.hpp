@@ -9,9 +9,14 @@
 
 namespace sievelet {
 
-/// Two corners; a corner and a size; a centre and a size.
-enum class BoxFormat : std::uint8_t { xyxy, xywh, cxcywh };
+/// What a box's four numbers are.
+enum class BoxFormat : std::uint8_t {
+  xyxy,    ///< two corners
+  xywh,    ///< a corner and a size
+  cxcywh,  ///< a centre and a size
+};
 
+/// Which boxes take part in `nms`, and which suppress each other.
 struct NmsOptions {
   double iou_threshold = 0.5;        ///< a box goes if its IoU with a kept one is greater
   std::optional<View> classes = {};  ///< `[..., n]`; only boxes of one class suppress each other
@@ -46,6 +51,7 @@ struct RotatedOptions {
 void nms_rotated(const Context& context, const View& boxes, const View& scores, const Kept& kept,
                  const NmsOptions& options = {}, const RotatedOptions& rotated = {});
 
+/// How Soft-NMS lowers a score: by `1 - IoU`, or by `exp(-IoU^2 / sigma)`.
 enum class Decay : std::uint8_t { linear, gaussian };
 
 struct SoftNmsOptions {
@@ -79,7 +85,8 @@ struct BoxNmsOptions {
 void box_nms(const Context& context, const View& data, const View& out,
              const BoxNmsOptions& options = {}, const std::optional<View>& sources = std::nullopt);
 
-/// Workspace bytes for any of the above on up to `images` sets of up to `boxes`.
+/// Workspace bytes for `nms`, `nms_rotated`, `soft_nms` or `box_nms`, on up to `images` sets of up
+/// to `boxes` boxes.
 std::size_t nms_workspace(Device device, std::int64_t images, std::int64_t boxes);
 
 /// The inputs and the attribute of ONNX's NonMaxSuppression.
@@ -94,6 +101,7 @@ struct OnnxNmsOptions {
 /// `[batch * classes * min(n, max_output_boxes_per_class), 3]`, and `kept.count` a scalar.
 void onnx_nms(const Context& context, const View& boxes, const View& scores, const Kept& kept,
               const OnnxNmsOptions& options = {});
+/// Workspace bytes for `onnx_nms` on scores of this shape. No data is read.
 std::size_t onnx_nms_workspace(const View& scores, const OnnxNmsOptions& options = {});
 
 }  // namespace sievelet

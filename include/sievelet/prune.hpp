@@ -7,6 +7,7 @@
 
 namespace sievelet {
 
+/// The pattern that `prune` makes, and how it ranks entries.
 struct PruneOptions {
   int vector = auto_vector;
   /// What each entry is worth; a column vector is worth their sum. By default the squared weight.

@@ -15,8 +15,9 @@ void quantize(const Context& context, const View& x, const Quantized& q);
 /// the axes along which it broadcasts. Where `q.zero_point` is an array too, it is computed as in
 /// ONNX's DynamicQuantizeLinear; where it is a number, the range is symmetric about zero.
 void quantize_dynamic(const Context& context, const View& x, const Quantized& q);
+/// Workspace bytes for `quantize_dynamic` without a rotation. No data is read.
 std::size_t quantize_dynamic_workspace(const View& x);
-/// For a `q` with this rotation.
+/// The same for a `q` with this rotation.
 std::size_t quantize_dynamic_workspace(const View& x, int rotation);
 
 /// Writes `(q.values - q.zero_point) * q.scale` to `y`, with any rotation undone.

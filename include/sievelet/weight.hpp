@@ -14,10 +14,13 @@
 
 namespace sievelet {
 
-/// Values of `vector` beside the strip heights 1 (CSR), 2, 4, ... 128.
+/// A `vector` argument is a strip height: 1 (CSR), 2, 4, ... 128. This value lets the library
+/// choose.
 inline constexpr int auto_vector = -1;
+/// The `vector` of a weight that has no column vectors.
 inline constexpr int dense_vector = 0;
 
+/// The optional arguments of `pack`.
 struct PackOptions {
   int vector = auto_vector;           ///< by default detected from the zeros
   std::optional<Operand> gate = {};   ///< a second projection of the same shape and type
@@ -41,6 +44,7 @@ class Weight {
     Array zero_point;
   };
 
+  /// `[N, K]` for a matrix, and `[N, C, R, S]` for a filter.
   [[nodiscard]] Shape shape() const;
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] Device device() const;
@@ -49,13 +53,16 @@ class Weight {
   [[nodiscard]] int vector() const;
   /// The share of the matrix that its pattern keeps.
   [[nodiscard]] double density() const;
+  /// Whether `PackOptions::gate` was given.
   [[nodiscard]] bool has_gate() const;
-  /// That of the `Quantized` that was packed. A product rotates a float x to match.
+  /// The block size of the rotation that the weight was quantized with, or 0. A product rotates a
+  /// float x to match.
   [[nodiscard]] int rotation() const;
 
   /// The values that were packed, or those of the gate, still rotated. Synchronous.
   [[nodiscard]] Values to_dense(bool gate = false) const;
 
+  /// The packed bytes, on `device()`.
   [[nodiscard]] std::span<const std::byte> buffer() const;
   /// The same weight over a finished copy of `buffer()` that the caller owns, on the same device.
   [[nodiscard]] Weight relocated(const void* copy) const;
