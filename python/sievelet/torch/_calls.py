@@ -20,10 +20,19 @@ _NAMES = ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32",
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES}
 NAMES: dict[torch.dtype | None, Any] = {None: None} | {v: k for k, v in DTYPES.items()}
 
-_ACTIVATIONS = dict(Activation.__members__)
-_STEPS = dict(Step.__members__)
-_REVERSED = {"rsub": Step.sub, "rdiv": Step.div}
-_GATES = {f"gate_{name}": activation for name, activation in _ACTIVATIONS.items()}
+ACTIVATIONS = dict(Activation.__members__)
+#: The ops with an operand: each one's kind and, where that matters, whether the operand is first.
+_BINARY: dict[str, tuple[Any, ...]] = {
+    "add": (Step.add,),
+    "sub": (Step.sub, False),
+    "rsub": (Step.sub, True),
+    "mul": (Step.mul,),
+    "div": (Step.div, False),
+    "rdiv": (Step.div, True),
+    "minimum": (Step.minimum,),
+    "maximum": (Step.maximum,),
+}
+_GATES = {f"gate_{name}": activation for name, activation in ACTIVATIONS.items()}
 _QUANTIZERS = {"quantize_int8": "int8", "quantize_uint8": "uint8"}
 
 
@@ -89,22 +98,21 @@ def _operand(values: Any, scale: Any, zero_point: Any) -> Any:
 
 
 def _step(name: str, arrays: Sequence[Any], numbers: Sequence[float]) -> tuple[Any, ...]:
-    if name in _ACTIVATIONS:
-        return Step.activate, _ACTIVATIONS[name]
+    if name in ACTIVATIONS:
+        return Step.activate, ACTIVATIONS[name]
     if name in _GATES:
         return Step.gate, _GATES[name], arrays[0]
     first, second, third = map(either, arrays, numbers)
+    if name in _BINARY:
+        kind, *side = _BINARY[name]
+        return kind, _operand(first, second, third), *side
     if name in _QUANTIZERS:
         return Step.quantize, first, second, _QUANTIZERS[name]
-    kind = _REVERSED.get(name, _STEPS.get(name))
-    if kind is None or kind in (Step.activate, Step.gate, Step.quantize):
-        raise ValueError(f"epilogue has {name!r}; expected an op such as 'add' or 'gelu'")
-    if kind is Step.clamp:
-        return kind, first, second
-    if kind is Step.leaky_relu:
-        return kind, first
-    operand = _operand(first, second, third)
-    return (kind, operand, name in _REVERSED) if kind in _REVERSED.values() else (kind, operand)
+    if name == "clamp":
+        return Step.clamp, first, second
+    if name == "leaky_relu":
+        return Step.leaky_relu, first
+    raise ValueError(f"epilogue has {name!r}; expected an op such as 'add' or 'gelu'")
 
 
 def arguments_of(call: Product) -> tuple[Any, ...]:
@@ -158,8 +166,8 @@ def product_of(
     if not _example(x).is_floating_point():
         x = (x, either(scales, scale), either(zero_points, zero_point), tuple(axes))
         x = (*x, rotation) if rotation else x
-    steps = [
-        _step(name, operands[at : at + PLACES], constants[at : at + PLACES])
-        for name, at in zip(epilogue, range(0, len(operands), PLACES), strict=True)
-    ]
+    steps, at = [], 0
+    for name in epilogue:
+        steps.append(_step(name, operands[at : at + PLACES], constants[at : at + PLACES]))
+        at += PLACES
     return Product(feature_major, x, bias, tuple(steps), transpose_out, NAMES[dtype])

@@ -8,19 +8,20 @@ out last arguments that have their defaults, so the functions here repeat those.
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import _native, _rowwise
-from .._frameworks import NO_ONNX, framework_of
+from .. import _native
+from .._frameworks import NO_ONNX
 from .._native import BoxFormat, Decay, Step
 from .._nms import run_padded
 from .._quantize import quantized_parts
-from ._calls import NAMES, either, product_of, torch_type, values_of
+from ._allocation import IN_OPERATOR, new_empty
+from ._calls import ACTIVATIONS, NAMES, either, product_of, torch_type, values_of
 
 _LIBRARY = torch.library.Library("sievelet", "DEF")
 _ALIGNMENT = 64
@@ -61,7 +62,7 @@ def weight_over(weight: Tensor, layout: str) -> _native.Weight:
     if weight.data_ptr() % _ALIGNMENT:
         # `torch.export.load` leaves a constant wherever it read the bytes to. It moves, once.
         weight.data = weight.data.clone()
-    return _native.weight_over(read_layout(layout), framework_of(weight), weight)
+    return _native.weight_over(read_layout(layout), IN_OPERATOR, weight)
 
 
 def _define_coded(name: str, signature: str, kernel: Any, shapes: Any, tags: Any) -> None:
@@ -105,9 +106,9 @@ def _define(
 
 def _product(weight: Tensor, layout: str, *arguments: Any, **keywords: Any) -> Any:
     feature_major, x, bias, steps, transpose_out, dtype = product_of(*arguments, **keywords)
-    framework, packed = framework_of(weight), weight_over(weight, layout)
+    packed = weight_over(weight, layout)
     return _native.multiply(
-        framework, feature_major, x, packed, bias, steps, transpose_out, None, dtype
+        IN_OPERATOR, feature_major, x, packed, bias, steps, transpose_out, None, dtype
     )
 
 
@@ -143,22 +144,26 @@ def _quantize(x: Tensor, dtype: torch.dtype, *parameters: Any) -> Any:
 def _dequantize(values: Tensor, dtype: torch.dtype, *parameters: Any) -> Any:
     scales, scale, zero_points, zero_point, axes, rotation = parameters
     parts = values, either(scales, scale), either(zero_points, zero_point), tuple(axes), rotation
-    return _native.dequantize(framework_of(values), parts, NAMES[dtype])
+    return _native.dequantize(IN_OPERATOR, parts, NAMES[dtype])
 
 
 def _quantize_dynamic(
     x: Tensor, dtype: torch.dtype, axes: list[int], symmetric: bool, rotation: int
-) -> list[Any]:
-    parts = quantized_parts(x, None, None, axes, NAMES[dtype], symmetric, rotation)
-    return list(parts[: 2 if symmetric else 3])
-
-
-def _quantize_dynamic_shapes(
-    x: Tensor, dtype: torch.dtype, axes: list[int], symmetric: bool, rotation: int
 ) -> list[Tensor]:
-    values = x.new_empty(x.shape, dtype=dtype)
-    scale = x.new_empty([x.shape[axis] for axis in axes], dtype=torch.float32)
-    return [values, scale] if symmetric else [values, scale, values.new_empty(scale.shape)]
+    results = _quantize_dynamic_results(x, dtype, axes, symmetric)
+    zero_point = (0 if dtype is torch.int8 else 128) if symmetric else results[2]
+    parts = results[0], results[1], zero_point, tuple(axes), rotation
+    _native.quantize(IN_OPERATOR, x, parts, True)
+    return results
+
+
+def _quantize_dynamic_results(
+    x: Tensor, dtype: torch.dtype, axes: list[int], symmetric: bool, *_: Any
+) -> list[Tensor]:
+    shape = x.shape
+    groups = [shape[axis] for axis in axes]
+    results = [new_empty(x, shape, dtype), new_empty(x, groups, torch.float32)]
+    return results if symmetric else [*results, new_empty(x, groups, dtype)]
 
 
 def _empty_feature_major(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -176,18 +181,19 @@ def _row_results(
     floats: torch.dtype | None,
     sums: bool,
     feature_major: bool,
-) -> dict[str, Tensor]:
-    """What a row kernel writes, by the names of its arguments and in the operator's order."""
-    shape = x.shape
-    values = _empty_feature_major(x, dtype) if feature_major else x.new_empty(shape, dtype=dtype)
-    results = {"values": values}
-    if scale is None:
-        results["scales"] = x.new_empty(shape[:-1], dtype=torch.float32)
-    if floats is not None:
-        results["out"] = x.new_empty(shape, dtype=floats)
-    if sums:
-        results["sum_out"] = x.new_empty(shape)
-    return results
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """What a row kernel writes: the quantized values, their scales, the floats and the sums."""
+    shape = tuple(x.shape)
+    return (
+        _empty_feature_major(x, dtype) if feature_major else new_empty(x, shape, dtype),
+        new_empty(x, shape[:-1], torch.float32) if scale is None else None,
+        None if floats is None else new_empty(x, shape, floats),
+        new_empty(x, shape, x.dtype) if sums else None,
+    )
+
+
+def _present(results: Sequence[Tensor | None]) -> list[Tensor]:
+    return [result for result in results if result is not None]
 
 
 def _norm_quantize(
@@ -209,25 +215,16 @@ def _norm_quantize(
     feature_major: bool = False,
 ) -> list[Tensor]:
     results = _row_results(x, dtype, scale, floats, sums, feature_major)
-    _rowwise.norm(
-        x,
-        weight,
-        bias,
-        rms=rms,
-        eps=eps,
-        residual=residual,
-        scale=gain,
-        shift=shift,
-        rotation=rotation or None,
-        static=None if scale is None else (scale, zero_point),
-        **results,
-    )
-    return list(results.values())
+    values, scales, out, sum_out = results
+    inputs = x, residual, rms, eps, weight, bias, gain, shift
+    static = None if scale is None else (scale, zero_point)
+    _native.norm_rows(IN_OPERATOR, *inputs, sum_out, out, rotation, values, scales, static)
+    return _present(results)
 
 
 def _norm_quantize_shapes(x: Tensor, *arguments: Any, feature_major: bool = False) -> list[Tensor]:
     dtype, scale, _, _, floats, sums = arguments[:6]
-    return list(_row_results(x, dtype, scale, floats, sums, feature_major).values())
+    return _present(_row_results(x, dtype, scale, floats, sums, feature_major))
 
 
 def _activate_quantize(
@@ -239,16 +236,17 @@ def _activate_quantize(
     activation: str | None,
     up: Tensor | None,
 ) -> list[Tensor]:
-    results = _row_results(x, dtype, scale, None, False, False)
+    values, scales, _, _ = _row_results(x, dtype, scale, None, False, False)
+    function = None if activation is None else ACTIVATIONS[activation]
     static = None if scale is None else (scale, zero_point)
-    _rowwise.activate(x, activation, up=up, rotation=rotation or None, static=static, **results)
-    return list(results.values())
+    _native.activate_rows(IN_OPERATOR, x, function, up, None, rotation, values, scales, static)
+    return _present((values, scales))
 
 
 def _activate_quantize_shapes(
     x: Tensor, dtype: torch.dtype, scale: float | None, *_: Any
 ) -> list[Tensor]:
-    return list(_row_results(x, dtype, scale, None, False, False).values())
+    return _present(_row_results(x, dtype, scale, None, False, False))
 
 
 def _masked_attention(
@@ -282,7 +280,7 @@ def _masked_attention(
 def _masked_attention_shape(q: Tensor, *arguments: Any) -> Tensor:
     batch, heads, queries, depth = q.shape
     dtype = q.dtype if arguments[-2] is None else torch.int8
-    return q.new_empty((batch, queries, heads, depth), dtype=dtype)
+    return new_empty(q, (batch, queries, heads, depth), dtype)
 
 
 def _nms_padded(*arguments: Any) -> list[Tensor]:
@@ -330,7 +328,7 @@ quantize_dynamic = _define(
     "quantize_dynamic(Tensor x, ScalarType dtype, int[] axes, bool symmetric, int rotation) "
     "-> Tensor[]",
     _quantize_dynamic,
-    _quantize_dynamic_shapes,
+    _quantize_dynamic_results,
 )
 #: `(norm(x + residual) * weight + bias) * (1 + gain) + shift`. Gives the quantized values; each
 #: token's scale, unless `scale` is given; the result as `floats`, and the `sums`, if asked.
