@@ -38,7 +38,7 @@ class Interruption {
 
   bool (*should_stop_)();
   Interruption* outer_;
-  const void* owner_;  ///< tells the calling thread, which alone asks, from its workers
+  Interruption* const* owner_;  ///< tells the calling thread, which alone asks, from its workers
   std::int64_t next_ms_ = 0;
   std::atomic<bool> stopped_ = false;
 };

@@ -84,7 +84,8 @@ class DensePlanner : Planner {
                                     device_.sms);
     const bool ping_pongs = raster.wants_ping_pong();
     const auto epilogue = [&](int columns) {
-      return (ping_pongs ? 2 : 1) * columns / blocks::features * box_clocks();
+      const int boxes = (ping_pongs ? 2 : 1) * columns / blocks::features;
+      return boxes * box_clocks();
     };
     const auto wave = [&](int columns, int64_t tiles) {
       const int count = columns / blocks::features * (features / raster.tile_columns);

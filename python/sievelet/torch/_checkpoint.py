@@ -56,7 +56,7 @@ def save(
     """Writes the model's packed weights, parameters and buffers, for `load` on any device.
 
     A Hugging Face model's configuration goes beside them. `"compressed-tensors"` is for other
-    libraries, and holds only dense, unrotated int8. Old files stay until the new are whole.
+    libraries, and holds only unrotated int8, dense or 2:4. Old files stay until the new are whole.
     All ranks of a sharded model call this, and the first writes the whole model.
     """
     check_model(model)

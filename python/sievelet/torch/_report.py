@@ -34,7 +34,7 @@ class Row:
     original_bytes: int
     #: The norm of the change in the layer's product, over the norm of that product.
     error: float | None = None
-    #: The predicted time of the float layer over that of the converted one.
+    #: The predicted time in floats over that when converted, of the layer and those fused with it.
     speedup: float | None = None
     #: Why the layer was left to PyTorch, or None if it was converted.
     reason: str | None = None

@@ -2,8 +2,8 @@
 //
 // Sorted candidates come in waves, 32 to each block of the team. A block tests its group against
 // the boxes that earlier waves kept, and against the earlier groups of its own wave. A candidate is
-// removed once one that overlaps it is kept, and kept once all such are removed. Blocks publish
-// each decision as they reach it, so only true chains of overlaps take turns.
+// removed once one that overlaps it is kept, and kept once all such are removed. Each block writes
+// its decisions at once, so a box waits only for undecided, higher-scoring boxes that overlap it.
 #pragma once
 
 #include "cuda/nms/kept_grid.cuh"
