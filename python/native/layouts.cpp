@@ -25,14 +25,11 @@ auto bytes_of(nb::pointer_and_handle<Weight> weight) {
 
 /// Returns the stack, and the framework's array that holds its buffer, if one does.
 nb::tuple stack_weights(nb::handle framework, const std::vector<Weight>& weights) {
-  const Device device = weights.at(0).device();
+  Call call(framework);
+  PackOptions placement{.device = weights.at(0).device()};
   nb::object buffer = nb::none();
-  const Allocate allocate = [&](size_t bytes) {
-    const auto [array, view] = Call(framework).allocate(device, DType::uint8, {int64_t(bytes)});
-    buffer = array;
-    return view.data;
-  };
-  const Weight stacked = stack(weights, device.is_cuda() ? allocate : nullptr);
+  call.provide_buffer(placement, buffer);
+  const Weight stacked = without_gil([&] { return stack(weights, placement.allocate); });
   return nb::make_tuple(stacked, buffer);
 }
 

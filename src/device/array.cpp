@@ -1,5 +1,7 @@
 #include "sievelet/array.hpp"
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <new>
 
@@ -9,6 +11,15 @@
 
 namespace sievelet {
 namespace {
+
+/// Touching a weight's memory for the first time costs more than packing it, unless the pages are
+/// large. It is only advice, which a system may refuse.
+void ask_for_huge_pages(void* memory, size_t bytes) {
+  constexpr size_t huge_page = 2 << 20;
+  if (std::align(huge_page, huge_page, memory, bytes) != nullptr) {
+    madvise(memory, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+  }
+}
 
 std::shared_ptr<void> allocate(Device device, size_t bytes) {
   if (device.is_cuda()) {
@@ -20,6 +31,7 @@ std::shared_ptr<void> allocate(Device device, size_t bytes) {
   if (memory == nullptr) {
     throw Error(Error::Kind::memory, join("could not allocate ", bytes, " bytes on the CPU"));
   }
+  ask_for_huge_pages(memory, bytes);
   return {memory, [](void* owned) { operator delete(owned, alignment); }};
 }
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "core/views.hpp"
 #include "formats/json.hpp"
 #include "formats/quoting.hpp"
 #include "formats/text.hpp"
@@ -140,13 +141,24 @@ void check_coverage(const std::string& name, std::vector<Stretch> stretches, int
   }
 }
 
+/// Bytes that already lie so are borrowed. Wider types may be misaligned in a mapped file.
+Array row_major_on_host(const View& view) {
+  if (view.device.is_cuda() || !is_byte(view.dtype) || view.shape.elements() == 0 ||
+      view.strides != row_major_strides(view.shape)) {
+    return Array::copy_of(view);
+  }
+  Array borrowed;
+  static_cast<View&>(borrowed) = view;
+  return borrowed;
+}
+
 }  // namespace
 
 Tensor Tensor::of(const View& array) {
   return {.type = std::string(std::ranges::find(types, array.dtype, &Type::dtype)->name),
           .extents = {array.shape.begin(), array.shape.end()},
           .size = array.shape.elements() * size_of(array.dtype),
-          .fetch = [array] { return Array::copy_of(array); }};
+          .fetch = [array] { return row_major_on_host(array); }};
 }
 
 Tensor Tensor::of(const Array& array) {

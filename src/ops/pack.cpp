@@ -1,6 +1,7 @@
 // From a weight as the user has it to a buffer on a device.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "core/checks.hpp"
@@ -81,6 +82,33 @@ void check_range(const char* name, const Projection& projection, DType dtype) {
     read_numbers<double>(values.row(row), values.dtype, numbers);
     check_range<double>(name, numbers, dtype);
   }
+}
+
+/// The sum of `term(level, centre)` over a row of bytes, where `level - centre` is a value less its
+/// zero point. Unsigned bytes, in pieces whose sum fits an int, are what compilers vectorise.
+template <class Term>
+int64_t sum_over_row(const Projection& projection, int64_t row, const Term& term) {
+  constexpr size_t most = 1 << 16;
+  const uint8_t flip = weights::stored_shift(projection.values.dtype) ^ 128;
+  const uint8_t centre = projection.zero_points[row] + flip;
+  const std::span<const uint8_t> bytes(projection.values.row(row), projection.values.shape[1]);
+  int64_t sum = 0;
+  for (size_t first = 0; first < bytes.size(); first += most) {
+    int part = 0;
+    for (const uint8_t byte : bytes.subspan(first, std::min(most, bytes.size() - first))) {
+      part += term(static_cast<uint8_t>(byte ^ flip), centre);
+    }
+    sum += part;
+  }
+  return sum;
+}
+
+double share_of_nonzeros(const Projection& bytes) {
+  int64_t count = 0;
+  for (int64_t row = 0; row < bytes.values.shape[0]; ++row) {
+    count += sum_over_row(bytes, row, std::not_equal_to());
+  }
+  return double(count) / double(std::max<int64_t>(1, bytes.values.shape.elements()));
 }
 
 class Packer {
@@ -200,10 +228,15 @@ class Packer {
 
   /// Sparsity pays once it removes a good part, and for int8 only in strips that fill a product.
   [[nodiscard]] int detect_vector(const Projection& projection) const {
+    constexpr double densest_bytes = 0.76;
+    // Strips keep at least the nonzeros, which are far quicker to count.
+    if (is_quantized() && !projection.strips && share_of_nonzeros(projection) > densest_bytes) {
+      return dense_vector;
+    }
     const Census census = projection.strips ? Census(*projection.strips)
                                             : Census(projection.values, projection.zero_points);
     const auto [vector, density] = census.pattern();
-    if (is_quantized()) return vector >= 8 && density <= 0.76 ? vector : dense_vector;
+    if (is_quantized()) return vector >= 8 && density <= densest_bytes ? vector : dense_vector;
     return density <= (vector >= 8 ? 0.9 : 0.6) ? vector : dense_vector;
   }
 
@@ -238,23 +271,19 @@ class Packer {
   }
 
   [[nodiscard]] int32_t checked_sum(const Projection& projection, int64_t row) const {
-    const int64_t depth = packed_.layout.depth;
-    const int zero_point = projection.zero_points[row] - shift();
     int64_t sum = 0;
     int64_t magnitudes = 0;
-    const auto count = [&](int value) {
-      sum += value;
-      magnitudes += std::abs(value);
-    };
     if (const std::optional<Matrix>& matrix = projection.strips) {
       const int64_t strip = row / matrix->vector;
       for (int64_t kept = matrix->offsets[strip]; kept < matrix->offsets[strip + 1]; ++kept) {
-        count(static_cast<int>(matrix->values[kept * matrix->vector + row % matrix->vector]));
+        const auto value =
+            static_cast<int>(matrix->values[kept * matrix->vector + row % matrix->vector]);
+        sum += value;
+        magnitudes += std::abs(value);
       }
     } else {
-      for (const uint8_t byte : std::span(projection.values.row(row), depth)) {
-        count(static_cast<int8_t>(byte ^ shift()) - zero_point);
-      }
+      sum = sum_over_row(projection, row, std::minus());
+      magnitudes = sum_over_row(projection, row, [](int a, int b) { return std::abs(a - b); });
     }
     // An activation less its zero point is at most 255 either way.
     if (magnitudes > INT32_MAX / 255) {
