@@ -6,7 +6,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 from torch.fx import Graph
 
 from . import attention, chains, convolutions, handover, quantizing, siblings
-from .graphs import Layer, detach_sizes, layers_of
+from .graphs import Layer, detach_sizes, gather_constants, layers_of
 
 
 def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -> list[Layer]:
@@ -15,6 +15,7 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
     With `as_on_gpu`, a graph for the CPU also gets the rewrites that pay only on a GPU. With
     `needs_no_python`, it gets only the operators that C++ has too.
     """
+    gather_constants(graph)
     detach_sizes(graph)
     graph.eliminate_dead_code()
     if not needs_no_python:

@@ -134,6 +134,19 @@ def erase_unread(node: Node) -> None:
             erase_unread(each)
 
 
+def gather_constants(graph: Graph) -> None:
+    """Reads each constant once, at the start. An exported model's weights are constants, read anew
+    for each use, and the passes know a shared buffer by its node."""
+    start = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    first: dict[Any, Node] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        if first.setdefault(node.target, node) is not node:
+            node.replace_all_uses_with(first[node.target])
+            graph.erase_node(node)
+        elif start < node:
+            start.prepend(node)
+
+
 def detach_sizes(graph: Graph) -> None:
     """Takes each size from the first tensor that has it, so that asking for one reads no result."""
     first: dict[Any, tuple[Node, int]] = {}

@@ -184,7 +184,7 @@ def join(layers: list[Layer]) -> list[Layer]:
     groups: dict[Any, list[Layer]] = defaultdict(list)
     for layer in layers:
         bias = layer.call.bias
-        if not layer.call.steps and (bias is None or bias.op == "placeholder"):
+        if not layer.call.steps and (bias is None or bias.op in ("placeholder", "get_attr")):
             groups[_reading(layer), fake(layer.node).dtype].append(layer)
     runs = []
     for group in groups.values():
