@@ -18,8 +18,8 @@ find_library(TORCH_C10 c10 PATHS "${torch_libraries}" NO_DEFAULT_PATH REQUIRED)
 find_library(TORCH_ALL torch PATHS "${torch_libraries}" NO_DEFAULT_PATH REQUIRED)
 find_library(TORCH_CUDA torch_cuda PATHS "${torch_libraries}" NO_DEFAULT_PATH)
 
-add_library(sievelet_torch SHARED boxes.cpp images.cpp library.cpp products.cpp quantizing.cpp
-                                  tensors.cpp)
+add_library(sievelet_torch SHARED boxes.cpp images.cpp library.cpp operators.cpp products.cpp
+                                  quantizing.cpp tensors.cpp)
 add_library(sievelet::torch ALIAS sievelet_torch)
 set_target_properties(sievelet_torch PROPERTIES EXPORT_NAME torch CXX_VISIBILITY_PRESET hidden
                                                 INSTALL_RPATH_USE_LINK_PATH ON)

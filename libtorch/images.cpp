@@ -158,7 +158,7 @@ void define_images(Library& schemas, Library& kernels) {
                            "Tensor weight, str layout, int[] geometry, bool per_pixel, "
                            "float? x_scale, int x_zero_point, Tensor? channel_scales, "
                            "float? result_scale, " +
-                               product_schema);
+                               std::string(product_schema));
   define_both<MaxPool>(
       schemas, kernels, "max_pool",
       "Tensor x, int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil_mode");

@@ -1,6 +1,6 @@
 // Registers the operators of `torch.ops.sievelet` for programs that have no Python. The schemas are
 // those of python/sievelet/torch, which describes their arguments.
-#include "tensors.hpp"
+#include "operators.hpp"
 
 STABLE_TORCH_LIBRARY(sievelet, schemas) {
   using namespace sievelet::libtorch;

@@ -87,7 +87,7 @@ Epilogue ProductInputs::epilogue() const {
 
 void define_products(Library& schemas, Library& kernels) {
   define<Product>(schemas, kernels, "product",
-                  "(Tensor weight, str layout, " + product_schema +
+                  "(Tensor weight, str layout, " + std::string(product_schema) +
                       ", int rotation=0, bool feature_major=False, bool transpose_out=False) "
                       "-> Tensor");
 }

@@ -6,7 +6,8 @@
 
 namespace sievelet::libtorch {
 
-inline const std::string product_schema =
+/// Not a `std::string`, which might be initialized after the operators are defined.
+inline constexpr const char* product_schema =
     "Tensor x, Tensor? bias, ScalarType? dtype, str[] epilogue, Tensor?[] operands, "
     "float[] constants, Tensor? scales=None, float scale=1.0, Tensor? zero_points=None, "
     "float zero_point=0.0, int[] axes=[]";

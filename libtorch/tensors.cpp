@@ -65,18 +65,6 @@ View aligned_view_of(const Tensor& bytes) {
 
 }  // namespace
 
-std::string coded_signature(std::string signature) {
-  using Change = std::pair<std::string_view, std::string_view>;
-  for (const auto& [plain, coded] :
-       {Change("ScalarType", "int"), Change("Tensor?[] ", "Tensor?[]? "),
-        Change("int[] ", "int[]? "), Change("=[]", "=None")}) {
-    for (size_t at = signature.find(plain); at != std::string::npos; at = signature.find(plain)) {
-      signature.replace(at, plain.size(), coded);
-    }
-  }
-  return signature;
-}
-
 DType Arguments::take_dtype() { return dtype_of(take<ScalarType>()); }
 
 std::optional<DType> Arguments::take_optional_dtype() {

@@ -1,80 +1,13 @@
-// PyTorch's tensors and operator arguments, through its stable ABI.
+// PyTorch's tensors, through its stable ABI.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "core/errors.hpp"
+#include "operators.hpp"
 #include "sievelet/context.hpp"
 #include "sievelet/operand.hpp"
 #include "sievelet/weight.hpp"
 
 namespace sievelet::libtorch {
-
-using torch::stable::Tensor;
-using Tensors = std::vector<Tensor>;
-using OptionalTensor = std::optional<Tensor>;
-using Integers = std::vector<int64_t>;
-using Library = torch::stable::detail::StableLibrary;
-using ScalarType = torch::headeronly::ScalarType;
-
-/// An operator's arguments. Each must be taken once, in the order of the schema.
-class Arguments {
- public:
-  Arguments(StableIValue* stack, bool is_coded) : next_(stack), is_coded_(is_coded) {}
-
-  template <class T>
-  T take() {
-    using torch::stable::detail::to;
-    if constexpr (std::is_same_v<T, Integers> || std::is_same_v<T, std::vector<OptionalTensor>>) {
-      if (is_coded_) return to<std::optional<T>>(*next_++).value_or(T());
-    }
-    return to<T>(*next_++);
-  }
-  DType take_dtype();
-  std::optional<DType> take_optional_dtype();
-
- private:
-  StableIValue* next_;
-  bool is_coded_;
-};
-
-/// That of the overload `coded`, which packages call: a type is its number, and a list of integers
-/// or of optional tensors may be absent.
-std::string coded_signature(std::string signature);
-
-/// `Call` is an aggregate whose first member is the `Arguments`, whose other members take their
-/// values from those, and whose `run` gives the result.
-template <class Call, bool IsCoded>
-void boxed(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-  Arguments arguments(stack, IsCoded);
-  const Call call{arguments};
-  if constexpr (std::is_void_v<decltype(call.run())>) {
-    call.run();
-  } else {
-    stack[0] = torch::stable::detail::from(call.run());
-  }
-}
-
-template <class Call>
-void define(Library& schemas, Library& kernels, const std::string& name,
-            const std::string& signature) {
-  schemas.def((name + signature).c_str());
-  kernels.impl(name.c_str(), boxed<Call, false>);
-  if (signature.find("ScalarType") == std::string::npos) return;
-  schemas.def((name + ".coded" + coded_signature(signature)).c_str());
-  kernels.impl((name + ".coded").c_str(), boxed<Call, true>);
-}
-
-void define_products(Library& schemas, Library& kernels);
-void define_quantizing(Library& schemas, Library& kernels);
-void define_images(Library& schemas, Library& kernels);
-void define_boxes(Library& schemas, Library& kernels);
 
 View view_of(const Tensor& tensor);
 std::optional<View> view_of(const OptionalTensor& tensor);

@@ -4,6 +4,7 @@ import json
 import logging
 import subprocess
 import sys
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sievelet as sv
 import tiny_networks
+from sievelet.torch._direct_calls import constants_of
 from sievelet.torch._explain import interpreter
 from sievelet.torch._fusion import fuse
 from sievelet.torch._packages import prepare_calls
@@ -76,9 +78,18 @@ def test_onnx_is_refused(tmp_path, dynamo):
     assert not any(tmp_path.iterdir())
 
 
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(256, 256), nn.Linear(256, 256)
+
+    def forward(self, x):
+        return self.q(x).sin() + self.k(x).cos()
+
+
 @needs_libtorch
 def test_a_package_runs_without_python(device, tmp_path, monkeypatch):
-    model, _ = convert(Block().eval().to(device))
+    model, _ = convert(nn.Sequential(Block(), Projections()).eval().to(device))
     x, messages = torch.randn(3, 7, 256, device=device), []
     monkeypatch.setattr(
         logging.getLogger("sievelet"), "info", lambda _, text: messages.append(text)
@@ -88,8 +99,11 @@ def test_a_package_runs_without_python(device, tmp_path, monkeypatch):
     package = torch._inductor.aoti_compile_and_package(
         program, package_path=str(tmp_path / "m.pt2")
     )
-    assert "silu" in messages[0]
-    assert "clamp" in messages[0]
+    for note in ("one gated product", "clamp", "one product for 2 layers"):
+        assert note in messages[0]
+    with zipfile.ZipFile(package) as files:
+        (code,) = (files.read(name) for name in files.namelist() if name.endswith("wrapper.cpp"))
+    assert code.count(b'call_sievelet("product"') == 3
 
     torch.save((x.cpu(),), tmp_path / "x.pt")
     subprocess.run([PROGRAM, package, tmp_path / "x.pt", tmp_path / "y.pt"], check=True)
@@ -99,7 +113,8 @@ def test_a_package_runs_without_python(device, tmp_path, monkeypatch):
 
 
 def recorded(function, *inputs):
-    """Each call of our operators once `function` is fused: its name, arguments and results."""
+    """Each call of our operators once `function` is fused: its name, arguments and results, and
+    what a package would pass to a direct call."""
     calls = []
 
     def recording(operator):
@@ -107,7 +122,9 @@ def recorded(function, *inputs):
             before = tree_map_only(torch.Tensor, torch.clone, args)
             results = operator(*args, **keywords)
             kept = [one.clone() for one in tree_leaves(args[0] if results is None else results)]
-            calls.append((operator.__name__, before, keywords, kept))
+            rest = operator._schema.arguments[len(args) :]
+            every = [*args, *(keywords.get(entry.name, entry.default_value) for entry in rest)]
+            calls.append((operator.__name__, before, keywords, kept, constants_of(operator, every)))
             return results
 
         return call
@@ -124,15 +141,32 @@ def recorded(function, *inputs):
 
 
 REPLAY = """
-import json, sys, torch
+import ctypes as c, json, sys, torch
 from operator import attrgetter
 from torch.utils._pytree import tree_leaves, tree_map_only
 torch.ops.load_library(sys.argv[1])
+
+def call_directly(name, args, count, numbers, texts):
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors + [torch.ones(())] * count)
+    kind = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)
+    unwrap = kind(("PyCapsule_GetPointer", c.pythonapi))
+    arrays = {
+        c.c_double: numbers,
+        c.c_char_p: [text.encode() for text in texts],
+        c.c_void_p: [unwrap(handle, None) for handle in handles],
+    }
+    spans = [((kind * len(each))(*each), c.c_size_t(len(each))) for kind, each in arrays.items()]
+    c.CDLL(sys.argv[1]).sievelet_torch_call(name.split(".")[0].encode(), *sum(spans, ()))
+    return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(handles)[len(tensors) :]
+
 wrong = []
-for name, args, keywords, expected in torch.load(sys.argv[2], weights_only=False):
+for name, args, keywords, expected, constants in torch.load(sys.argv[2], weights_only=False):
+    own = tree_map_only(torch.Tensor, torch.clone, args)
     found = attrgetter(name)(torch.ops.sievelet)(*args, **keywords)
-    found = tree_leaves(args[0] if found is None else found)
-    for one, other in zip(found, expected, strict=True):
+    direct = call_directly(name, own, 0 if found is None else len(expected), *constants)
+    found = [args[0], own[0]] if found is None else tree_leaves(found) + direct
+    for one, other in zip(found, 2 * expected, strict=True):
         if one.dtype != other.dtype or not torch.equal(one, other):
             wrong.append(name)
 schemas = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("sievelet::")]

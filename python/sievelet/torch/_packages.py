@@ -45,10 +45,11 @@ def _adapt(compiler: Any) -> None:
     def compile_fx_aot(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if _has_our_operators(module):
             from ._backend import short_operator_messages, with_fusion
+            from ._direct_calls import direct_calls
 
             settings = kwargs.get("config_patches") or {}
             kwargs["config_patches"] = with_fusion(settings, for_package=True)
-            with short_operator_messages():
+            with short_operator_messages(), direct_calls():
                 return plain(module, *args, **kwargs)
         return plain(module, *args, **kwargs)
 
