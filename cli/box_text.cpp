@@ -30,14 +30,15 @@ size_t number_of(const std::string& name, std::map<std::string, size_t>& numbers
   return numbers.try_emplace(name, numbers.size()).first->second;
 }
 
-/// "Car" or "car # a remark" beside "car" is likely a slip, but to a reader of letters "A" is not
-/// "a".
+/// "Car", "car # a remark" or "car" and a NUL beside "car" is likely a slip, but to a reader of
+/// letters "A" is not "a".
 void warn_of_lookalikes(const char* kind, const std::map<std::string, size_t>& names,
                         std::vector<std::string>& warnings) {
   std::map<std::string, std::string_view> first_spellings;
   for (const auto& [name, number] : names) {
     const size_t end = std::min(name.find_last_not_of('.') + 1, name.find(" #"));
-    const std::string plain = formats::lower_case(formats::trimmed(name.substr(0, end)));
+    std::string plain = formats::lower_case(formats::trimmed(name.substr(0, end)));
+    std::erase_if(plain, [](unsigned char letter) { return letter <= ' '; });
     const auto [first, is_new] = first_spellings.emplace(plain, name);
     if (is_new) continue;
     warnings.push_back(join("the ", kind, ' ', in_quotes(first->second), " and ", in_quotes(name),

@@ -193,6 +193,12 @@ def test_what_may_not_be_meant_is_told(saved):
     assert 'these columns are not used: "photo"' in result.stderr
 
 
+@pytest.mark.parametrize("label", ["car\0", "c\tar", "c ar"])
+def test_a_label_that_differs_unseen_is_told(saved, label):
+    text = table(PLAIN + ",car", LABELLED).replace("9,car", f"9,{label}")
+    assert "are kept apart" in run("sievelet", "nms", saved(text)).stderr
+
+
 def test_each_image_of_a_table_is_on_its_own(saved):
     text = table("{n}.jpg," + PLAIN, "filename," + HEADER).replace("2.jpg", "0.jpg")
     assert kept_in(saved(text)) == [2, 0, 1]
