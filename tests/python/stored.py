@@ -2,10 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+
+
+def scattered(*shape):
+    """Whole numbers from -11 to 11 that depend on no random generator."""
+    return (np.arange(np.prod(shape)) ** 2 % 107 % 23 - 11).reshape(shape).astype(np.float32)
 
 
 def tensors_and_metadata(path):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import sievelet as sv
-from stored import FIXTURES, tensors_and_metadata
+from stored import FIXTURES, scattered, tensors_and_metadata
 from support import host, on
 from tiny_models import convert, error
 
@@ -34,11 +34,6 @@ DIGESTS = {
 @pytest.mark.parametrize("name", DIGESTS)
 def test_no_fixture_was_written_again(name):
     assert hashlib.sha256((FIXTURES / name).read_bytes()).hexdigest()[:16] == DIGESTS[name]
-
-
-def scattered(*shape):
-    """Whole numbers from -11 to 11 that depend on no random generator."""
-    return (np.arange(np.prod(shape)) ** 2 % 107 % 23 - 11).reshape(shape).astype(np.float32)
 
 
 FORMS = {
