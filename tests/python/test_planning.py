@@ -41,6 +41,17 @@ def test_a_block_is_two_chains(kind):
     assert found == 2 * block
 
 
+def test_a_chain_does_not_reach_into_the_next_block():
+    """In nested lists, `fc1` with the next queries and keys has the shapes of an attention."""
+    config = transformers.SwinConfig(embed_dim=8, depths=[2], num_heads=[2])
+    model = transformers.SwinModel(config)
+    chains = [chain for chain in chains_of(model, survey(model, []), []) if chain.last]
+    assert [(len(c.readers), c.attended, c.activated) for c in chains] == 2 * [
+        (3, 8, 0),
+        (1, 0, 32),
+    ]
+
+
 def test_layers_that_make_no_block_stand_alone():
     model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4), nn.Conv1d(4, 8, 1), nn.Linear(8, 8))
     assert [len(chain.layers) for chain in chains_of(model, survey(model, []), [])] == [1] * 4

@@ -18,7 +18,7 @@ from ._walk import Layer, named_modules
 _LONGEST = 6
 _USUAL_LENGTH = 1024
 #: The usual names of a layer that gives an adaptive norm its scale and shift.
-_MODULATION = re.compile(r"modulation|ada_?ln|_mod\b|norm\w*\.lin", re.IGNORECASE)
+_MODULATION = re.compile(r"modulation|ada_?ln|_mod\b|norm\w*\.(lin|emb)", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -69,14 +69,29 @@ def _chain(readers: list[Layer], last: Layer) -> Chain | None:
     return None
 
 
-def _first_chain(layers: Sequence[Layer]) -> Chain:
-    """The longest that the first of `layers` make up. Models list their layers in any order."""
-    for count in range(min(len(layers), _LONGEST), 1, -1):
-        members = layers[:count]
+def _cuts_a_module(layers: Sequence[Layer], start: int, stop: int) -> bool:
+    """Whether `layers[start:stop]` has only a part of some module's layers, and others too."""
+
+    def shared_depth(first: int, second: int) -> int:
+        if first < 0 or second == len(layers):
+            return 0
+        pairs = zip(layers[first].name.split("."), layers[second].name.split("."), strict=False)
+        return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    inside = shared_depth(start, stop - 1)
+    return max(shared_depth(start - 1, start), shared_depth(stop - 1, stop)) > inside
+
+
+def _chain_at(layers: Sequence[Layer], start: int) -> Chain:
+    """The longest that begins there, of whole modules if possible. Models list a chain's layers in
+    any order."""
+    stops = range(min(len(layers), start + _LONGEST), start + 1, -1)
+    for stop in sorted(stops, key=lambda stop: _cuts_a_module(layers, start, stop)):
+        members = layers[start:stop]
         for last in reversed(members):
             if chain := _chain([layer for layer in members if layer is not last], last):
                 return chain
-    return Chain([layers[0]])
+    return Chain([layers[start]])
 
 
 def block_of(name: str) -> str:
@@ -102,7 +117,7 @@ def _guessed(model: nn.Module, layers: Sequence[Layer]) -> Iterator[Chain]:
                 pending.append(layer)
         start = 0
         while start < len(pending):
-            chain = _first_chain(pending[start : start + _LONGEST])
+            chain = _chain_at(pending, start)
             chain.is_normalized = chain.last is not None and block in normalized
             start += len(chain.layers)
             yield chain
