@@ -100,6 +100,17 @@ def test_keys_are_not_repeated_and_layers_share_the_packed_mask(device):
     assert "clone" not in fused.operators
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_mask_of_one_word_and_a_longer_one_take_one_compilation():
+    fused = Fused(lambda *each: F.scaled_dot_product_attention(*each), True, as_on_gpu=True)
+    for keys in (64, 128):
+        q, k, v = (heads(3, 2, tokens, 32, "cpu") for tokens in (5, keys, keys))
+        for each in (q, k, v):
+            torch._dynamo.mark_static(each, 3)
+        fused.check(q, k, v, MASKS["causal"](3, 5, keys), tolerance=5e-3)
+    assert (fused.operators.count("masked_attention"), fused.graphs) == (1, 1)
+
+
 LEFT = {
     "a mask for each head": lambda q, k, v: grouped(q, k, v, torch.arange(71) % 7 > q[..., :1] % 1),
     "an additive mask": lambda q, k, v: grouped(

@@ -51,7 +51,9 @@ def packed_mask(mask: Tensor, keys: Any) -> tuple[Tensor, Tensor]:
         torch.where(mask, keys, index).amin(-1),
     ]
     bit = torch.arange(_WORD, device=mask.device)
-    key = _WORD * torch.arange((keys + _WORD - 1) // _WORD, device=mask.device)[:, None] + bit
+    # One word is spare. PyTorch sets a size of 1 apart, and would compile again beyond 64 keys.
+    words = (keys + _WORD - 1) // _WORD + 1
+    key = _WORD * torch.arange(words, device=mask.device)[:, None] + bit
     bits = mask[..., key.clamp(max=keys - 1)] & (key < keys)
     return (bits.long() << bit).sum(-1), torch.stack(extents, -1).int()
 
