@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule
 
 from .. import _native
 from . import _operators
+from ._epsilons import specialize_epsilons
 from ._explain import describe
 from ._fusion import fuse
 from ._packages import prepare_calls
@@ -92,6 +93,7 @@ class _Backend:
         for operator in _operators.DEFINED:
             codegen = codegens.CustomCodegen(python=_call_python_kernel)
             codegens.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen
+        specialize_epsilons(graph)
         with short_operator_messages():
             return torch._inductor.compile(graph, list(inputs), settings)
 

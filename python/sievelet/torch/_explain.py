@@ -27,6 +27,8 @@ def interpreter(rewrite: Callable[[torch.fx.Graph], object]) -> Any:
     from torch._inductor import inductor_prims
     from torch._inductor.decomposition import select_decomp_table
 
+    from ._epsilons import specialize_epsilons
+
     def fma(a: Any, b: Any, c: Any) -> Any:
         """Outside Inductor's kernels its own rounds twice."""
         return (a.double() * b + c).to(a.dtype)
@@ -40,7 +42,12 @@ def interpreter(rewrite: Callable[[torch.fx.Graph], object]) -> Any:
             each.recompile()
         return make_boxed_func(module)
 
-    return aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+    def backend(module: Any, inputs: Any) -> Any:
+        specialize_epsilons(module)
+        lower = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+        return lower(module, inputs)
+
+    return backend
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
