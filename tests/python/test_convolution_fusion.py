@@ -5,10 +5,13 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional
 
 import sievelet as sv
 from compiling import Fused
+from sievelet.torch._explain import describe
+from sievelet.torch._fusion import fuse
 from tiny_models import convert, error
 from tiny_networks import Unit, detector, images, resnet, settled
 
@@ -143,6 +146,35 @@ def test_changing_sizes(device):
     x = images(device, 32, 5)
     assert error(fused.compiled(x), model(x)) < 0.03
     assert (fused.graphs, fused.operators.count("conv2d_into")) == (1, 4)
+
+
+class Patches(nn.Module):
+    """As in ConvNeXt: sizes such as `height // 4`, and views between images and tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(3, 16, 4, 4), nn.LayerNorm(16)
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        tokens = self.norm(x.permute(0, 2, 3, 1)).flatten(1, 2)
+        return x + self.linear(tokens).mT.view(x.shape)
+
+
+def test_sizes_that_a_stride_divides_may_change(device):
+    fused = Fused(convert(Patches().to(device))[0], dynamic=True)
+    for size in [(2, 3, 20, 28), (5, 3, 33, 18)]:
+        fused.check_near(torch.randn(size, device=device))
+    assert (fused.graphs, fused.notes.count("fused: ")) == (1, 2)
+    assert "in the kernel of its LayerNorm" in fused.notes
+
+
+def test_an_exported_graph_has_its_sizes_only_in_its_inputs_shapes():
+    model = static(detector(), images(), smoothing=None)
+    program = torch.export.export(model, (images(),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    module = program.run_decompositions().graph_module
+    assert "written into its concatenation" in describe(fuse(module.graph))
 
 
 @pytest.mark.gpu

@@ -24,6 +24,7 @@ from .graphs import (
     erase_unread,
     fake,
     has_strides_of,
+    traceable,
     with_strides_of,
 )
 
@@ -145,7 +146,9 @@ def _replace(node: Node, packed: dict[Any, Any]) -> None:
 
     keys = fake(k).shape[2]
     if (key := (mask, str(keys))) not in packed:
-        packed[key] = add_traced(node, lambda array: packed_mask(array, keys), mask)
+        packed[key] = add_traced(
+            node, lambda array: packed_mask(array, *traceable(node, [keys])), mask
+        )
     (old,) = node.users
     attended = add_node(node, _operators.masked_attention, q, k, v, *packed[key], scale, None, 0)
     result = add_node(node, PERMUTE, attended, [0, 2, 1, 3])

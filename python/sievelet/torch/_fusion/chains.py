@@ -11,7 +11,16 @@ from torch.utils._pytree import tree_map_only
 
 from ..._arguments import dtype_name
 from ..._epilogue import Epilogue
-from .graphs import PERMUTE, Layer, add_traced, erase_unread, fake, name_of, with_strides_of
+from .graphs import (
+    PERMUTE,
+    Layer,
+    add_traced,
+    erase_unread,
+    fake,
+    name_of,
+    traceable,
+    with_strides_of,
+)
 from .links import Link, link_after
 
 
@@ -43,22 +52,25 @@ def _source(view: Node) -> Any:
     return fake(view.all_input_nodes[0])
 
 
-def _undo(views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:
+def _undo(end: Node, views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:
     """From the shape after `views` to the shape before them, with repeated axes left at one."""
-    array = array.expand(fake(views[-1]).shape)
+    array = array.expand(traceable(end, fake(views[-1]).shape))
     for view in reversed(views):
         if view.target is PERMUTE:
             order: Any = view.args[1]
             array = array.movedim(list(range(len(order))), order)
         else:
-            array = array.reshape(_source(view).shape)
+            array = array.reshape(traceable(end, _source(view).shape))
     return array[tuple(slice(1 if statically_known_true(s == 0) else None) for s in array.stride())]
 
 
-def _redo(views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:
+def _redo(end: Node, views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:
     for view in views:
-        order: Any = view.args[-1]
-        array = array.permute(order) if view.target is PERMUTE else array.reshape(fake(view).shape)
+        if view.target is PERMUTE:
+            order: Any = view.args[1]
+            array = array.permute(order)
+        else:
+            array = array.reshape(traceable(end, fake(view).shape))
     return array
 
 
@@ -134,13 +146,13 @@ def fold(layer: Layer) -> None:
     def node_of(operand: _Operand) -> Any:
         if not operand.views:
             return operand.node
-        return add_traced(end, lambda array: _undo(operand.views, array), operand.node)
+        return add_traced(end, lambda array: _undo(end, operand.views, array), operand.node)
 
     steps = tree_map_only(_Operand, node_of, chain.epilogue._steps)
     result = layer.add_product(end, call._replace(steps=steps, dtype=dtype_name(fake(end).dtype)))
     if chain.views or not is_contiguous_or_false(fake(end)):
         result = add_traced(
-            end, lambda array: with_strides_of(fake(end), _redo(chain.views, array)), result
+            end, lambda array: with_strides_of(fake(end), _redo(end, chain.views, array)), result
         )
     end.replace_all_uses_with(result)
     erase_unread(end)

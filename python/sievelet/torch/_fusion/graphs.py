@@ -3,17 +3,21 @@
 import itertools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import fwd_only
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm as _memory_order
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ... import _native
 from .. import _calls, _operators
@@ -62,9 +66,10 @@ def has_strides_of(model: torch.Tensor, array: torch.Tensor) -> bool:
 
 def with_strides_of(model: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
     """Later views count on a result's strides, which an operand's may have decided."""
-    if is_contiguous_or_false(model):
+    with disable_proxy_modes_tracing():  # a tracer does not know the sizes of `model`
+        order = None if is_contiguous_or_false(model) else _memory_order(model)[0]
+    if order is None:
         return array.contiguous()
-    order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(model)[0]
     return array.permute(order).contiguous().movedim(list(range(len(order))), order)
 
 
@@ -110,19 +115,59 @@ def add_items(before: Node, results: Node) -> list[Node]:
     return items
 
 
-def add_traced(before: Node, function: Callable[..., Any], *inputs: Node) -> Any:
-    """Adds the nodes of `function(*inputs)`, which may also use the graph's symbolic sizes."""
-    earlier = itertools.takewhile(lambda node: node is not before, before.graph.nodes)
-    sizes = [
-        n for n in earlier if isinstance(fake(n), torch.SymInt) and fake(n).node.expr.is_Symbol
+def _symbol_of(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+
+
+def symbols_before(before: Node) -> dict[Any, Node]:
+    """A node for each symbol so far. An exported graph has them only in its inputs' shapes, so
+    this adds those that are missing."""
+    graph = before.graph
+    earlier = list(itertools.takewhile(lambda node: node is not before, graph.nodes))
+    found = {symbol: n for n in reversed(earlier) if (symbol := _symbol_of(fake(n))) is not None}
+    for node in graph.find_nodes(op="placeholder"):
+        for axis, size in enumerate(getattr(fake(node), "shape", ())):
+            if (symbol := _symbol_of(size)) is not None and symbol not in found:
+                with graph.inserting_before(before):
+                    found[symbol] = graph.call_function(aten.sym_size.int, (node, axis))
+                found[symbol].meta["val"] = size
+    return found
+
+
+def traceable(before: Node, sizes: Sequence[Any]) -> list[Any]:
+    """The same sizes, for the function of `add_traced`. A tracer cannot work out one such as
+    `height // 8` by itself, so they are computed again from their symbols."""
+    if all(isinstance(size, int) for size in sizes):
+        return list(sizes)
+    known = {symbol: fake(node) for symbol, node in symbols_before(before).items()}
+    return [
+        sympy_interp(PythonReferenceAnalysis, known, size.node.expr)
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols <= known.keys()
+        else size
+        for size in sizes
     ]
-    arguments = [*inputs, *sizes]
+
+
+def add_traced(before: Node, function: Callable[..., Any], *inputs: Node) -> Any:
+    """Adds the nodes of `function(*inputs)`. Any other sizes that it uses must be `traceable`."""
+    arguments = [*inputs, *symbols_before(before).values()]
     values = [fake(node) for node in arguments]
     with detect_fake_mode(values):  # type: ignore[union-attr]
         traced = fwd_only(lambda *given: function(*given[: len(inputs)]), values).graph
     places = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
     with before.graph.inserting_before(before):
         return before.graph.graph_copy(traced, places)
+
+
+def add_view(before: Node, array: Node, shape: Sequence[Any]) -> Node:
+    view: Node = add_traced(before, lambda x: x.view(traceable(before, shape)), array)
+    return view
+
+
+def pin_strides(node: Node) -> None:
+    """Has Inductor give an operator's inputs the strides of their fake values. It is otherwise
+    free to choose them, for an operator that a pass has added."""
+    node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), fake)
 
 
 def erase_unread(node: Node) -> None:

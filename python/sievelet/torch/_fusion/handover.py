@@ -1,7 +1,7 @@
 """Leaving a result feature-major between two sparse layers, which saves transposing it."""
 
 from .._calls import values_of
-from .graphs import Layer, add_traced, fake
+from .graphs import Layer, add_traced, fake, traceable
 
 
 def _takes_as_it_is(reader: Layer, writer: Layer) -> bool:
@@ -19,11 +19,11 @@ def _can_flatten(layer: Layer) -> bool:
 
 def _transpose(layer: Layer) -> None:
     old, call = layer.node, layer.call
-    depth, leading = layer.weight.shape[1], fake(old).shape[:-1]
+    depth, shape = layer.weight.shape[1], (layer.rows, *fake(old).shape[:-1])
     x = add_traced(old, lambda values: values.reshape(-1, depth), values_of(call.x))
     x = (x, *call.x[1:3], (), *call.x[4:]) if isinstance(call.x, tuple) else x
     result = layer.add_product(old, call._replace(x=x, transpose_out=True))
-    as_before = add_traced(old, lambda y: y.view(layer.rows, *leading).movedim(0, -1), result)
+    as_before = add_traced(old, lambda y: y.view(traceable(old, shape)).movedim(0, -1), result)
     old.replace_all_uses_with(as_before)
     layer.notes.append("the result stays feature-major for the next product")
 

@@ -27,6 +27,7 @@ from .graphs import (
     add_items,
     add_node,
     add_traced,
+    add_view,
     aten,
     erase_unread,
     fake,
@@ -183,10 +184,7 @@ def _in_row_kernel(
         return None
     if not is_same_shape(x, y):
         shapes = fake(x).shape, fake(x).shape[:-1]
-        results = [
-            add_traced(x, lambda array, shape=shape: array.view(shape), result)
-            for result, shape in zip(results, shapes, strict=False)
-        ]
+        results = [add_view(x, *each) for each in zip(results, shapes, strict=False)]
     return results, f"in the kernel of its {name}"
 
 

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from .. import _box_operators, _operators
 from . import images
-from .graphs import RESHAPES, Quantizer, add_node, add_traced, erase_unread, fake
+from .graphs import RESHAPES, Quantizer, add_node, add_view, erase_unread, fake
 from .images import Scales
 
 
@@ -75,6 +75,6 @@ def write_int8_results(graph: Graph) -> None:
         given["constants"] = [*given["constants"][:-2], *map(float, parameters)]
         result = _add_call(quantizer, given)
         if not is_image:
-            result = add_traced(quantizer, lambda x, shape=wanted.shape: x.view(shape), result)
+            result = add_view(quantizer, result, wanted.shape)
         quantizer.replace_all_uses_with(result)
         erase_unread(quantizer)
