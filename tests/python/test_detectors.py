@@ -256,8 +256,10 @@ def test_a_converted_padded_detector_stays_in_int8(device):
     expected = detector(batch)
     options = {"activations": "static", "smoothing": None, "min_speedup": 0}
     assert sv.torch.convert(detector, calibration=[batch], **options)[1].error < 0.02
-    fused = Fused(detector)
+    fused = Fused(detector, as_on_gpu=True)
     assert_near(fused.compiled(batch).scores, expected.scores)
     places = [at for at, each in enumerate(fused.operators) if each == "roi_align"]
     assert [fused.operators[at + 1] for at in places] == ["product", "conv2d"]
-    assert fused.operators.count("quantize") == 2
+    # The images take a pass. Inductor quantizes after the mask head's transposed convolution.
+    counts = [fused.operators.count(name) for name in ("quantize", "activate_quantize", "fma")]
+    assert counts == [1, 0, 2]

@@ -201,6 +201,7 @@ def products(device):
             sv.linear(norm(3 * x), sparse_int8),
             sv.spmm(sparse, x.half().T, bias),
             sv.dequantize(skip, "float16"),
+            sv.quantize(x, 0.02, -5).values,
         )
 
     return run, torch.randn(40, 256, device=device)

@@ -139,6 +139,13 @@ def test_a_result_keeps_the_strides_that_an_operand_gave_it():
     assert "fused: add" in fused.check(torch.randn(7, 40), torch.randn(24, 7)).notes
 
 
+def test_a_transposed_operand_stays_out_of_a_gpus_epilogue(device):
+    w = weight(device=device)
+    fused = Fused(lambda x, r: r.T + sv.linear(x, w).relu(), as_on_gpu=True)
+    fused.check(torch.randn(7, 40, device=device), torch.randn(24, 7, device=device))
+    assert "fused: relu\n  ends: add has a transposed operand" in fused.notes
+
+
 @pytest.mark.parametrize("activation", [F.silu, F.gelu])
 def test_a_gated_block_is_its_products_alone(device, activation):
     gate, up, down = weight(device=device), weight(device=device), weight(40, 24, device)

@@ -5,7 +5,7 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import attention, chains, convolutions, handover, quantizing, siblings
+from . import attention, chains, convolutions, handover, quantizing, regions, siblings
 from .graphs import Layer, detach_sizes, gather_constants, layers_of
 
 
@@ -30,8 +30,9 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
         if layer.node in left:
             layer.notes.append("ends: a row kernel does the next step")
         else:
-            chains.fold(layer)
+            chains.fold(layer, on_gpu or layer.is_on_gpu)
     layers = siblings.join(siblings.fold_gates(layers))
+    regions.write_int8_results(graph)  # before a row kernel can take the quantizer
     quantizing.place(layers, on_gpu)
     graph.eliminate_dead_code()
     handover.hand_over(layers)

@@ -74,18 +74,18 @@ def _redo(end: Node, views: tuple[Node, ...], array: torch.Tensor) -> torch.Tens
     return array
 
 
-def _is_transposed_on_gpu(array: Any) -> bool:
-    """An epilogue would read it an element at a time, and the result would have to be transposed
-    to match. Whisper's residuals are so, since they start from a convolution."""
+def _is_transposed(array: Any) -> bool:
+    """A GPU's epilogue would read it an element at a time, and the result would have to be
+    transposed to match."""
     value = fake(array) if isinstance(array, Node) else None
-    if value is None or not value.is_cuda or value.ndim < 2:
+    if value is None or value.ndim < 2:
         return False
     is_matrix = not any(statically_known_true(size == 1) for size in value.shape[-2:])
     is_rows = any(statically_known_true(value.stride(-1) == step) for step in (0, 1))
     return is_matrix and not is_rows and statically_known_true(value.stride(-2) == 1)
 
 
-def _extended(chain: _Chain, link: Link) -> _Chain | str:
+def _extended(chain: _Chain, link: Link, on_gpu: bool) -> _Chain | str:
     if link.is_view:
         return replace(chain, end=link.result, views=(*chain.views, link.result))
     before, after = fake(chain.end), fake(link.result)
@@ -103,7 +103,7 @@ def _extended(chain: _Chain, link: Link) -> _Chain | str:
     for method, *arguments in link.calls:
         if any(isinstance(a, Node) and fake(a).device != before.device for a in arguments):
             return f"{method} has an operand on another device"
-        if not chain.views and any(map(_is_transposed_on_gpu, arguments)):
+        if on_gpu and not chain.views and any(map(_is_transposed, arguments)):
             return f"{method} has a transposed operand"
         arguments = tree_map_only(Node, operand, arguments)
         if why := epilogue._refusal(rank, method, *arguments):
@@ -119,11 +119,11 @@ def _is_better_end(chain: _Chain, best: _Chain) -> bool:
     return len(chain.names) > len(best.names) or is_narrower
 
 
-def _longest(start: _Chain) -> tuple[_Chain, str]:
+def _longest(start: _Chain, on_gpu: bool) -> tuple[_Chain, str]:
     """The chain to fold, and what ends it."""
     best = chain = start
     while isinstance(link := link_after(chain.end), Link):
-        longer = _extended(chain, link)
+        longer = _extended(chain, link, on_gpu)
         if isinstance(longer, str):
             return best, longer
         chain = longer
@@ -132,11 +132,11 @@ def _longest(start: _Chain) -> tuple[_Chain, str]:
     return best, link
 
 
-def fold(layer: Layer) -> None:
+def fold(layer: Layer, on_gpu: bool) -> None:
     call, product = layer.call, layer.node
     given = Epilogue()
     given._steps = tree_map_only(Node, lambda n: _Operand(n, (), fake(n).ndim), call.steps)
-    chain, why = _longest(_Chain(product, given, fake(product).ndim))
+    chain, why = _longest(_Chain(product, given, fake(product).ndim), on_gpu)
     if chain.names:
         layer.notes.append(f"fused: {', '.join(chain.names)}")
     layer.notes.append(f"ends: {why}")

@@ -236,7 +236,8 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
     transposes = not _is_generated(x) and transposing == set(values.users)
     saves_a_pass = transposes or _is_generated(x)
     if rotation or not (generates and saves_a_pass and arithmetic.is_safe(scale)):
-        if fake(values).is_cuda and is_contiguous_or_false(fake(x)):  # the faster kernel there
+        on_gpu = generates or fake(values).is_cuda
+        if on_gpu and is_contiguous_or_false(fake(x)):  # the faster kernel there
             results = add_node(values, _operators.activate_quantize, x, *format, None, None)
             values.replace_all_uses_with(add_items(values, results)[0])
         return "in one pass"
