@@ -172,6 +172,37 @@ def test_on_a_gpu_row_kernels_take_gelu_and_a_sum_that_only_they_read(device, ke
     assert fused.notes.count("a row kernel does the next step") == 2 - keeps_sum
 
 
+def test_an_epsilon_that_is_an_attribute_stays_a_constant_when_sizes_do_not():
+    w, norm = weight(), torch.nn.Module()
+    fused = Fused(lambda x: sv.linear(rms(x, norm.eps), w), dynamic=True)
+    for norm.eps in (0.1, 3.0):
+        assert fused.check_near(inputs()[0]).operators == ["norm_quantize", "product"]
+
+
+def test_other_numbers_may_still_change_from_call_to_call():
+    fused = Fused(lambda x, noise: x * (x.abs() + noise).sqrt(), dynamic=True)
+    x = torch.randn(3, 5)
+    for noise in (0.3, 0.7):
+        torch.testing.assert_close(fused.compiled(x, noise), fused.function(x, noise))
+    assert fused.graphs == 1
+
+
+@pytest.mark.parametrize("norm", [plain, rms])
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2)], ids=["by columns", "tokens first"])
+def test_transposed_residuals_are_stored_by_rows_from_the_first_norm_on(device, norm, order):
+    w = weight(device, rows=WIDTH)
+
+    def run(x):
+        states = [x.permute(order)]
+        for _ in range(2):
+            states.append(states[-1] + sv.linear(norm(states[-1]), w))
+        return states[-1], states[-1].permute(order).view(-1)  # both count on the model's strides
+
+    x = inputs(device)[0].permute(order).contiguous()
+    fused = Fused(run, as_on_gpu=True).check_near(x)
+    assert fused.operators == ["clone", *2 * ["norm_quantize", "product"], "clone", "clone"]
+
+
 def test_rotated_quantizing_is_traced():
     def run(x):
         dynamic, static = sv.quantize(x, axis=0, rotation=32), sv.quantize(x, 0.05, rotation=32)

@@ -23,6 +23,7 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
     layers = layers_of(graph)
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()
+    quantizing.lay_out_norms(layers)
     layers = list(siblings.split_gates(layers))
     on_gpu = as_on_gpu or all(layer.is_on_gpu for layer in layers)
     left = quantizing.left_to_rows(layers) if on_gpu else set()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from ..._arguments import dtype_name
@@ -28,6 +27,7 @@ from .graphs import (
     is_same_shape,
     label_of,
     name_of,
+    pin_strides,
     with_strides_of,
 )
 from .images import Scales
@@ -191,7 +191,7 @@ def fuse(graph: Graph, generates: bool) -> list[Layer]:
     images.lower(graph, generates or all(layer.is_on_gpu for layer in layers))
     concatenations.write_in_place(graph, {layer.node: layer for layer in layers})
     for node in graph.nodes:
-        if node.target in _OPERATORS:  # Inductor gives an operator these strides
-            node.meta["eager_input_vals"] = (map_arg(node.args, fake), {})
+        if node.target in _OPERATORS:
+            pin_strides(node)
     graph.eliminate_dead_code()
     return list(layers)

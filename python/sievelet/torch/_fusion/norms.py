@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from .graphs import CAST, aten, fake, is_same_shape
+from .layouts import is_copy_by_rows
 from .links import FLOATS, before_widening
 
 _ADDS = (aten.add.Tensor, aten.add.Scalar)
@@ -54,9 +55,9 @@ def _arguments(value: Any, *targets: Any) -> Any:
 
 
 def _exact(value: Node) -> Node:
-    """The first node that has these very values."""
+    """The first node that has these very values, or the copy of it that was made for a norm."""
     while value.target in _COPIES and _is_float(source := value.all_input_nodes[0]):
-        if fake(value).dtype not in (fake(source).dtype, torch.float32):
+        if fake(value).dtype not in (fake(source).dtype, torch.float32) or is_copy_by_rows(value):
             break
         value = source
     return value

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from ..._arguments import dtype_name
 from .. import _operators
 from .._calls import values_of
-from . import arithmetic, attention
+from . import arithmetic, attention, layouts
 from .activations import activation_before
 from .graphs import (
     PERMUTE,
@@ -33,6 +33,7 @@ from .graphs import (
     fake,
     is_elementwise,
     is_same_shape,
+    pin_strides,
     viewed,
 )
 from .norms import Norm, norm_before
@@ -121,7 +122,10 @@ def _add_norm(
     sums = bool(summands and others)
     arguments = (x, *format, floats, sums, residual, norm.rms, float(norm.eps), *terms)
     layout = {"feature_major": True} if feature_major else {}
-    results = add_items(y, add_node(y, _operators.norm_quantize, *arguments, **layout))
+    kernel = add_node(y, _operators.norm_quantize, *arguments, **layout)
+    if layouts.is_copy_by_rows(x):
+        pin_strides(kernel)
+    results = add_items(y, kernel)
     if sums:
         norm.x.replace_all_uses_with(results.pop(), lambda user: user in others)
     if floats:
@@ -270,17 +274,29 @@ def _quantizes_tokens(layer: Layer) -> bool:
     )
 
 
+def _floats_of(layer: Layer) -> Node | None:
+    """What is quantized for the layer, if a row kernel could do that."""
+    x = values_of(layer.call.x)
+    if x.target is _operators.quantize:
+        return Quantizer.of(x).x
+    return None if isinstance(layer.call.x, tuple) or not _quantizes_tokens(layer) else x
+
+
+def lay_out_norms(layers: list[Layer]) -> None:
+    for layer in layers:
+        if (x := _floats_of(layer)) and (norm := norm_before(_behind_views(x)[-1])):
+            layouts.store_by_rows(norm.x)
+
+
 def left_to_rows(layers: list[Layer]) -> set[Node]:
     """The results that a row kernel will read, whose next step costs no more there than in a GPU's
     epilogue: GELU before dynamic quantizing, and a sum that only a norm reads."""
     left: set[Node] = set()
     norms: dict[Node, Norm] = {}
     for layer in layers:
-        x = values_of(layer.call.x)
-        is_static = x.target is _operators.quantize
-        if not is_static and (isinstance(layer.call.x, tuple) or not _quantizes_tokens(layer)):
+        if (x := _floats_of(layer)) is None:
             continue
-        views = _behind_views(Quantizer.of(x).x if is_static else x)
+        views, is_static = _behind_views(x), isinstance(layer.call.x, tuple)
         if not is_contiguous_or_false(fake(y := views[-1])):
             continue
         if norm := norm_before(y):
