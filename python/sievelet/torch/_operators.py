@@ -280,7 +280,8 @@ def _masked_attention(
 def _masked_attention_shape(q: Tensor, *arguments: Any) -> Tensor:
     batch, heads, queries, depth = q.shape
     dtype = q.dtype if arguments[-2] is None else torch.int8
-    return new_empty(q, (batch, queries, heads, depth), dtype)
+    out: Tensor = new_empty(q, (batch, queries, heads, depth), dtype)
+    return out
 
 
 def _nms_padded(*arguments: Any) -> list[Tensor]:

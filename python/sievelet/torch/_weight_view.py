@@ -63,8 +63,8 @@ class WeightView(Tensor):
         return view
 
     # PyTorch answers a TypeError within `w += x` by trying `w = w + x`, which would lose the write.
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_write  # type: ignore[assignment]
-    __ifloordiv__ = __imod__ = __ipow__ = refuse_write
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = refuse_write
+    __ifloordiv__ = __imod__ = __ipow__ = refuse_write  # type: ignore[assignment]
 
     def _floats(self) -> Tensor:
         return self.layer.float_weight() if self.part is None else self.part

@@ -164,9 +164,10 @@ def quantized_in_kernel(x: Node, scale: float, zero_point: int) -> Node | None:
     while x.target in (PERMUTE, *RESHAPES, aten.clone.default) and len(x.users) == 1:
         views.append(x)
         x = x.all_input_nodes[0]
-    if x.target is not _operators.masked_attention or len(x.users) != 1:
+    target: Any = x.target
+    if target is not _operators.masked_attention or len(x.users) != 1:
         return None
-    values = add_node(x, _operators.masked_attention, *x.args[:-2], scale, zero_point)
+    values = add_node(x, target, *x.args[:-2], scale, zero_point)
     for view in reversed(views):
         values = add_node(view, cast(Any, view.target), values, *view.args[1:], **view.kwargs)
     return values
