@@ -13,7 +13,7 @@ using Spellings = std::initializer_list<std::string_view>;
 std::vector<std::string> names_in(const CsvReader& table) {
   if (table.filled() != 1)
     return {table.cells().begin(), table.cells().begin() + int(table.filled())};
-  std::string line = table.cells()[0];
+  std::string line = " " + table.cells()[0];  // so that no start is read as a byte-order mark
   std::ranges::replace(line, '|', ' ');
   formats::TextReader words("", line, "");
   std::vector<std::string> names;

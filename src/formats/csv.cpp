@@ -15,8 +15,8 @@ bool is_among(char letter, std::string_view letters) { return letters.find(lette
 CsvReader::CsvReader(std::string name, std::string_view bytes)
     : name_(std::move(name)), text_(as_utf8(name_, bytes)) {
   if (!text_.ends_with('\n')) text_ += '\n';
-  separator_ = std::ranges::max({',', ';', '\t', '|', ' '}, {},
-                                [this](char separator) { return merit_of(separator); });
+  separator_ = *std::ranges::max_element(std::string_view(",;\t| "), {},
+                                         [this](char separator) { return merit_of(separator); });
   next_ = 0;
 }
 

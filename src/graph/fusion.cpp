@@ -100,8 +100,9 @@ class Fusion {
       const auto is_operand_of = [&](int reader) {
         const Operator op = node_at(reader).op;
         const auto places = std::span(inputs_[reader]).first(is_step(op) ? 1 + is_binary(op) : 0);
-        const auto reads = std::ranges::equal_range(readers_[floats], reader, std::greater());
-        return std::ranges::count(places, floats) == std::ssize(reads);
+        const auto [first, last] = std::equal_range(readers_[floats].begin(),
+                                                    readers_[floats].end(), reader, std::greater());
+        return std::ranges::count(places, floats) == last - first;
       };
       if (!is_byte(definition_[bytes].dtype) ||
           !std::ranges::all_of(readers_[floats], is_operand_of)) {

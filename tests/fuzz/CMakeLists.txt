@@ -1,8 +1,9 @@
 # The readers of matrices, arrays and boxes need little of the library, so they do not wait for it.
 set(reader_sources
-    core/checks.cpp core/names.cpp core/views.cpp device/array.cpp device/device.cpp
-    device/gpu_absent.cpp formats/csv.cpp formats/file.cpp formats/mtx.cpp formats/npy.cpp
-    formats/quoting.cpp formats/smtx.cpp formats/text.cpp matrix/strips.cpp)
+    core/checks.cpp core/interruption.cpp core/names.cpp core/views.cpp device/array.cpp
+    device/device.cpp device/gpu_absent.cpp formats/csv.cpp formats/file.cpp formats/mtx.cpp
+    formats/npy.cpp formats/quoting.cpp formats/smtx.cpp formats/text.cpp matrix/rows.cpp
+    matrix/strips.cpp)
 list(TRANSFORM reader_sources PREPEND "${PROJECT_SOURCE_DIR}/src/")
 add_library(fuzzed_readers STATIC ${reader_sources})
 target_include_directories(fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}/include"
