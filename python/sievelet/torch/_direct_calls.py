@@ -6,6 +6,7 @@ no program has linked that library, as in Python.
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 from unittest import mock
@@ -15,7 +16,10 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
 
 _WRITER = "generate_fallback_kernel_with_runtime_lookup_aot"
-_PROXY = "aoti_torch_proxy_executor_call_function("
+#: A call of the proxy executor. Later releases wrap it in a check of its result.
+_PROXY = re.compile(
+    r"(AOTI_TORCH_ERROR_CODE_CHECK\()?aoti_torch_proxy_executor_call_function\((.*)\)(?(1)\));"
+)
 #: Its last arguments are those of the proxy executor.
 _DEFINITION = """
 #include <initializer_list>
@@ -69,17 +73,19 @@ def direct_calls() -> Any:
     plain: Any = getattr(CppWrapperCpu, _WRITER, None)
 
     def write(wrapper: Any, operator: Any, arguments: Any, *rest: Any, **keywords: Any) -> None:
+        earlier = len(wrapper.lines)
         plain(wrapper, operator, arguments, *rest, **keywords)
         if getattr(operator, "namespace", None) != "sievelet" or V.graph.is_const_graph:
             return
-        line = wrapper.lines[-1]
+        line = wrapper.lines[-1] if len(wrapper.lines) > earlier else None
+        call = _PROXY.fullmatch(line) if isinstance(line, str) else None
         constants = constants_of(operator, arguments)
-        if constants is None or not isinstance(line, str) or not line.startswith(_PROXY):
+        if constants is None or call is None:
             return
         if not wrapper.header.contains("static void call_sievelet("):
             wrapper.header.splice(_DEFINITION)
         numbers, texts = (", ".join(map(json.dumps, items)) for items in constants)
         start = f'call_sievelet("{operator.overloadpacket.__name__}", {{{numbers}}}, {{{texts}}}, '
-        wrapper.lines[-1] = start + line.removeprefix(_PROXY)
+        wrapper.lines[-1] = f"{start}{call[2]});"
 
     return mock.patch.object(CppWrapperCpu, _WRITER, write, create=True)
