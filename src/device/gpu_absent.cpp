@@ -9,7 +9,9 @@ const std::vector<DeviceFacts>& all() {
   return none;
 }
 
-std::string absence() { return "sievelet was built without CUDA (no nvcc was found)"; }
+std::string absence() {
+  return "sievelet was built without CUDA (the build found no nvcc, or was for the CPU alone)";
+}
 
 Scope::Scope(Device) { fail(absence()); }
 Scope::~Scope() = default;
