@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sievelet import _rowwise
-
+from . import row_kernels
 from .report import Table
 from .timing import check, device_us, rotate
 
@@ -44,32 +43,38 @@ def _modulated(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, ...]:
     return (functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift,)
 
 
-PLAIN = Work("no other work", ("x",), (), _rowwise.activate, lambda x: (x,))
+PLAIN = Work("no other work", ("x",), (), row_kernels.activate, lambda x: (x,))
 GELU = Work(
     "GELU",
     ("x",),
     (),
-    functools.partial(_rowwise.activate, activation="gelu"),
+    functools.partial(row_kernels.activate, activation="gelu"),
     lambda x: (functional.gelu(x),),
 )
 GATE = Work(
     "SiLU gate",
     ("x", "up"),
     (),
-    functools.partial(_rowwise.activate, activation="silu"),
+    functools.partial(row_kernels.activate, activation="silu"),
     lambda x, up: (functional.silu(x) * up,),
 )
 POST_NORM = Work(
-    "residual, LayerNorm", ("x", "residual", "weight", "bias"), ("out",), _rowwise.norm, _post_norm
+    "residual, LayerNorm",
+    ("x", "residual", "weight", "bias"),
+    ("out",),
+    row_kernels.norm,
+    _post_norm,
 )
 PRE_NORM = Work(
     "residual, RMSNorm",
     ("x", "residual", "weight"),
     ("sum_out",),
-    functools.partial(_rowwise.norm, rms=True),
+    functools.partial(row_kernels.norm, rms=True),
     _pre_norm,
 )
-MODULATED = Work("LayerNorm, scale, shift", ("x", "scale", "shift"), (), _rowwise.norm, _modulated)
+MODULATED = Work(
+    "LayerNorm, scale, shift", ("x", "scale", "shift"), (), row_kernels.norm, _modulated
+)
 
 #: The work, tokens, K and type, as in BERT-base, BERT-large, Llama-8B and Flux.
 CASES = [
@@ -116,7 +121,7 @@ def check_outputs(work: Work, arrays: Arrays, rotation: int | None) -> None:
     for name, expected in zip(work.float_outputs, floats, strict=True):
         check(arrays[name], expected, 0.01)
     got = arrays["values"] * arrays["scales"][:, None]
-    check(_rowwise.rotate(got, rotation) if rotation else got, y, 0.02)
+    check(row_kernels.rotate(got, rotation) if rotation else got, y, 0.02)
 
 
 def compare(table: Table, work: Work, sets: list[tuple[Arrays]], quick: bool) -> None:

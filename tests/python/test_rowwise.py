@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from bench import row_kernels
 from torch.nn import functional
 
 import reference
 import sievelet as sv
-from sievelet import _rowwise
 from support import ROUNDING, Guarded, assert_rounded, host, misaligned, on
 
 DTYPES = ["float16", "bfloat16", "float32"]
@@ -70,7 +70,7 @@ def check_norm(rng, device, dtype, shape, rms, rotation):
     outputs = Outputs(x)
     total = Guarded(device, shape, dtype)
     options = {"rms": rms, "residual": residual, "sum_out": total.out, "rotation": rotation}
-    _rowwise.norm(x, weight, bias, **options, **outputs.arrays)
+    row_kernels.norm(x, weight, bias, **options, **outputs.arrays)
     assert np.array_equal(total.result(), host(x + residual))
     outputs.check(normed(total.result(), rms) * host(weight) + host(bias), rotation)
 
@@ -79,7 +79,7 @@ def check_gate(rng, device, dtype, shape, activation, rotation):
     (both,) = draw(rng, device, dtype, (*shape[:-1], 2 * shape[-1]))
     x, up = both.chunk(2, -1)
     outputs = Outputs(x)
-    _rowwise.activate(x, activation, up=up, rotation=rotation, **outputs.arrays)
+    row_kernels.activate(x, activation, up=up, rotation=rotation, **outputs.arrays)
     outputs.check(host(ACTIVATIONS[activation](x.double()) * up), rotation)
 
 
@@ -116,10 +116,10 @@ def test_a_block_takes_many_rows_in_turn(rng, dtype, width):
     rotation = 64 if width % 64 == 0 else None
     for run, expected in [
         (
-            partial(_rowwise.norm, residual=x, scale=scale),
+            partial(row_kernels.norm, residual=x, scale=scale),
             normed(2 * host(rows), False) * (1 + host(scale)),
         ),
-        (partial(_rowwise.activate, up=scale), host(rows) * host(scale)),
+        (partial(row_kernels.activate, up=scale), host(rows) * host(scale)),
     ]:
         outputs, first = Outputs(x), Outputs(rows)
         run(x, rotation=rotation, **outputs.arrays)
@@ -137,9 +137,9 @@ def test_every_block_size(device, rng, dtype, block):
     for width in (block, 3 * block, 1536, 20480):
         (x,) = draw(rng, device, dtype, (3, width))
         outputs = Outputs(x)
-        _rowwise.activate(x, rotation=block, **outputs.arrays)
+        row_kernels.activate(x, rotation=block, **outputs.arrays)
         outputs.check(host(x), block)
-        rotated = _rowwise.rotate(x, block, "float32")
+        rotated = row_kernels.rotate(x, block, "float32")
         np.testing.assert_allclose(host(rotated), reference.rotate(host(x), block), atol=5e-6)
 
 
@@ -148,7 +148,7 @@ def test_every_block_size(device, rng, dtype, block):
 def test_activations(device, rng, activation, width):
     x = on(device, rng.normal(0, 3, (5, width)), "float16")
     outputs = Outputs(x)
-    _rowwise.activate(x, activation, **outputs.arrays)
+    row_kernels.activate(x, activation, **outputs.arrays)
     outputs.check(host(ACTIVATIONS[activation](x.double())), None)
     check_gate(rng, device, "bfloat16", (5, width), activation, None)
 
@@ -161,7 +161,7 @@ def test_any_of_the_parameters_may_be_left_out(device, rng, parameter_dtype, giv
     every = {"weight": weight, "bias": bias, "scale": table[..., :192], "shift": table[..., -192:]}
     chosen = {name: every[name] for bit, name in enumerate(every) if given >> bit & 1}
     outputs = Outputs(x)
-    _rowwise.norm(x, eps=1e-3, rotation=64, **chosen, **outputs.arrays)
+    row_kernels.norm(x, eps=1e-3, rotation=64, **chosen, **outputs.arrays)
     of = {"weight": 1, "bias": 0, "scale": 0, "shift": 0} | {k: host(v) for k, v in chosen.items()}
     y = normed(host(x), False, 1e-3) * of["weight"] + of["bias"]
     outputs.check(y * (1 + of["scale"]) + of["shift"], 64)
@@ -184,7 +184,7 @@ def test_any_strides_and_mixed_types(device, rng, rearranged):
     values = rearranged(torch.empty(shape, dtype=torch.int8, device=device))
     scales = misaligned(torch.empty(*shape[:-1], 1, device=device))
     outputs = {"sum_out": total, "out": out, "values": values, "scales": scales}
-    _rowwise.norm(rearranged(x), residual=residual, scale=scale, rotation=32, **outputs)
+    row_kernels.norm(rearranged(x), residual=residual, scale=scale, rotation=32, **outputs)
     assert torch.equal(total, x + residual)
     assert_rounded(host(out), normed(host(total), False) * (1 + host(scale)), "float32", 1e-5)
     assert_quantized(host(values), host(scales)[..., 0], host(out), 32)
@@ -198,7 +198,7 @@ def test_any_strides_and_mixed_types(device, rng, rearranged):
 def test_values_may_be_feature_major(device, rng, dtype, shape):
     batch, tokens, width = shape
     x, residual, scale = draw(rng, device, dtype, shape, shape, (batch, 1, width))
-    run = partial(_rowwise.norm, x, residual=residual, scale=scale)
+    run = partial(row_kernels.norm, x, residual=residual, scale=scale)
     expected = normed(host(x + residual), False) * (1 + host(scale))
     for value_type in ("int8", dtype):
         padded = Guarded(device, (width, batch, tokens // 16 * 16 + 16), value_type)
@@ -219,7 +219,7 @@ def test_outputs_may_be_the_inputs(device, rng, width):
     x, residual = draw(rng, device, "float16", (4, width), (4, width))
     total = host(x + residual)
     outputs = Outputs(x)
-    _rowwise.norm(x, residual=residual, sum_out=residual, **outputs.arrays | {"out": x})
+    row_kernels.norm(x, residual=residual, sum_out=residual, **outputs.arrays | {"out": x})
     assert np.array_equal(host(residual), total)
     outputs.arrays["out"].copy_(x)
     outputs.check(normed(total, False), None)
@@ -238,7 +238,7 @@ def test_static_scales_round_as_a_true_division_does(device, dtype, zero_point, 
         arrays = on(device, [scale]), on(device, zero_point, dtype)
         for static in ((float(scale), zero_point), arrays):
             values = Guarded(device, x.shape, dtype)
-            _rowwise.activate(on(device, x), values=values.out, static=static)
+            row_kernels.activate(on(device, x), values=values.out, static=static)
             assert np.array_equal(values.result(), expected)
 
 
@@ -261,7 +261,7 @@ def test_a_large_mean_costs_no_precision(device, rng, width):
     x = on(device, rng.normal(1000, 1, (3, width)), "float32")
     x[0] = 1000
     out = torch.empty_like(x)
-    _rowwise.norm(x, eps=1e-12, out=out)
+    row_kernels.norm(x, eps=1e-12, out=out)
     assert_rounded(host(out), normed(host(x), False, 1e-12), "float32", 4000 * ROUNDING["float32"])
 
 
@@ -300,5 +300,5 @@ SCALES = np.empty(2, np.float32)
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
-        _rowwise.norm(X, **arguments)
+        row_kernels.norm(X, **arguments)
     assert (X == 1).all()

@@ -1,4 +1,4 @@
-"""The row kernels: what a transformer does between two products, in one pass over the last axis.
+"""Calls the row kernels alone, for their benchmark and tests. The package has them as operators.
 
 `norm` and `activate` allocate nothing, and write the outputs that they are given. Each computes y
 in float32 and rounds it to the type of `out`, or else of x. `out` gets y. `values` gets y after the
@@ -8,10 +8,10 @@ rotation, quantized: to int8 with a scale for each row, which goes to `scales`, 
 
 from typing import Any
 
-from . import _native
-from ._arguments import Array, DTypeLike, choice, dtype_name
-from ._frameworks import framework_of
-from ._quantize import block_of
+from sievelet import _native
+from sievelet._arguments import Array, DTypeLike, choice, dtype_name
+from sievelet._frameworks import framework_of
+from sievelet._quantize import block_of
 
 _ACTIVATIONS: dict[str | None, Any] = {None: None} | dict(_native.Activation.__members__)
 
