@@ -9,6 +9,7 @@ from torch import nn
 
 import sievelet as sv
 from compiling import Fused, assert_near
+from sievelet.torch import _machine
 from sievelet.torch._pruning import METHODS, is_two_four, order_columns, pattern_for, prune_weight
 from sievelet.torch._pruning.two_four import sweep
 from test_pruning import correlated, moments
@@ -137,8 +138,14 @@ def test_2_4_is_priced_below_dense_on_a_gpu_and_alike_on_the_cpu(device):
     assert sparse > dense if device == "cuda" else sparse == dense
 
 
-def test_the_report_says_where_2_4_beats_column_vectors_on_both_counts():
-    for sparsity, is_beaten in ((0.25, False), (0.5, True), (0.875, False)):
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_the_report_says_where_2_4_beats_column_vectors_on_both_counts(
+    monkeypatch, vector_bytes, has_vnni
+):
+    # A CPU runs 2:4 as dense int8, which beats column vectors at 50% only with dot products.
+    monkeypatch.setattr(_machine, "_cpu_abilities", lambda: (vector_bytes, has_vnni))
+    for sparsity, is_beaten in ((0.25, False), (0.5, has_vnni), (0.875, False)):
         notes = convert(mlp(), sparsity=sparsity)[1]["0"].notes
         assert any(note.startswith("2:4 would") for note in notes) == is_beaten
 
