@@ -216,6 +216,8 @@ def test_transformers_compile_with_gradients_left_on(kind):
             assert_near(compiled(ids), run(ids))
 
 
+# monkeypatch would undo this by deleting the setting, which later tests then cannot read.
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_an_operator_that_comes_after_many_residuals_compiles(monkeypatch):
     @torch.library.custom_op("sievelet_tests::never_seen", mutates_args=())
     def never_seen(x: torch.Tensor) -> torch.Tensor:
@@ -233,6 +235,5 @@ def test_an_operator_that_comes_after_many_residuals_compiles(monkeypatch):
         raise AssertionError("a kernel's text doubles with each residual before it")
 
     monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", refuse)
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
     x = torch.randn(2, 8)
     torch.testing.assert_close(torch.compile(run, backend="sievelet", fullgraph=True)(x), run(x))
