@@ -1,7 +1,7 @@
 // From a weight as the user has it to a buffer on a device.
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <functional>
 #include <utility>
 
 #include "core/checks.hpp"
@@ -84,31 +84,48 @@ void check_range(const char* name, const Projection& projection, DType dtype) {
   }
 }
 
-/// The sum of `term(level, centre)` over a row of bytes, where `level - centre` is a value less its
-/// zero point. Unsigned bytes, in pieces whose sum fits an int, are what compilers vectorise.
-template <class Term>
-int64_t sum_over_row(const Projection& projection, int64_t row, const Term& term) {
-  constexpr size_t most = 1 << 16;
+/// Of quantized values less their zero points.
+struct Totals {
+  int64_t sum = 0;
+  int64_t magnitudes = 0;
+  int64_t nonzeros = 0;
+};
+
+/// One pass over a row. Unsigned bytes, in pieces whose sums fit narrow types, are what compilers
+/// vectorise.
+Totals totals_of_bytes(const Projection& projection, int64_t row) {
+  constexpr size_t most = 240;
   const uint8_t flip = weights::stored_shift(projection.values.dtype) ^ 128;
   const uint8_t centre = projection.zero_points[row] + flip;
   const std::span<const uint8_t> bytes(projection.values.row(row), projection.values.shape[1]);
-  int64_t sum = 0;
+  Totals totals{.sum = -std::ssize(bytes) * centre};
   for (size_t first = 0; first < bytes.size(); first += most) {
-    int part = 0;
+    uint16_t levels = 0;
+    int magnitudes = 0;
+    uint8_t nonzeros = 0;
     for (const uint8_t byte : bytes.subspan(first, std::min(most, bytes.size() - first))) {
-      part += term(static_cast<uint8_t>(byte ^ flip), centre);
+      const uint8_t level = byte ^ flip;
+      levels += level;
+      magnitudes += std::abs(level - centre);
+      nonzeros += level == centre ? 0 : 1;
     }
-    sum += part;
+    totals.sum += levels;
+    totals.magnitudes += magnitudes;
+    totals.nonzeros += nonzeros;
   }
-  return sum;
+  return totals;
 }
 
-double share_of_nonzeros(const Projection& bytes) {
-  int64_t count = 0;
-  for (int64_t row = 0; row < bytes.values.shape[0]; ++row) {
-    count += sum_over_row(bytes, row, std::not_equal_to());
+Totals totals_of_strips(const Matrix& matrix, int64_t row) {
+  const int64_t strip = row / matrix.vector;
+  Totals totals;
+  for (int64_t kept = matrix.offsets[strip]; kept < matrix.offsets[strip + 1]; ++kept) {
+    const auto value = static_cast<int>(matrix.values[kept * matrix.vector + row % matrix.vector]);
+    totals.sum += value;
+    totals.magnitudes += std::abs(value);
+    totals.nonzeros += value == 0 ? 0 : 1;
   }
-  return double(count) / double(std::max<int64_t>(1, bytes.values.shape.elements()));
+  return totals;
 }
 
 class Packer {
@@ -229,8 +246,9 @@ class Packer {
   /// Sparsity pays once it removes a good part, and for int8 only in strips that fill a product.
   [[nodiscard]] int detect_vector(const Projection& projection) const {
     constexpr double densest_bytes = 0.76;
-    // Strips keep at least the nonzeros, which are far quicker to count.
-    if (is_quantized() && !projection.strips && share_of_nonzeros(projection) > densest_bytes) {
+    // Strips keep at least the nonzeros, which have been counted.
+    const double entries = 1.0 * packed_.rows * packed_.layout.depth;
+    if (double(nonzeros_[&projection == &weight_ ? 0 : 1]) > densest_bytes * entries) {
       return dense_vector;
     }
     const Census census = projection.strips ? Census(*projection.strips)
@@ -262,7 +280,9 @@ class Packer {
         const int64_t feature = projection->first_row + row;
         scales[feature] = projection->scales[row];
         zero_points[feature] = projection->zero_points[row] - shift();
-        sums[feature] = checked_sum(*projection, row);
+        const Totals totals = checked_totals(*projection, row);
+        sums[feature] = static_cast<int32_t>(totals.sum);
+        nonzeros_[projection == &weight_ ? 0 : 1] += totals.nonzeros;
         layout().type.has_zero_points |= zero_points[feature] != 0;
       }
     }
@@ -270,27 +290,16 @@ class Packer {
                              image_.append(sums)};
   }
 
-  [[nodiscard]] int32_t checked_sum(const Projection& projection, int64_t row) const {
-    int64_t sum = 0;
-    int64_t magnitudes = 0;
-    if (const std::optional<Matrix>& matrix = projection.strips) {
-      const int64_t strip = row / matrix->vector;
-      for (int64_t kept = matrix->offsets[strip]; kept < matrix->offsets[strip + 1]; ++kept) {
-        const auto value =
-            static_cast<int>(matrix->values[kept * matrix->vector + row % matrix->vector]);
-        sum += value;
-        magnitudes += std::abs(value);
-      }
-    } else {
-      sum = sum_over_row(projection, row, std::minus());
-      magnitudes = sum_over_row(projection, row, [](int a, int b) { return std::abs(a - b); });
-    }
+  [[nodiscard]] Totals checked_totals(const Projection& projection, int64_t row) const {
+    const Totals totals = projection.strips ? totals_of_strips(*projection.strips, row)
+                                            : totals_of_bytes(projection, row);
     // An activation less its zero point is at most 255 either way.
-    if (magnitudes > INT32_MAX / 255) {
-      fail("the magnitudes in row ", row, " of ", name_of(projection), " add up to ", magnitudes,
-           ", so its sum could overflow int32; expected at most ", INT32_MAX / 255);
+    if (totals.magnitudes > INT32_MAX / 255) {
+      fail("the magnitudes in row ", row, " of ", name_of(projection), " add up to ",
+           totals.magnitudes, ", so its sum could overflow int32; expected at most ",
+           INT32_MAX / 255);
     }
-    return static_cast<int32_t>(sum);
+    return totals;
   }
 
   /// Spells a projection's values out, in the type that is packed.
@@ -357,7 +366,8 @@ class Packer {
   Weight::Packed packed_;
   Projection weight_;
   std::optional<Projection> gate_;
-  std::vector<Array> held_;  ///< values that were rounded
+  std::array<int64_t, 2> nonzeros_{};  ///< of a quantized weight and of its gate
+  std::vector<Array> held_;            ///< values that were rounded
   weights::Image image_;
 };
 

@@ -1,4 +1,5 @@
 // The two dense formats, which differ only in where a value lies.
+#include <algorithm>
 #include <array>
 
 #include "weights/format.hpp"
@@ -20,7 +21,7 @@ constexpr int64_t block_offset(int64_t feature, int64_t column, int64_t columns)
 constexpr int block_run = 16;
 
 template <int Run>
-void copy_flipped(const uint8_t* from, uint8_t flip, int size, uint8_t* to) {
+void copy_flipped(const uint8_t* from, uint8_t flip, int size, void* to) {
   std::array<uint32_t, Run / 4> quads{};
   std::memcpy(quads.data(), from, size);
   for (uint32_t& quad : quads) quad ^= flip * 0x01010101U;
@@ -43,34 +44,68 @@ void for_each_run(const Projection& projection, const Move move) {
   }
 }
 
-/// Rows are padded to a multiple of `Padding`.
-template <Offset OffsetOf, int Run, int Padding>
-void pack(std::span<Projection> projections, Layout& layout, Image& image) {
-  layout.values = image.extend(OffsetOf(round_up(layout.features, Padding), 0, layout.depth));
+void pack_blocks(std::span<Projection> projections, Layout& layout, Image& image) {
+  layout.values =
+      image.extend(block_offset(round_up(layout.features, blocks::features), 0, layout.depth));
   uint8_t* packed = image.bytes.data() + layout.values;
   for (const Projection& projection : projections) {
     const uint8_t flip = stored_shift(projection.values.dtype);
-    for_each_run<OffsetOf, Run>(projection, [=](int64_t offset, const uint8_t* host, int size) {
-      copy_flipped<Run>(host, flip, size, packed + offset);
-    });
+    for_each_run<block_offset, block_run>(
+        projection, [=](int64_t offset, const uint8_t* host, int size) {
+          copy_flipped<block_run>(host, flip, size, packed + offset);
+        });
   }
 }
 
-void pack_panels(std::span<Projection> projections, Layout& layout, Image& image) {
-  pack<panels::offset, panels::depth, 2 * panels::features>(projections, layout, image);
-  uint8_t* packed = image.bytes.data() + layout.values;
-  for (int64_t first = 0; first < layout.features; first += panels::features) {
-    // Read as 16-bit words, and summed apart from the image, the pairs make a loop that vectorises.
-    const auto* pair = array_at<const int16_t>(packed, panels::offset(first, 0, layout.depth));
-    std::array<uint32_t, 2 * panels::features> halves{};
-    for (int64_t column = 0; column < layout.depth; column += panels::depth) {
-      for (uint32_t& half : halves) {
-        half += static_cast<int16_t>(static_cast<int8_t>(*pair) * (*pair >> 8));
-        ++pair;
-      }
+/// The sum of the products of a row's bytes 0 and 1, 2 and 3, and so on. Read as 16-bit words, the
+/// pairs make a loop that vectorises.
+uint32_t pair_products_of(const uint8_t* row, int64_t depth, uint8_t flip) {
+  uint32_t sum = 0;
+  for (int64_t pair = 0; pair < depth / 2; ++pair) {
+    int16_t word = 0;
+    std::memcpy(&word, row + 2 * pair, sizeof(word));
+    word = static_cast<int16_t>(word ^ flip * 0x0101);
+    sum += static_cast<int8_t>(word) * (word >> 8);
+  }
+  return sum;
+}
+
+/// Transposes a cache line of each of a panel's rows at a time, so that stores are sequential.
+void pack_panel(const HostArray& values, int64_t first, uint32_t* to) {
+  constexpr int line = 64;
+  const int64_t rows = std::min<int64_t>(panels::features, values.shape[0] - first);
+  const int64_t depth = values.shape[1];
+  const uint8_t flip = stored_shift(values.dtype);
+  uint32_t* sums = to + panels::pair_products(0, depth) / sizeof(uint32_t);
+  for (int row = 0; row < rows; ++row) {
+    sums[row] = pair_products_of(values.row(first + row), depth, flip);
+  }
+  std::array<std::array<uint32_t, line / panels::depth>, panels::features> tile{};
+  const uint8_t* start = values.row(first);
+  const int64_t stride = values.strides[0];
+  const auto transpose = [&](int64_t column, int size) {
+    for (int row = 0; row < rows; ++row) {
+      copy_flipped<line>(start + row * stride + column, flip, size, tile[row].data());
     }
-    auto* sums = array_at<uint32_t>(packed, panels::pair_products(first, layout.depth));
-    for (int i = 0; i < panels::features; ++i) sums[i] = halves[2 * i] + halves[2 * i + 1];
+    for (int quad = 0; quad < ceil_div(size, panels::depth); ++quad) {
+      for (const auto& row : tile) *to++ = row[quad];
+    }
+  };
+  for (int64_t column = 0; column + line <= depth; column += line) transpose(column, line);
+  tile = {};
+  transpose(depth / line * line, static_cast<int>(depth % line));
+}
+
+void pack_panels(std::span<Projection> projections, Layout& layout, Image& image) {
+  layout.values = image.extend(
+      panels::offset(round_up(layout.features, 2 * panels::features), 0, layout.depth));
+  if (layout.depth == 0) return;
+  for (const Projection& projection : projections) {
+    for (int64_t row = 0; row < projection.values.shape[0]; row += panels::features) {
+      const size_t panel = panels::offset(projection.first_row + row, 0, layout.depth);
+      pack_panel(projection.values, row,
+                 array_at<uint32_t>(image.bytes.data(), layout.values + panel));
+    }
   }
 }
 
@@ -101,7 +136,6 @@ constexpr Format dense_format(decltype(Format::pack) packer) {
 }  // namespace
 
 const Format panels_format = dense_format<panels::offset, panels::depth>(pack_panels);
-const Format blocks_format =
-    dense_format<block_offset, block_run>(pack<block_offset, block_run, blocks::features>);
+const Format blocks_format = dense_format<block_offset, block_run>(pack_blocks);
 
 }  // namespace sievelet::weights
