@@ -16,6 +16,7 @@ HAS_GPU = "cuda:0" in sv.devices() and torch.cuda.is_available()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("there is no GPU")
+    torch.manual_seed(0)  # or a test's data depend on what its worker ran before
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -30,7 +31,6 @@ def rng():
 
 @pytest.fixture
 def fresh_compiler():
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 
