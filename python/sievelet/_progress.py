@@ -34,11 +34,13 @@ def progress(items: Collection[T], label: str, enabled: bool = True) -> Iterator
         for done, item in enumerate(items, 1):
             yield item
             now = time.monotonic()
+            if done == 1:  # which often pays for the others' set-up, such as calibration
+                first_done = now
             if now < due and not (shown and done == len(items)):
                 continue
             line = f"{label}: {done}/{len(items)} in {_clock(now - start)}"
-            if done < len(items):
-                line += f", {_clock((now - start) * (len(items) - done) / done)} left"
+            if 1 < done < len(items):
+                line += f", {_clock((now - first_done) * (len(items) - done) / (done - 1))} left"
             stream.write(f"\r{line}\033[K" if redraws else f"{line}\n")
             stream.flush()
             due = now + (_TERMINAL_SECONDS if redraws else _LOG_SECONDS)

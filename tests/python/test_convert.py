@@ -419,6 +419,18 @@ def test_only_long_steps_show_progress(monkeypatch, capsys):
     assert "converting: 2/2" in capsys.readouterr().err
 
 
+def test_a_slow_first_step_does_not_swell_the_time_left(monkeypatch, capsys):
+    clock = Mock(monotonic=Mock(side_effect=[0, 100, 120, 140, 160]))
+    monkeypatch.setattr(_progress, "time", clock)
+    assert list(_progress.progress("abcd", "step")) == list("abcd")
+    assert capsys.readouterr().err.splitlines() == [
+        "step: 1/4 in 1:40",
+        "step: 2/4 in 2:00, 0:40 left",
+        "step: 3/4 in 2:20, 0:20 left",
+        "step: 4/4 in 2:40",
+    ]
+
+
 @pytest.mark.gpu
 def test_gpu_memory_is_about_half_and_never_both():
     start = torch.cuda.memory_allocated()
