@@ -23,13 +23,14 @@ import sievelet as sv
 from sievelet import _native
 
 from .nms import real_sets
-from .report import Table
+from .report import Table, least_times
 from .timing import check
 
 #: An ONNX operator, its inputs, its outputs and its attributes.
 Node = tuple[str, str, str, dict[str, Any]]
 
 THREADS = 2
+RUNS = 5
 #: N and K of BERT-base's three layers and of the box head's first.
 LAYERS = [(768, 768), (3072, 768), (768, 3072), (1024, 12544)]
 ROWS = [1, 16, 128, 1024]
@@ -206,5 +207,5 @@ def nms_table(options: argparse.Namespace) -> Table:
 def run(options: argparse.Namespace) -> Iterator[Table]:
     torch.set_num_threads(THREADS)
     sv.set_num_threads(THREADS)
-    yield from layer_tables()
-    yield from (table for table in (csr_table(options), nms_table(options)) if table.rows)
+    runs = ([*layer_tables(), csr_table(options), nms_table(options)] for _ in range(RUNS))
+    yield from (table for table in least_times(runs) if table.rows)

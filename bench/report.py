@@ -1,8 +1,8 @@
 """Results as tables, and those as Markdown."""
 
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -84,6 +84,17 @@ class Table:
 
     def markdown(self) -> str:
         return f"### {self.title}\n\n{self.as_text().markdown()}"
+
+
+def least_times(runs: Iterable[list[Table]]) -> Iterator[Table]:
+    """Each cell's least time in several runs of one suite. A shared host is slow for seconds on
+    end, which repeating a call at once does not outlast."""
+    for tables in zip(*runs, strict=True):
+        rows = []
+        for same in zip(*(table.rows for table in tables), strict=True):
+            peers = {name: min(row.peers[name] for row in same) for name in same[0].peers}
+            rows.append(replace(same[0], ours=min(row.ours for row in same), peers=peers))
+        yield replace(tables[0], rows=rows)
 
 
 def means(tables: Iterable[Table]) -> TextTable:

@@ -15,7 +15,7 @@ from torch import Tensor
 import sievelet as sv
 
 from .nms import proposals
-from .report import Table
+from .report import Table, least_times
 
 Call = Callable[[], object]
 #: A name, and what makes the call at so many times its usual size.
@@ -135,4 +135,6 @@ def growth_table(device: str, path: Path) -> Table:
 def run(options: argparse.Namespace) -> Iterator[Table]:
     device = "cuda:0" if "cuda:0" in sv.devices() else "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        yield growth_table(device, Path(folder) / "weights.safetensors")
+        path = Path(folder) / "weights.safetensors"
+        runs = 5 if device == "cpu" else 1
+        yield from least_times([growth_table(device, path)] for _ in range(runs))

@@ -13,7 +13,7 @@ import sievelet as sv
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from bench import provenance, publish, refresh, results
-from bench.report import Scores, Table, means
+from bench.report import Scores, Table, least_times, means
 
 FILES = sorted(path.stem for path in results.FIGURES.glob("*.json"))
 
@@ -64,6 +64,14 @@ def test_tables_give_units_and_speedups():
         ["large", "4.00", "32.00 (8.00×)", ""],
     ]
     assert means([table]).rows == [["times", "peer", "2", "4.00×", "2.00×"]]
+
+
+def test_each_library_keeps_its_least_time_of_several_runs():
+    first, second = Table("times"), Table("times")
+    first.add("work", 1, {"peer": 8})
+    second.add("work", 3, {"peer": 2})
+    (least,) = least_times([[first], [second]])
+    assert [(row.ours, row.peers) for row in least.rows] == [(1, {"peer": 2})]
 
 
 @pytest.mark.parametrize(("status", "expected"), [(0, "new"), (1, "old")])
