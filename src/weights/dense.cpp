@@ -71,12 +71,13 @@ uint32_t pair_products_of(const uint8_t* row, int64_t depth, uint8_t flip) {
 }
 
 /// Transposes a cache line of each of a panel's rows at a time, so that stores are sequential.
+/// Each element of `to` is a quad.
 void pack_panel(const HostArray& values, int64_t first, uint32_t* to) {
   constexpr int line = 64;
   const int64_t rows = std::min<int64_t>(panels::features, values.shape[0] - first);
   const int64_t depth = values.shape[1];
   const uint8_t flip = stored_shift(values.dtype);
-  uint32_t* sums = to + panels::pair_products(0, depth) / sizeof(uint32_t);
+  uint32_t* sums = to + panels::pair_products(0, depth) / panels::depth;
   for (int row = 0; row < rows; ++row) {
     sums[row] = pair_products_of(values.row(first + row), depth, flip);
   }
