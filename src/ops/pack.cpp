@@ -1,6 +1,5 @@
 // From a weight as the user has it to a buffer on a device.
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
@@ -206,7 +205,7 @@ class Packer {
   [[nodiscard]] bool is_quantized() const { return packed_.layout.type.has_scales(); }
   [[nodiscard]] int shift() const { return weights::stored_shift(packed_.dtype); }
 
-  [[nodiscard]] std::vector<const Projection*> projections() const {
+  [[nodiscard]] std::vector<Projection*> projections() {
     return gate_ ? std::vector{&weight_, &*gate_} : std::vector{&weight_};
   }
 
@@ -248,9 +247,7 @@ class Packer {
     constexpr double densest_bytes = 0.76;
     // Strips keep at least the nonzeros, which have been counted.
     const double entries = 1.0 * packed_.rows * packed_.layout.depth;
-    if (double(nonzeros_[&projection == &weight_ ? 0 : 1]) > densest_bytes * entries) {
-      return dense_vector;
-    }
+    if (double(projection.nonzeros) > densest_bytes * entries) return dense_vector;
     const Census census = projection.strips ? Census(*projection.strips)
                                             : Census(projection.values, projection.zero_points);
     const auto [vector, density] = census.pattern();
@@ -275,14 +272,14 @@ class Packer {
     std::vector<float> scales(padded);
     std::vector<int32_t> sums(padded);
     std::vector<int32_t> zero_points(padded);
-    for (const Projection* projection : projections()) {
+    for (Projection* projection : projections()) {
       for (int64_t row = 0; row < packed_.rows; ++row) {
         const int64_t feature = projection->first_row + row;
         scales[feature] = projection->scales[row];
         zero_points[feature] = projection->zero_points[row] - shift();
         const Totals totals = checked_totals(*projection, row);
         sums[feature] = static_cast<int32_t>(totals.sum);
-        nonzeros_[projection == &weight_ ? 0 : 1] += totals.nonzeros;
+        projection->nonzeros += totals.nonzeros;
         layout().type.has_zero_points |= zero_points[feature] != 0;
       }
     }
@@ -366,8 +363,7 @@ class Packer {
   Weight::Packed packed_;
   Projection weight_;
   std::optional<Projection> gate_;
-  std::array<int64_t, 2> nonzeros_{};  ///< of a quantized weight and of its gate
-  std::vector<Array> held_;            ///< values that were rounded
+  std::vector<Array> held_;  ///< values that were rounded
   weights::Image image_;
 };
 

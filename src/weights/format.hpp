@@ -22,6 +22,7 @@ struct Projection {
   std::vector<int32_t> zero_points = {};
   std::optional<Matrix> strips = {};  ///< in place of `values`; integers less their zero point
   int rotation = 0;
+  int64_t nonzeros = 0;  ///< counted while quantized values are packed
 };
 
 /// A packed weight, on any device.
