@@ -1,12 +1,6 @@
 """The planner's constants against the committed timings, which needs no GPU."""
 
-import sys
-from pathlib import Path
-
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
 from bench import fit
 
 

@@ -2,18 +2,13 @@
 
 import datetime
 import re
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-
-import sievelet as sv
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
 from bench import provenance, publish, refresh, results
 from bench.report import Scores, Table, least_times, means
+
+import sievelet as sv
 
 FILES = sorted(path.stem for path in results.FIGURES.glob("*.json"))
 
