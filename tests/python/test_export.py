@@ -174,7 +174,7 @@ schemas = [str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith(
 print(json.dumps([wrong, schemas]))
 """
 #: Its kernel is Triton's, so the passes leave it out of a package.
-PYTHON_ONLY = {"sievelet::masked_attention"}
+PYTHON_ONLY = {"sievelet::attention"}
 
 
 def schemas():

@@ -1,9 +1,10 @@
-"""Attention under a boolean mask on a GPU, in Triton.
+"""Attention on a GPU, in Triton: under a boolean mask, with an additive bias, or with neither.
 
 A compiled `transformers` model always spells its mask out, even a causal one, and PyTorch's kernels
 then read all of it and attend to every key. Here the mask is packed once for all layers, 64 keys to
 a word, and each of its rows has three `extents`: the first key that it sees, the end of those that
 it sees, and the first that it does not see. A thread block visits only keys that its rows can see.
+A bias has its rows padded to a multiple of 64 keys.
 
 The query heads that share a key head are rows of one tile, so keys and values are neither repeated
 nor read twice. When there are too few tiles to fill the GPU, as in decoding, the keys are split and
@@ -12,6 +13,7 @@ a second kernel combines the parts.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +24,16 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 #: The keys of one step, which are those of one word of the mask.
 _KEYS = tl.constexpr(64)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS = 16
+#: A100 and H100 have this much shared memory. Other GPUs have 99 KiB, and take smaller tilings.
+_LARGEST_TILING_BYTES = 160 << 10
 
 
 @triton.jit
-def _attend(state, q, keys, values, k_row, v_row, words, scale, start, stop, masks: tl.constexpr):
+def _attend(
+    state, q, keys, values, k_row, v_row, words, biases, scale, start, stop, masks: tl.constexpr
+):
     """Adds the keys from `start` to `stop` to a running softmax."""
     total, weight, peak = state
     index = tl.arange(0, _KEYS)
@@ -40,14 +47,25 @@ def _attend(state, q, keys, values, k_row, v_row, words, scale, start, stop, mas
         else:
             k, v = tl.load(tile_k), tl.load(tile_v)
         scores = tl.dot(q, tl.trans(k))
-        if masks:
+        if biases is not None:
+            scores = scores * scale + tl.load(biases + at + index[None, :]).to(tl.float32)
+        if masks and words is None:
+            scores = tl.where(index[None, :] < stop - at, scores, -math.inf)
+        elif masks:
             word = tl.load(words + at // _KEYS)[:, None]
             half = tl.where(index[None, :] < 32, word.to(tl.int32), (word >> 32).to(tl.int32))
             scores = tl.where(half & (1 << index % 32)[None, :] != 0, scores, -math.inf)
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shift = tl.where(new_peak == -math.inf, 0.0, new_peak)
-        shares = tl.exp2(scores * scale - shift[:, None])
-        decay = tl.exp2(peak - shift)
+        if biases is not None:
+            # A bias may be the lowest float, so the peak is subtracted before any multiplying.
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shift = tl.where(new_peak == -math.inf, 0.0, new_peak)
+            shares = tl.exp2((scores - shift[:, None]) * _LOG2_E)
+            decay = tl.exp2((peak - shift) * _LOG2_E)
+        else:
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * _LOG2_E))
+            shift = tl.where(new_peak == -math.inf, 0.0, new_peak)
+            shares = tl.exp2(scores * (scale * _LOG2_E) - shift[:, None])
+            decay = tl.exp2(peak - shift)
         total = tl.dot(shares.to(v.dtype), v, total * decay[:, None])
         weight = weight * decay + tl.sum(shares, 1)
         peak = new_peak
@@ -65,14 +83,17 @@ def _quantized(x, step, zero_point):
 
 
 @triton.jit(
-    do_not_specialize=["zero_point", "queries", "splits", "mask_batch", "mask_row", "extents_batch"]
-)
+    do_not_specialize=[
+        "zero_point", "queries", "key_count", "splits", "mask_batch", "mask_row", "extents_batch"
+    ]
+)  # fmt: skip
 def _attention(
-    q, k, v, mask, extents, out, scale, step, zero_point, queries, splits,
+    q, k, v, mask, extents, bias, out, scale, step, zero_point, queries, key_count, splits,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
-    mask_batch, mask_row, extents_batch, extents_row,
-    key_heads: tl.constexpr, group: tl.constexpr, depth: tl.constexpr,
-    tile_rows: tl.constexpr, is_split: tl.constexpr, pdl: tl.constexpr,
+    mask_batch, mask_row, extents_batch, extents_row, bias_batch, bias_head, bias_row,
+    out_batch, out_feature,
+    key_heads: tl.constexpr, group: tl.constexpr, depth: tl.constexpr, tile_rows: tl.constexpr,
+    is_split: tl.constexpr, feature_major: tl.constexpr, pdl: tl.constexpr,
 ):  # fmt: skip
     """`out` is `[batch, queries, heads, depth]`. If the keys are split, it has an axis of splits
     before the last, and the logarithm of each part's weight lies behind all the parts."""
@@ -91,8 +112,13 @@ def _attention(
         gdc_wait()
         gdc_launch_dependents()
     tile_q = tl.load(q + (batch * q_batch + head * q_head + query * q_row)[:, None] + channels)
-    extents += batch * extents_batch + query * extents_row
-    start, stop = tl.min(tl.load(extents)) // _KEYS * _KEYS, tl.max(tl.load(extents + 1))
+    start, stop, words, biases = 0, key_count, None, None
+    if mask is not None:
+        words = mask + batch * mask_batch + query * mask_row
+        extents += batch * extents_batch + query * extents_row
+        start, stop = tl.min(tl.load(extents)) // _KEYS * _KEYS, tl.max(tl.load(extents + 1))
+    if bias is not None:
+        biases = bias + (batch * bias_batch + head * bias_head + query * bias_row)[:, None]
     if is_split:
         share = tl.cdiv(tl.maximum(stop - start, 0), splits * _KEYS) * _KEYS
         start += tl.program_id(1) * share
@@ -100,18 +126,18 @@ def _attention(
 
     keys = k + batch * k_batch + key_head * k_head + channels
     values = v + batch * v_batch + key_head * v_head + channels
-    words = mask + batch * mask_batch + query * mask_row
     state = (
         tl.zeros([tile_rows, depth], tl.float32),
         tl.zeros([tile_rows], tl.float32),
         tl.full([tile_rows], -math.inf, tl.float32),
     )
-    given = (tile_q, keys, values, k_row, v_row, words, scale)
+    given = (tile_q, keys, values, k_row, v_row)
     if tile_rows > 64:  # smaller tiles have too few steps for a second loop to pay
-        unmasked = tl.maximum(tl.min(tl.load(extents + 2)) // _KEYS * _KEYS, start)
-        state = _attend(state, *given, start, unmasked, False)
+        seen = stop if mask is None else tl.min(tl.load(extents + 2))
+        unmasked = tl.maximum(seen // _KEYS * _KEYS, start)
+        state = _attend(state, *given, words, biases, scale, start, unmasked, False)
         start = unmasked
-    state = _attend(state, *given, start, stop, True)
+    state = _attend(state, *given, words, biases, scale, start, stop, True)
 
     total, weight, peak = state
     result = total * (1 / tl.where(weight == 0, 1.0, weight))[:, None]  # no keys give zeros
@@ -123,7 +149,14 @@ def _attention(
         tl.store(out + parts * depth + place, peak + tl.log2(weight), exists)
     elif step is not None:
         result = _quantized(result, step, zero_point)
-    tl.store(out + place[:, None] * depth + channels, result, exists[:, None])
+    if feature_major:
+        # In these terms Triton sees which tokens are neighbours, and whether they are aligned.
+        token = rows // group
+        features = (key_head * group + rows % group)[:, None] * depth + channels
+        out += batch * out_batch + token[:, None] + features * out_feature
+        tl.store(out, result, (token < out_batch)[:, None])
+    else:
+        tl.store(out + place[:, None] * depth + channels, result, exists[:, None])
 
 
 @triton.jit(do_not_specialize=["zero_point", "splits"])
@@ -154,20 +187,23 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _facts(device: torch.device) -> tuple[int, bool]:
-    """Its SMs, and whether a kernel may start while the one before drains."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major >= 9
+def _facts(device: torch.device) -> tuple[int, int, bool]:
+    """Its SMs, the shared memory of a thread block, and whether a kernel may start while the one
+    before drains."""
+    facts = torch.cuda.get_device_properties(device)
+    return facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9
 
 
-def tiling_for(heads: int, rows: int, keys: int, depth: int, sms: int) -> Tiling:
+def tiling_for(heads: int, rows: int, keys: int, depth: int, sms: int, shared_bytes: int) -> Tiling:
     """For `heads` key heads in all, each with `rows` rows of queries."""
+    is_roomy = shared_bytes >= _LARGEST_TILING_BYTES
+    is_cramped = depth > 128 and not is_roomy
     if rows <= 16:
         splits = min(_MOST_SPLITS, keys // 64, sms // heads) if keys > 256 else 1
-        return Tiling(16, 4, 3, max(splits, 1))
-    if depth == 128 and keys > 256 and heads * rows >= 128 * sms:
+        return Tiling(16, 4, 2 if is_cramped else 3, max(splits, 1))
+    if is_roomy and depth == 128 and keys > 256 and heads * rows >= 128 * sms:
         return Tiling(128, 8, 3)
-    return Tiling(64, 4, 2)
+    return Tiling(32 if is_cramped else 64, 4, 2)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -179,12 +215,12 @@ def _compiled_for(*_: Any) -> list[Any]:
 def _launch(
     kernel: Any,
     grid: tuple[int, int, int],
-    arrays: tuple[Tensor, ...],
+    arrays: tuple[Any, ...],
     numbers: tuple[Any, ...],
     options: dict[str, Any],
 ) -> None:
     """Triton takes longer to choose a kernel for so many arguments than to launch it."""
-    kinds = [(array.dtype, array.data_ptr() % 16) for array in arrays]
+    kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in arrays]
     place = _compiled_for(
         kernel.__name__, arrays[0].get_device(), numbers, *kinds, *options.values()
     )
@@ -194,40 +230,42 @@ def _launch(
         place.append(kernel[grid](*arrays, *numbers, **options))
 
 
+def _leading_strides(array: Tensor | None, axes: int) -> list[int]:
+    """They are 0 along an axis that is broadcast."""
+    if array is None:
+        return [0] * axes
+    return [array.stride(axis) * (array.shape[axis] > 1) for axis in range(axes)]
+
+
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    extents: Tensor,
-    scale: float,
-    out: Tensor,
-    static: tuple[float | None, int],
+    arrays: Sequence[Any], scale: float, out: Tensor, static: tuple[float | None, int]
 ) -> None:
-    """Every last axis is contiguous. `mask` and `extents` are `[batch, queries, ...]`, or have one
-    entry where they are the same along either. `scale` is positive. `static` is the scale and the
-    zero point of an int8 `out`."""
+    """`arrays` are q, k, v, the mask, its extents and the bias, and their last axes are contiguous.
+    The mask and its extents start with `[batch, queries]`, the bias with `[batch, heads, queries]`,
+    and those axes broadcast. `scale` is positive. `static` is the scale and the zero point of an
+    int8 `out`."""
+    q, k, v, mask, extents, bias = arrays
     batch, heads, queries, depth = q.shape
     _, key_heads, keys, _ = k.shape
     group = heads // key_heads
     rows = queries * group
-    sms, pdl = _facts(q.device)
-    tiling = tiling_for(batch * key_heads, rows, keys, depth, sms)
-    splits = tiling.splits
+    sms, shared_bytes, pdl = _facts(q.device)
+    tiling = tiling_for(batch * key_heads, rows, keys, depth, sms, shared_bytes)
+    feature_major = out.stride(2) != 1
+    splits = tiling.splits if bias is None and not feature_major else 1
     parts = out
     if splits > 1:
         parts = q.new_empty(batch * heads * queries * splits * (depth + 1), dtype=torch.float32)
-    shared: list[Any] = [
-        each.stride(axis) * (each.shape[axis] > 1) for each in (mask, extents) for axis in (0, 1)
-    ]
     numbers: tuple[Any, ...] = (
-        scale * math.log2(math.e), *static, queries, splits,
-        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *shared,
-        key_heads, group, depth, tiling.rows, splits > 1, pdl,
+        scale, *static, queries, keys, splits,
+        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3],
+        *_leading_strides(mask, 2), *_leading_strides(extents, 2), *_leading_strides(bias, 3),
+        *((queries, out.stride(2)) if feature_major else (0, 0)),
+        key_heads, group, depth, tiling.rows, splits > 1, feature_major, pdl,
     )  # fmt: skip
     grid = batch * key_heads * -(-rows // tiling.rows), splits, 1
     options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "launch_pdl": pdl}
-    _launch(_attention, grid, (q, k, v, mask, extents, parts), numbers, options)
+    _launch(_attention, grid, (*arrays, parts), numbers, options)
     if splits > 1:
         numbers = *static, splits, depth, _MOST_SPLITS, pdl
         _launch(

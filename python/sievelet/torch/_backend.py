@@ -17,29 +17,44 @@ from .. import _native
 from . import _operators
 from ._epsilons import specialize_epsilons
 from ._explain import describe
-from ._fusion import fuse
+from ._fusion import fuse, replace_float_products
 from ._packages import prepare_calls
 
 _LOG = logging.getLogger("sievelet")
-_HOOK = "post_grad_custom_pre_pass"
 
 _Pass = Callable[[Graph], None]
+
+
+def _prepare(graph: Graph, for_package: bool) -> None:
+    """A graph that still holds its backward pass is left as it is."""
+    if not any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+        replace_float_products(graph, needs_no_python=for_package)
+
+
+def _fuse(graph: Graph, for_package: bool) -> None:
+    if layers := fuse(graph, needs_no_python=for_package):
+        _LOG.info("compiled a graph with these products:\n%s", describe(layers))
+    if for_package:
+        prepare_calls(graph)
+
+
+#: By the names of Inductor's settings.
+_HOOKS = {"joint_custom_pre_pass": _prepare, "post_grad_custom_pre_pass": _fuse}
 
 
 class _Fusion(CustomGraphPass):
     """Our passes, after those that the user may have given Inductor for the same hook."""
 
-    def __init__(self, theirs: _Pass | Sequence[_Pass] | None, for_package: bool) -> None:
-        self._for_package = for_package
+    def __init__(
+        self, hook: str, theirs: _Pass | Sequence[_Pass] | None, for_package: bool
+    ) -> None:
+        self._hook, self._for_package = hook, for_package
         self._theirs = list(theirs) if isinstance(theirs, Sequence) else [theirs] if theirs else []
 
     def __call__(self, graph: Graph) -> None:
         for each in self._theirs:
             each(graph)
-        if layers := fuse(graph, needs_no_python=self._for_package):
-            _LOG.info("compiled a graph with these products:\n%s", describe(layers))
-        if self._for_package:
-            prepare_calls(graph)
+        _HOOKS[self._hook](graph, self._for_package)
 
     def uuid(self) -> bytes | None:
         """Part of the key of Inductor's caches. None turns them off."""
@@ -52,11 +67,16 @@ class _Fusion(CustomGraphPass):
 
 def with_fusion(settings: dict[str, Any], for_package: bool = False) -> dict[str, Any]:
     """Inductor's settings, with our passes."""
-    theirs = settings.get(_HOOK, getattr(config, _HOOK))
     # Releases that take a list have kinds of passes that only they know how to call.
-    if listed := getattr(custom_graph_pass, "get_custom_graph_passes", None):
-        return settings | {_HOOK: [*listed(theirs), _Fusion(None, for_package)]}
-    return settings | {_HOOK: _Fusion(theirs, for_package)}
+    listed = getattr(custom_graph_pass, "get_custom_graph_passes", None)
+
+    def passes(hook: str) -> Any:
+        theirs = settings.get(hook, getattr(config, hook))
+        if listed and theirs:
+            return [*listed(theirs), _Fusion(hook, None, for_package)]
+        return _Fusion(hook, theirs, for_package)
+
+    return settings | {hook: passes(hook) for hook in _HOOKS}
 
 
 def short_operator_messages() -> Any:

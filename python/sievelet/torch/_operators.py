@@ -166,12 +166,12 @@ def _quantize_dynamic_results(
     return results if symmetric else [*results, new_empty(x, groups, dtype)]
 
 
-def _empty_feature_major(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of x's shape. Each feature's tokens start a cache line, as sparse kernels read them best."""
-    leading = x.shape[:-1]
+def _empty_feature_major(like: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """Each feature's tokens start a cache line, as sparse kernels read them best."""
+    leading = shape[:-1]
     tokens = math.prod(leading)
     strides = [math.prod(leading[axis + 1 :]) for axis in range(len(leading))]
-    return x.new_empty_strided(x.shape, [*strides, (tokens + 127) // 128 * 128], dtype=dtype)
+    return like.new_empty_strided(shape, [*strides, (tokens + 127) // 128 * 128], dtype=dtype)
 
 
 def _row_results(
@@ -185,7 +185,7 @@ def _row_results(
     """What a row kernel writes: the quantized values, their scales, the floats and the sums."""
     shape = tuple(x.shape)
     return (
-        _empty_feature_major(x, dtype) if feature_major else new_empty(x, shape, dtype),
+        (_empty_feature_major if feature_major else new_empty)(x, shape, dtype),
         new_empty(x, shape[:-1], torch.float32) if scale is None else None,
         None if floats is None else new_empty(x, shape, floats),
         new_empty(x, shape, x.dtype) if sums else None,
@@ -249,38 +249,39 @@ def _activate_quantize_shapes(
     return _present(_row_results(x, dtype, scale, None, False, False))
 
 
-def _masked_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    words: Tensor,
-    extents: Tensor,
-    scale: float,
-    out_scale: float | None,
-    zero_point: int,
+def _attention_by_pytorch(
+    q: Tensor, k: Tensor, v: Tensor, words: Tensor | None, bias: Tensor | None, scale: float
 ) -> Tensor:
-    if not q.is_cuda or q.numel() == 0 or k.shape[2] == 0:
+    mask = None if bias is None else bias[..., : k.shape[2]].float()
+    if words is not None:
         bits = (words[..., None] >> torch.arange(64, device=q.device)) & 1
         mask = bits.flatten(2)[:, None, :, : k.shape[2]] != 0
-        result = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        result = result.transpose(1, 2).contiguous()
+    operands = q.float(), k.float(), v.float()
+    result = scaled_dot_product_attention(*operands, mask, scale=scale, enable_gqa=True)
+    return result.transpose(1, 2).flatten(2).to(q.dtype)
+
+
+def _attention(*arguments: Any) -> Tensor:
+    q, k, v, words, _, bias, scale, _, out_scale, zero_point = arguments
+    out = _attention_shape(*arguments)
+    if not q.is_cuda or q.numel() == 0 or k.shape[2] == 0:
+        result = _attention_by_pytorch(q, k, v, words, bias, scale)
         if out_scale is not None:
             result = quantized_parts(result, out_scale, zero_point, None, "int8", True)[0]
-        return result
+        return out.copy_(result)
     from ._attention_kernels import attention  # PyTorch brings Triton only where there is a GPU
 
-    out = _masked_attention_shape(q, k, v, words, extents, scale, out_scale, zero_point)
-    given = (q, k, v, words, extents)
-    q, k, v, words, extents = [t if t.stride(-1) == 1 else t.contiguous() for t in given]
+    arrays = [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in arguments[:6]]
     with torch.cuda._DeviceGuard(q.get_device()):
-        attention(q, k, v, words, extents, scale, out, (out_scale, zero_point))
+        attention(arrays, scale, out, (out_scale, zero_point))
     return out
 
 
-def _masked_attention_shape(q: Tensor, *arguments: Any) -> Tensor:
+def _attention_shape(q: Tensor, *arguments: Any) -> Tensor:
+    *_, feature_major, out_scale, _ = arguments
     batch, heads, queries, depth = q.shape
-    dtype = q.dtype if arguments[-2] is None else torch.int8
-    out: Tensor = new_empty(q, (batch, queries, heads, depth), dtype)
+    shape, dtype = (batch, queries, heads * depth), q.dtype if out_scale is None else torch.int8
+    out: Tensor = (_empty_feature_major if feature_major else new_empty)(q, shape, dtype)
     return out
 
 
@@ -348,13 +349,13 @@ activate_quantize = _define(
     _activate_quantize_shapes,
 )
 #: Takes `[batch, heads, tokens, depth]`, with fewer heads for `k` and `v` if queries share them,
-#: and gives `[batch, queries, heads, depth]`. `_attention_kernels` describes the packed mask.
-#: With `out_scale` the result is quantized to int8.
-masked_attention = _define(
-    "masked_attention(Tensor q, Tensor k, Tensor v, Tensor words, Tensor extents, float scale, "
-    "float? out_scale, int zero_point) -> Tensor",
-    _masked_attention,
-    _masked_attention_shape,
+#: and gives `[batch, queries, heads * depth]`. It may have a packed mask or a padded bias, which
+#: `_attention_kernels` describes. With `out_scale` the result is quantized to int8.
+attention = _define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? words, Tensor? extents, Tensor? bias, "
+    "float scale, bool feature_major, float? out_scale, int zero_point) -> Tensor",
+    _attention,
+    _attention_shape,
     torch.Tag.flexible_layout,
 )
 #: With a `decay` it is Soft-NMS, and the new scores come last.

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby, product
+from itertools import groupby
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -281,9 +282,15 @@ class Planner:
         layers = self._formats(layer for chain in block for layer in chain.layers)
         if not layers or self.options.min_speedup == 0:
             return
-        before, after = self._times(block)
-        least = min(self.options.min_speedup, 1.0) * min(_BEARABLE, after / before)
-        for tokens, compiled in product(_POSSIBLE_TOKENS, {self.options.compiled, False}):
+        # At one size, how the tiles happen to fill the GPU would decide.
+        times = (self._times(block, tokens=tokens) for tokens in _POSSIBLE_TOKENS)
+        gain = geometric_mean(before / after for before, after in times)
+        least = min(self.options.min_speedup, 1.0) * min(_BEARABLE, 1 / gain)
+        calls = [(tokens, self.options.compiled) for tokens in _POSSIBLE_TOKENS]
+        # On a GPU, a shorter eager call waits for the host whatever its kernels take.
+        shortest = DEFAULT_TOKENS if self._chain_cost(block[0]).device.type == "cuda" else 0
+        calls += [(tokens, False) for tokens in _POSSIBLE_TOKENS if tokens >= shortest]
+        for tokens, compiled in calls:
             before, after = self._times(block, tokens=tokens, compiled=compiled)
             if before < least * after:
                 mode = "compiled" if compiled else "eager"

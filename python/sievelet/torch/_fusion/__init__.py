@@ -5,8 +5,27 @@ Such a graph is functional, so a product can move down to the last step that joi
 
 from torch.fx import Graph
 
-from . import attention, chains, convolutions, handover, quantizing, regions, siblings
+from . import (
+    attention,
+    chains,
+    convolutions,
+    handover,
+    quantizing,
+    regions,
+    rotary,
+    siblings,
+    weight_reads,
+)
 from .graphs import Layer, detach_sizes, gather_constants, layers_of
+
+
+def replace_float_products(
+    graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False
+) -> None:
+    """The part of `fuse` that is best done before Inductor's own passes, which pad such products
+    and rearrange a softmax between them."""
+    weight_reads.run_packed(graph)
+    attention.rewrite(graph, as_on_gpu, needs_no_python)
 
 
 def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -> list[Layer]:
@@ -18,8 +37,8 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
     gather_constants(graph)
     detach_sizes(graph)
     graph.eliminate_dead_code()
-    if not needs_no_python:
-        attention.replace_masked(graph, as_on_gpu)
+    replace_float_products(graph, as_on_gpu, needs_no_python)
+    rotary.store_tables(graph, as_on_gpu)
     layers = layers_of(graph)
     quantizing.share_inputs(layers)
     graph.eliminate_dead_code()

@@ -1,182 +1,214 @@
-"""Handing attention under a boolean mask to the kernels of `_attention_kernels`.
+"""Running attention in one kernel, which reads the projections' results where they lie.
 
-PyTorch has turned the mask into an additive one by now, and a model with grouped queries has
-repeated its keys and values. Both are undone here.
+That is the kernel of `_attention_kernels` where it is the faster, and otherwise PyTorch's.
 """
 
-import math
+import functools
 import operator
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.operator_schemas import normalize_function
+from torch.nn import functional
 
 from .. import _operators
+from . import attention_masks as masks
+from .attention_forms import (
+    CUDNN,
+    Attention,
+    Term,
+    arguments_of,
+    attentions_in,
+    unrepeated,
+    without_copies,
+)
 from .graphs import (
     PERMUTE,
     RESHAPES,
     add_node,
     add_traced,
+    add_view,
     aten,
     erase_unread,
     fake,
     has_strides_of,
+    is_same_shape,
     traceable,
     with_strides_of,
 )
 
-_CUDNN = aten._scaled_dot_product_cudnn_attention.default
-_ATTENTIONS = (
-    _CUDNN,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
-#: What PyTorch gives cuDNN for a key that a boolean mask hides.
-_CUDNN_HIDDEN = -65504.0
 _DEPTHS = (16, 32, 64, 128, 256)
-_WORD = 64
+#: With more keys than this and no mask to skip any, PyTorch's kernels are the faster.
+_MOST_KEYS = 256
 
 
-def packed_mask(mask: Tensor, keys: Any) -> tuple[Tensor, Tensor]:
-    """The mask's words and extents. Axes along which it only repeats are left at one."""
-    mask = mask[(None,) * (4 - mask.ndim)][:, 0]
-    mask = mask[tuple(slice(1 if statically_known_true(s == 0) else None) for s in mask.stride())]
-    mask = mask.expand(-1, -1, keys)
-    index = torch.arange(keys, device=mask.device)
-    extents = [
-        torch.where(mask, index, keys).amin(-1),
-        torch.where(mask, index + 1, 0).amax(-1),
-        torch.where(mask, keys, index).amin(-1),
+def _direct(found: Attention, groups: bool) -> Attention | None:
+    """With operands that are not copies, unless they must be. With `groups`, several heads of
+    queries may share their keys and values."""
+    dtype = fake(found.result).dtype
+
+    def direct(node: Node, scales: bool, groups: bool) -> tuple[Node, float]:
+        source, factor = without_copies(node, dtype, scales)
+        if groups and (shared := unrepeated(source)) is not source:
+            source, more = without_copies(shared, dtype, scales)
+            factor *= more
+        is_by_rows = statically_known_true(fake(source).stride(-1) == 1)
+        return (source, factor) if is_by_rows else (node, 1.0)
+
+    q, q_factor = direct(found.q, True, False)
+    k, k_factor = direct(found.k, True, groups)
+    v, _ = direct(found.v, False, groups)
+    if groups and str(fake(k).shape) != str(fake(v).shape):
+        return _direct(found, False)
+    if any(fake(each).dtype is not dtype for each in (q, k, v)):
+        return None
+    return replace(found, q=q, k=k, v=v, scale=found.scale * q_factor * k_factor)
+
+
+def _scores_shape(found: Attention) -> list[Any]:
+    return [*fake(found.q).shape[:3], fake(found.k).shape[2]]
+
+
+def _is_regrouped(found: Attention, term: Term) -> bool:
+    """Whether it is added while the scores have another shape, such as one with windows."""
+    return term.total is not None and str(list(fake(term.total).shape)) != str(_scores_shape(found))
+
+
+def _mask_of(found: Attention) -> Node | None:
+    if len(found.terms) != 1 or _is_regrouped(found, found.terms[0]):
+        return None
+    is_for_cudnn = found.kernel is not None and found.kernel.target is CUDNN
+    return masks.boolean_mask(found.terms[0].addend, is_for_cudnn)
+
+
+def _suits_our_kernel(found: Attention) -> bool:
+    q, k, v = map(fake, (found.q, found.k, found.v))
+    fits = (
+        not found.is_causal
+        and str(k.shape) == str(v.shape)
+        and str(k.shape[0]) == str(q.shape[0])
+        and any(statically_known_true(q.shape[-1] == each) for each in _DEPTHS)
+    )
+    is_short = statically_known_true(k.shape[2] <= _MOST_KEYS)
+    return fits and (is_short or bool(found.terms))
+
+
+def _bias(found: Attention, *addends: Tensor) -> Tensor:
+    """The sum of the terms, which broadcasts against `[batch, heads, queries, keys]`."""
+    parts = []
+    for addend, term in zip(addends, found.terms, strict=True):
+        if term.total and _is_regrouped(found, term):
+            addend = addend.expand(traceable(found.result, fake(term.total).shape))
+            addend = addend.reshape(traceable(found.result, _scores_shape(found)))
+        addend = masks.without_repeats(addend)
+        is_plain = term.factor == 1 and addend.is_floating_point()
+        parts.append(addend if is_plain else addend.float() * term.factor)
+    return functools.reduce(operator.add, parts)
+
+
+def _add_ours(found: Attention, shared: dict[Any, Any]) -> Node:
+    """`shared` has the masks and biases of earlier layers, as the kernel reads them."""
+    place, keys, mask = found.result, fake(found.k).shape[2], _mask_of(found)
+    addends = [term.addend for term in found.terms]
+
+    def laid_out(*arrays: Tensor) -> tuple[Tensor | None, ...]:
+        if mask:
+            return *masks.packed_mask(arrays[0], *traceable(place, [keys])), None
+        return None, None, masks.padded_bias(_bias(found, *arrays), *traceable(place, [keys]))
+
+    terms = [
+        (term.addend, term.factor, term.total and fake(term.total).shape) for term in found.terms
     ]
-    bit = torch.arange(_WORD, device=mask.device)
-    # One word is spare. PyTorch sets a size of 1 apart, and would compile again beyond 64 keys.
-    words = (keys + _WORD - 1) // _WORD + 1
-    key = _WORD * torch.arange(words, device=mask.device)[:, None] + bit
-    bits = mask[..., key.clamp(max=keys - 1)] & (key < keys)
-    return (bits.long() << bit).sum(-1), torch.stack(extents, -1).int()
+    key = str((mask, keys) if mask else (terms, _scores_shape(found)))
+    if key not in shared:
+        inputs = [mask] if mask else addends
+        shared[key] = add_traced(place, laid_out, *inputs) if inputs else (None, None, None)
+    arguments = found.q, found.k, found.v, *shared[key], found.scale, False, None, 0
+    batch, heads, queries, depth = fake(place).shape
+    rows = add_node(place, _operators.attention, *arguments)
+    by_token = add_view(place, rows, (batch, queries, heads, depth))
+    return add_node(place, PERMUTE, by_token, [0, 2, 1, 3])
 
 
-def _constant(node: Any) -> Any:
-    while getattr(node, "target", None) is torch.ops.prims.convert_element_type.default:
-        node = node.args[0]
-    if getattr(node, "target", None) is aten.full.default:
-        return node.args[1]
-    return node.args[0] if getattr(node, "target", None) is aten.scalar_tensor.default else None
+def _add_pytorchs(found: Attention) -> Node:
+    place = found.result
+    if found.kernel is not None:
+        given = arguments_of(found.kernel)
+        given |= {"query": found.q, "key": found.k, "value": found.v, "scale": found.scale}
+        if not found.terms:
+            given |= {name: None for name in ("attn_bias", "attn_mask") if name in given}
+        target: Any = found.kernel.target
+        names = [each.name for each in target._schema.arguments if not each.kwarg_only]
+        arguments = [given.pop(name) for name in names]
+        return add_node(place, operator.getitem, add_node(place, target, *arguments, **given), 0)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *addends: Tensor) -> Tensor:
+        keys = traceable(place, [fake(found.k).shape[2]])
+        bias = _bias(found, *addends).expand(-1, -1, -1, *keys).contiguous() if addends else None
+        return functional.scaled_dot_product_attention(q, k, v, bias, scale=found.scale)
+
+    addends = [term.addend for term in found.terms]
+    result: Node = add_traced(place, attend, found.q, found.k, found.v, *addends)
+    return result
 
 
-def _unpadded(bias: Node) -> Node | None:
-    """PyTorch aligns a mask's rows by padding them, and slicing the padding off again."""
-    padded: Any = bias.args[0]
-    if bias.target is not aten.slice.Tensor or padded.target is not aten.constant_pad_nd.default:
-        return None
-    source, padding = padded.args[:2]
-    is_undone = padding[0] == 0 and len(padding) == 2 and bias.args[2] == 0
-    return source if is_undone and str(fake(source).shape) == str(fake(bias).shape) else None
-
-
-def _boolean_mask(bias: Node, attention: Any) -> Node | None:
-    """The mask that `bias` was made from, if it is the same for all heads."""
-    while bias.op == "call_function" and bias.target is not aten.where.self:
-        source = bias.all_input_nodes[0] if bias.target is aten.expand.default else None
-        if bias.target is aten.slice.Tensor:
-            source = _unpadded(bias)
-        if source is None:
-            return None
-        bias = source
-    if bias.target is not aten.where.self:
-        return None
-    mask, seen, hidden = bias.all_input_nodes[0], *map(_constant, bias.args[1:])
-    is_hidden = hidden == -math.inf or (attention is _CUDNN and hidden == _CUDNN_HIDDEN)
-    if seen != 0 or not is_hidden:
-        return None
-    value = fake(mask)
-    is_shared = value.ndim < 3 or any(
-        statically_known_true(each) for each in (value.shape[-3] == 1, value.stride(-3) == 0)
-    )
-    return mask if is_shared else None
-
-
-def _unrepeated(heads: Node) -> Node:
-    """`[batch, key heads, keys, depth]`, where `heads` has each of those several times in a row."""
-    node = heads
-    for targets in (RESHAPES, (aten.clone.default,), (aten.expand.default,), RESHAPES):
-        if node.target not in targets:
-            return heads
-        if targets[0] is aten.expand.default:
-            before, after = fake(node.all_input_nodes[0]).shape, fake(node).shape
-        node = node.all_input_nodes[0]
-    if len(shape := fake(node).shape) != 4:
-        return heads
-    batch, key_heads, *rest = shape
-    fits = (
-        str(list(before)) == str([batch, key_heads, 1, *rest])
-        and str([*after[:2], *after[3:]]) == str(list(shape))
-        and str([fake(heads).shape[axis] for axis in (0, 2, 3)]) == str([batch, *rest])
-    )
-    return node if fits else heads
-
-
-def _replace(node: Node, packed: dict[Any, Any]) -> None:
-    target: Any = node.target
-    found = normalize_function(target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
-    given: Any = found and found.kwargs
-    bias = given.get("attn_bias", given.get("attn_mask"))
-    if bias is None or given["dropout_p"] or given["is_causal"]:
-        return
-    if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
-        return  # a backward pass reads the other results
-    q, k, v = given["query"], _unrepeated(given["key"]), _unrepeated(given["value"])
-    if str(fake(k).shape) != str(fake(v).shape):
-        k, v = given["key"], given["value"]
-    depth, mask = fake(q).shape[-1], _boolean_mask(bias, target)
-    fits = (
-        fake(q).dtype in (torch.float16, torch.bfloat16)
-        and str(fake(k).shape) == str(fake(v).shape)
-        and str(fake(k).shape[0]) == str(fake(q).shape[0])
-        and any(statically_known_true(depth == each) for each in _DEPTHS)
-    )
-    if mask is None or not fits:
-        return
-    scale = int(depth) ** -0.5 if given["scale"] is None else given["scale"]
-    if not isinstance(scale, float) or scale <= 0:
-        return
-
-    keys = fake(k).shape[2]
-    if (key := (mask, str(keys))) not in packed:
-        packed[key] = add_traced(
-            node, lambda array: packed_mask(array, *traceable(node, [keys])), mask
-        )
-    (old,) = node.users
-    attended = add_node(node, _operators.masked_attention, q, k, v, *packed[key], scale, None, 0)
-    result = add_node(node, PERMUTE, attended, [0, 2, 1, 3])
-    if not has_strides_of(fake(old), fake(result)):
-        result = add_traced(node, lambda array: with_strides_of(fake(old), array), result)
-    old.replace_all_uses_with(result)
+def _substitute(old: Node, new: Node) -> None:
+    """The copies that bring a token's heads together are dropped, if `new` has them so."""
+    reader, view = old, new
+    while len(reader.users) == 1:
+        (reader,) = reader.users
+        if reader.target is PERMUTE:
+            view = add_node(reader, PERMUTE, view, reader.args[1])
+        elif reader.target is aten.clone.default:
+            old, new = reader, view
+        elif reader.target not in RESHAPES or not is_same_shape(reader, view):
+            break
+    old.replace_all_uses_with(add_traced(old, lambda x: with_strides_of(fake(old), x), new))
     erase_unread(old)
 
 
-def quantized_in_kernel(x: Node, scale: float, zero_point: int) -> Node | None:
-    """`x` in int8, if it is a view of the kernels' result and nothing else reads that."""
-    views = []
-    while x.target in (PERMUTE, *RESHAPES, aten.clone.default) and len(x.users) == 1:
-        views.append(x)
-        x = x.all_input_nodes[0]
-    target: Any = x.target
-    if target is not _operators.masked_attention or len(x.users) != 1:
+def _rewrite(found: Attention, shared: dict[Any, Any], may_be_ours: bool) -> None:
+    terms = [term for term in found.terms if not masks.hides_nothing(term.addend)]
+    plain, dtype = replace(found, terms=terms), fake(found.result).dtype
+    if may_be_ours and (ours := _direct(plain, True)) and _suits_our_kernel(ours):
+        _substitute(found.result, _add_ours(ours, shared))
+    elif theirs := _direct(plain, False):
+        # PyTorch would round another type of bias to that of the operands.
+        takes_bias = all(fake(term.addend).dtype is dtype and term.factor == 1 for term in terms)
+        if theirs != found if found.kernel else takes_bias:
+            _substitute(found.result, _add_pytorchs(theirs))
+
+
+def rewrite(graph: Graph, anywhere: bool = False, needs_no_python: bool = False) -> None:
+    """It is for a GPU, but `anywhere` overrules that. Our kernel needs Python."""
+    shared: dict[Any, Any] = {}
+    for found in attentions_in(graph):
+        value = fake(found.result)
+        if (anywhere or value.is_cuda) and value.dtype in (torch.float16, torch.bfloat16):
+            _rewrite(found, shared, not needs_no_python)
+    graph.eliminate_dead_code()
+
+
+def written_by_kernel(
+    x: Node, feature_major: bool, scale: float | None = None, zero_point: int = 0
+) -> Node | None:
+    """`x` in another layout, or in int8 with `scale`, if it has the rows of our kernel's result
+    and nothing else reads that."""
+    kernel = x
+    while kernel.target in (PERMUTE, *RESHAPES, aten.clone.default):
+        is_copy, source = kernel.target is aten.clone.default, kernel.all_input_nodes[0]
+        if len(source.users) != 1 or (is_copy and not has_strides_of(fake(kernel), fake(source))):
+            return None
+        kernel = source
+    target: Any = kernel.target
+    if target is not _operators.attention or len(x.users) != 1:
         return None
-    values = add_node(x, target, *x.args[:-2], scale, zero_point)
-    for view in reversed(views):
-        values = add_node(view, cast(Any, view.target), values, *view.args[1:], **view.kwargs)
-    return values
-
-
-def replace_masked(graph: Graph, anywhere: bool = False) -> None:
-    """The kernels are for a GPU, but `anywhere` overrules that."""
-    nodes = [node for node in graph.nodes if node.target in _ATTENTIONS]
-    packed: dict[Any, Any] = {}
-    for node in nodes:
-        if anywhere or fake(node.all_input_nodes[0]).is_cuda:
-            _replace(node, packed)
+    has_rows = str(fake(x).shape[-1:]) == str(fake(kernel).shape[-1:])
+    if not has_rows or not is_contiguous_or_false(fake(x)):
+        return None
+    values = add_node(kernel, target, *kernel.args[:-3], feature_major, scale, zero_point)
+    return values if is_same_shape(x, values) else add_view(x, values, fake(x).shape)

@@ -73,6 +73,13 @@ def with_strides_of(model: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
     return array.permute(order).contiguous().movedim(list(range(len(order))), order)
 
 
+def stored(array: torch.Tensor) -> torch.Tensor:
+    """Has Inductor keep it in memory, and contiguous. It may otherwise choose other strides, or
+    compute it anew in each reader."""
+    array = array.contiguous()
+    return array.as_strided(array.shape, array.stride())
+
+
 class Quantizer(NamedTuple):
     """The arguments of a node of `sievelet::quantize`."""
 

@@ -230,8 +230,10 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
         erase_unread(values)
         return found[1]
     is_plain = dtype is torch.int8 and not rotation and arithmetic.is_safe(scale)
-    is_plain = is_plain and is_contiguous_or_false(fake(x))
-    if is_plain and (attended := attention.quantized_in_kernel(x, scale, int(zero_point))):
+    transposes = generates and is_theirs and all(layer.transposes_x for layer in readers)
+    if is_plain and (
+        attended := attention.written_by_kernel(x, transposes, scale, int(zero_point))
+    ):
         values.replace_all_uses_with(attended)
         erase_unread(values)
         return "in the kernel of its attention"
@@ -255,11 +257,16 @@ def _place_static(values: Node, readers: list[Layer], generates: bool) -> str:
 
 
 def _place_transposing(x: Node, readers: list[Layer]) -> None:
-    """Has the norm that makes `x` write it feature-major, for sparse layers of 16-bit floats."""
-    if fake(x).dtype.itemsize != 2 or not _wants_feature_major(x, readers):
+    """Has the kernel that makes `x` write it feature-major, for sparse layers of 16-bit floats."""
+    if fake(x).dtype.itemsize != 2:
         return
     own = {layer.node for layer in readers if layer.arrays.count(x) == 1}
-    if found := _in_row_kernel(x, _Format(fake(x).dtype, 1.0, 0, 0), own, True):
+    found = None
+    if own == set(x.users) and (attended := attention.written_by_kernel(x, True)):
+        found = [attended], "in the kernel of its attention, feature-major"
+    elif _wants_feature_major(x, readers):
+        found = _in_row_kernel(x, _Format(fake(x).dtype, 1.0, 0, 0), own, True)
+    if found:
         (values,), where = found
         for layer in readers:
             layer.change(x=values)

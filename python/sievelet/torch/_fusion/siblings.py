@@ -130,7 +130,7 @@ def _feeds_only_attention(node: Node) -> bool:
     """Attention takes any strides. Other readers may count on those that a result had."""
     return all(
         str(reader.target).startswith("aten._scaled_dot_product")
-        or reader.target is _operators.masked_attention
+        or reader.target is _operators.attention
         or (reader.target is PERMUTE and _feeds_only_attention(reader))
         or (_splits_last_axis(reader) and _feeds_only_attention(reader))
         for reader in node.users
