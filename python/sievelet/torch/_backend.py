@@ -10,6 +10,7 @@ import torch
 from torch._inductor import config, custom_graph_pass, exc, list_mode_options
 from torch._inductor.codegen import custom_extern_kernel_codegen as codegens
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule
 
@@ -28,6 +29,7 @@ _Pass = Callable[[Graph], None]
 def _prepare(graph: Graph, for_package: bool) -> None:
     """A graph that still holds its backward pass is left as it is."""
     if not any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+        remove_noop_ops(graph)  # Inductor's next pass, after which the layers read one mask
         replace_float_products(graph, needs_no_python=for_package)
 
 

@@ -69,7 +69,7 @@ def _fused(kernel: Node) -> Attention | None:
         return None
     scale = int(depth) ** -0.5 if given["scale"] is None else given["scale"]
     bias = given.get("attn_bias", given.get("attn_mask"))
-    terms = [] if bias is None else [Term(unaligned(bias))]
+    terms = [] if bias is None else [Term(_original(unaligned(bias)))]
     return Attention(next(iter(kernel.users)), q, k, v, scale, terms, given["is_causal"], kernel)
 
 
@@ -80,6 +80,11 @@ def _source(node: Node) -> Node:
 def _is_copy(node: Node) -> bool:
     is_whole = node.target is aten.expand.default and is_same_shape(node, _source(node))
     return is_whole or node.target in (aten.clone.default, aten.alias.default)
+
+
+def _original(node: Node) -> Node:
+    """Each layer may copy the bias that all of them share."""
+    return _original(_source(node)) if _is_copy(node) else node
 
 
 def _factor(node: Node) -> float | None:
@@ -148,7 +153,11 @@ def _product_before(scores: Node) -> tuple[Node, float, list[Term]] | None:
                 is_whole = is_same_shape(mine, node) and len(mine.users) == 1
                 if is_whole and (found := _product_before(mine)):
                     earlier = [term._replace(factor=term.factor * scale) for term in found[2]]
-                    return found[0], found[1] * scale, [*earlier, Term(other, node, scale)]
+                    return (
+                        found[0],
+                        found[1] * scale,
+                        [*earlier, Term(_original(other), node, scale)],
+                    )
             return None
         elif not _keeps_values(node):
             return None
