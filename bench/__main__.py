@@ -22,11 +22,13 @@ OTHER_SUITES = [
     "graph",
     "models",
     "networks",
+    "packages",
     "rowwise",
     "transformers",
     "two_four",
 ]
-CPU_SUITES = ["cpu", "cpu_models", "scaling"]  # which need no GPU; the last uses one if it can
+#: These need no GPU. The last two use one if they can.
+CPU_SUITES = ["cpu", "cpu_models", "loading", "scaling"]
 
 
 def main() -> None:

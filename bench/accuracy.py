@@ -27,7 +27,7 @@ from .results import Results
 from .transformers import measure
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "distil.py"
-DISTILLING_STEPS = 1500
+DISTILLING_STEPS, DISTILLING_TOKENS = 3000, 8192
 
 
 class Cache:
@@ -53,13 +53,15 @@ class Cache:
 
 def student_of(task: Sst2, pruning: dict[str, Any], cache: Cache) -> Any:
     """The model that the example distils, or None if that would take hours for want of a GPU."""
-    path = cache.folder / "student-{sparsity}-{vector}-{scores}.pt".format(**pruning)
+    path = cache.folder / "student-{sparsity}-{vector}.pt".format(**pruning)
     if not path.exists():
         if not torch.cuda.is_available():
             return None
         example = runpy.run_path(str(EXAMPLE))
         pruning = pruning | {"sparsity": {example["ENCODER"]: pruning["sparsity"]}}
-        student = example["distil"](task.load().cuda(), task.training, DISTILLING_STEPS, **pruning)
+        student = example["distil"](
+            task.load().cuda(), task.training, DISTILLING_STEPS, DISTILLING_TOKENS, **pruning
+        )
         torch.save(student.cpu().state_dict(), path)
     model = task.load()
     model.load_state_dict(torch.load(path))
@@ -73,7 +75,7 @@ def score(setting: Setting, task: Any, cache: Cache) -> Scores | None:
     found: Scores = {}
     if setting.conversion is not None:
         calibration = task.calibration() if setting.calibrated else None
-        common: dict[str, Any] = {"skip": task.skip, "min_speedup": 0, "rotation": None}
+        common: dict[str, Any] = {"skip": task.skip, "min_speedup": 0}
         model, report = sv.torch.convert(
             model, calibration=calibration, **common, **setting.conversion
         )

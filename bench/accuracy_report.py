@@ -29,17 +29,35 @@ def _cell(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def _change(result: Result, dense: Result | None) -> str:
-    if dense is None or result.quality is None or dense.quality is None or result is dense:
-        return ""
-    if result.setting.task.measure == "accuracy":
-        return f"{result.quality - dense.quality:+.2f}"
-    return f"{result.quality / dense.quality - 1:+.2%}"
+def _score(result: Result, dense: Result | None) -> str:
+    """With its change from the float model's."""
+    quality, measure = result.quality, result.setting.task.measure
+    if measure.startswith("cosine"):
+        return _cell(quality, "{:.4f}")
+    if dense is None or quality is None or dense.quality is None or result is dense:
+        return _cell(quality, "{:.2f}")
+    if measure == "perplexity":
+        return f"{quality:.2f} ({quality / dense.quality - 1:+.1%})"
+    return f"{quality:.2f} ({quality - dense.quality:+.2f})"
+
+
+def beaten_by(result: Result, results: Sequence[Result]) -> int | None:
+    """The number of the fastest row that is faster than it, and scores no worse."""
+    sign = -1 if result.setting.task.measure == "perplexity" else 1
+    rivals = [
+        (other.speedup, sign * other.quality, number)
+        for number, other in enumerate(results, 1)
+        if other.setting.task is result.setting.task
+        and (other.speedup and other.quality and result.speedup and result.quality)
+        and other.speedup > result.speedup
+        and sign * other.quality >= sign * result.quality
+    ]
+    return max(rivals)[-1] if rivals else None
 
 
 def _accuracy_against_speed(results: Sequence[Result]) -> TextTable:
     dense = {r.setting.task: r for r in results if r.setting.conversion is None}
-    header = ["row", "model", "setting", "accuracy or perplexity", "change", "KL divergence"]
+    header = ["row", "model", "setting", "score", "KL divergence", "speed-up", "beaten by row"]
     lines = []
     for number, result in enumerate(results, 1):
         setting = result.setting
@@ -48,13 +66,13 @@ def _accuracy_against_speed(results: Sequence[Result]) -> TextTable:
                 str(number),
                 setting.task.title,
                 ": ".join(dict.fromkeys([setting.family, setting.label])),
-                _cell(result.quality, "{:.2f}"),
-                _change(result, dense.get(setting.task)),
+                _score(result, dense.get(setting.task)),
                 _cell((result.scores or {}).get("divergence"), "{:.4f}"),
                 _cell(result.speedup, "{:.2f}×"),
+                _cell(beaten_by(result, results), "{}"),
             ]
         )
-    return TextTable("Accuracy against speed", [*header, "speed-up"], lines)
+    return TextTable("Accuracy against speed", header, lines)
 
 
 def _layer_errors(results: Sequence[Result]) -> TextTable:
@@ -85,8 +103,8 @@ def plot(results: Sequence[Result], path: Path) -> None:
     if not points:
         return
     tasks = list(dict.fromkeys(setting.task for setting in SETTINGS))
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
-    panels = dict(zip(tasks, figure.subplots(1, len(tasks), width_ratios=[5, 2]), strict=True))
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    panels = dict(zip(tasks, figure.subplots(1, len(tasks), width_ratios=[2, 1, 1]), strict=True))
     for task, panel in panels.items():
         panel.set(title=task.title, xlabel="speed against float16", ylabel=task.measure)
         panel.margins(0.12, 0.08)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .accuracy_tasks import Sst2, WikiText
+from .accuracy_tasks import Embeddings, Language, Sst2
 
 
 @dataclass(frozen=True)
@@ -20,29 +20,20 @@ class Setting:
     distilled: dict[str, Any] | None = None
 
 
-def _int8(task: Any, name: str) -> list[Setting]:
-    static = {"activations": "static"}
+def _dense(task: Any, name: str) -> list[Setting]:
     return [
-        Setting(f"{name}-dense", task, "float", "float"),
-        Setting(
-            f"{name}-int8-plain", task, "int8", "dynamic, no calibration", {}, calibrated=False
-        ),
-        Setting(f"{name}-int8", task, "int8", "dynamic", {}),
-        Setting(f"{name}-static", task, "int8", "static", static),
-        Setting(
-            f"{name}-unsmoothed", task, "int8", "static, no smoothing", static | {"smoothing": None}
-        ),
+        Setting(f"{name}-float", task, "float", "float"),
+        Setting(f"{name}-int8", task, "int8", "default", {}, calibrated=False),
     ]
 
 
-def _feed_forward(sparsity: float, method: str) -> Setting:
-    return Setting(
-        f"ffn-{sparsity * 100:.0f}-{method}",
-        Sst2,
-        "one shot",
-        f"feed-forward {sparsity:.0%}, V = 32, int8, {method}",
-        {"sparsity": {"*.ffn.*": sparsity}, "vector": 32, "method": method},
-    )
+def _general(task: Any, name: str) -> list[Setting]:
+    vectors = {"weights": "float16", "sparsity": 0.5, "vector": 64}
+    return [
+        *_dense(task, name),
+        Setting(f"{name}-two-four", task, "2:4", "one shot, int8, dynamic", {"pattern": "2:4"}),
+        Setting(f"{name}-50-64", task, "one shot", "50%, V = 64, float16, second-order", vectors),
+    ]
 
 
 def _encoder(key: str, sparsity: float, vector: int, note: str, **more: Any) -> Setting:
@@ -63,34 +54,34 @@ def _two_four(activations: str) -> Setting:
     )
 
 
-def _distilled(sparsity: float, vector: int, weights: str, scores: str = "gradient") -> Setting:
+def _distilled(sparsity: float, vector: int) -> Setting:
     return Setting(
-        f"tuned-{sparsity * 100:g}-{vector}-{weights}-{scores}",
+        f"tuned-{sparsity * 100:g}-{vector}",
         Sst2,
         "fine-tuned",
-        f"{sparsity * 100:g}%, V = {vector}, {weights}, {scores} scores",
-        {"weights": weights, "vector": vector},
-        calibrated=weights == "int8",
-        distilled={"sparsity": sparsity, "vector": vector, "scores": scores},
+        f"{sparsity * 100:g}%, V = {vector}, float16",
+        {"weights": "float16", "vector": vector},
+        calibrated=False,
+        distilled={"sparsity": sparsity, "vector": vector},
     )
 
 
+_STATIC = {"activations": "static"}
 SETTINGS = [
-    *_int8(Sst2, "sst2"),
-    _feed_forward(0.5, "magnitude"),
-    _feed_forward(0.5, "second-order"),
+    *_dense(Sst2, "sst2"),
+    Setting("sst2-static", Sst2, "int8", "static", _STATIC),
+    Setting("sst2-unsmoothed", Sst2, "int8", "static, no smoothing", _STATIC | {"smoothing": None}),
+    _two_four("dynamic"),
+    _two_four("static"),
     *map(_unpermuted, ("magnitude", "activation", "second-order")),
     _encoder("50-32", 0.5, 32, "second-order"),
     _encoder("50-64", 0.5, 64, "second-order"),
+    _encoder("50-64-int8", 0.5, 64, "second-order", weights="int8"),
     _encoder("50-32-allocated", 0.5, 32, "second-order, by sensitivity", allocation="sensitivity"),
-    _encoder("75-32", 0.75, 32, "second-order"),
     _encoder("75-64", 0.75, 64, "second-order"),
-    _distilled(0.75, 32, "int8"),
-    _distilled(0.75, 32, "float16"),
-    _distilled(0.75, 32, "float16", "magnitude"),
-    _distilled(0.75, 64, "float16"),
-    _distilled(0.875, 32, "float16"),
-    *_int8(WikiText, "gpt2"),
-    _two_four("dynamic"),
-    _two_four("static"),
+    _distilled(0.75, 64),
+    _distilled(0.75, 128),
+    _distilled(0.875, 128),
+    *_general(Embeddings, "minilm"),
+    *_general(Language, "smollm2"),
 ]

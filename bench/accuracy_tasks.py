@@ -1,7 +1,7 @@
 """The trained models of `bench.accuracy`, their data, and how each is scored."""
 
+import copy
 import functools
-import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sievelet._progress import progress
 
+from . import fidelity
 from .architectures import Whole
 from .model_cases import Case
 
@@ -21,9 +22,9 @@ class Sst2:
     """DistilBERT on SST-2. Training phrases calibrate and train, but for the last thousand, on
     which choices are made. The dev set is only ever scored."""
 
-    title = "DistilBERT, SST-2"
+    title = "DistilBERT"
     checkpoint = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    measure = "accuracy"
+    measure = "accuracy on SST-2"
     skip = ("pre_classifier", "classifier")
     timed = Case(Whole, "DistilBERT", 6, 32, 128)
 
@@ -71,7 +72,7 @@ class Sst2:
         right = self._predict(model, self.dev).argmax(1) == self.labels
         ours, dense = self._predict(model, self.held_out), self._dense[1]
         divergence = nn.functional.kl_div(ours, dense, reduction="batchmean", log_target=True)
-        return {"accuracy": 100 * float(right.float().mean()), "divergence": float(divergence)}
+        return {self.measure: 100 * float(right.float().mean()), "divergence": float(divergence)}
 
     def layer_errors(self, model: Any) -> dict[str, float]:
         """Each encoder layer's relative output error, on the dense model's held-out inputs to it.
@@ -94,31 +95,43 @@ class Sst2:
         return errors
 
 
-class WikiText:
-    """GPT-2 on WikiText-2. The validation split calibrates, and the test split is scored."""
+class _General:
+    """A general-purpose model of `bench.fidelity`, scored as it is there."""
 
-    title = "GPT-2, WikiText-2"
-    checkpoint = "openai-community/gpt2"
-    measure = "perplexity"
+    kind: Any
     skip = ()
-    timed = Case(Whole, "GPT-2", 12, 4, 1024)
 
     def __init__(self, text: Path) -> None:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
-
-        def windows(split: str, count: int) -> Tensor:
-            words = (text / f"wikitext2-{split}.txt").read_text("utf-8-sig")
-            ids = tokenizer(words, truncation=True, max_length=count * 1024).input_ids
-            return torch.tensor(ids).view(count, 1, 1024)
-
-        self.test, self.validation = windows("test", 32), windows("valid", 2)
+        self.task, self.text = self.kind(text), text
+        with torch.no_grad():
+            self.exact = self.task.outputs(self.task.model)
 
     def load(self) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, use_cache=False)
+        return copy.deepcopy(self.task.model)
 
-    def calibration(self) -> list[Any]:
-        return [{"input_ids": ids, "logits_to_keep": 1} for ids in self.validation]
+    def calibration(self) -> Any:
+        """Pruning needs more tokens than a layer has inputs."""
+        return self.task.batches(self.text / "wikitext2-valid.txt", 16)
+
+
+class Embeddings(_General):
+    title = "MiniLM"
+    kind = fidelity.MiniLM
+    measure = "cosine to float"
+    timed = Case(Whole, "MiniLM", 6, 128, 128)
 
     def score(self, model: Any) -> Scores:
-        losses = [float(model(ids, labels=ids).loss) for ids in progress(self.test, "scoring")]
-        return {"perplexity": math.exp(sum(losses) / len(losses))}
+        cosines = nn.functional.cosine_similarity(self.task.outputs(model), self.exact)
+        return {self.measure: float(cosines.mean())}
+
+
+class Language(_General):
+    title = "SmolLM2"
+    kind = fidelity.SmolLM2
+    measure = "perplexity"
+    timed = Case(Whole, "SmolLM2", 4, 16, 512)
+
+    def score(self, model: Any) -> Scores:
+        found = self.task.outputs(model)
+        divergence = nn.functional.kl_div(found, self.exact, reduction="batchmean", log_target=True)
+        return {self.measure: self.task.perplexity(found), "divergence": float(divergence)}

@@ -29,16 +29,23 @@ CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "DistilBERT": ("distilbert", {}),
     "BERT-base": ("bert", _sizes(768, 12)),
     "BERT-large": ("bert", _sizes(1024, 16)),
+    "RoBERTa-base": ("roberta", {}),
+    "MPNet-base": ("mpnet", {}),
+    "ModernBERT-base": ("modernbert", {"pad_token_id": 0, "cls_token_id": 1, "sep_token_id": 2}),
+    "DINOv2-B": ("dinov2", {}),
+    "Swin-T": ("swin", {}),
     "ViT-B": ("vit", _sizes(768, 12)),
     "ViT-L": ("vit", _sizes(1024, 16)),
     "Whisper-small": ("whisper", {"d_model": 768, "encoder_attention_heads": 12}),
     "Llama-8B": ("llama", _LLAMA),
     "Qwen3-4B": ("qwen3", _LLAMA | _sizes(2560, 32, 9728)),
     "Gemma-2B": ("gemma", _LLAMA | _sizes(2048, 8, 16384) | {"num_key_value_heads": 1}),
-    "GPT-2": ("gpt2", {}),
+    "SmolLM2": ("llama", _LLAMA | _sizes(576, 9, 1536) | {"num_key_value_heads": 3}),
     "GPT-2-large": ("gpt2", {"n_embd": 1280, "n_head": 20}),
     "T5-large": ("t5", {"d_model": 1024, "num_heads": 16, "d_ff": 4096}),
 }
+#: The types of those that get a padding mask.
+_PADDED = ("bert", "distilbert", "mpnet", "modernbert", "t5")
 
 
 def _model(name: str, blocks: int) -> Any:
@@ -47,6 +54,9 @@ def _model(name: str, blocks: int) -> Any:
         sizes = sizes | {"encoder_ffn_dim": 3072, "encoder_layers": blocks}
         config = transformers.AutoConfig.for_model(kind, **sizes)
         return transformers.models.whisper.modeling_whisper.WhisperEncoder(cast(Any, config))
+    if kind == "swin":
+        config = transformers.AutoConfig.for_model(kind, depths=[blocks // 4] * 4)
+        return transformers.AutoModel.from_config(config)
     sizes = sizes | {"vocab_size": _VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=blocks, **sizes)
     if kind == "t5":
@@ -64,12 +74,12 @@ class Whole(nn.Module):
         self.model.config.use_cache = False
 
     def inputs(self, batch: int, length: int) -> tuple[Tensor, ...]:
-        if self.kind == "vit":
+        if self.kind in ("vit", "dinov2", "swin"):
             return (torch.randn(batch, 3, 224, 224),)
         if self.kind == "whisper":
             return (torch.randn(batch, 80, 2 * length),)
         ids = torch.randint(_VOCABULARY, (batch, length))
-        if self.kind not in ("bert", "t5"):
+        if self.kind not in _PADDED:
             return (ids,)
         lengths = torch.randint(length // 2, length, (batch, 1))
         return ids, (torch.arange(length) < lengths).long()

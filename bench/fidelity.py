@@ -25,18 +25,11 @@ SETTINGS: dict[str, tuple[dict[str, Any], bool]] = {
     "calibrated": ({}, True),
     "static": ({"activations": "static"}, True),
 }
-#: Measured only when asked for. Pruning needs more calibration tokens than a layer has inputs.
-PRUNED: dict[str, tuple[dict[str, Any], bool]] = {
-    "2:4": ({"pattern": "2:4"}, True),
-    "strips": ({"sparsity": 0.5}, True),
-}
-_PRUNING_BATCHES = 16
 #: For the settings whose names do not say enough.
 _HEADERS = {
     "unrotated": "`rotation=None`",
     "calibrated": "dynamic scales, calibrated",
     "static": "static scales",
-    "strips": "column vectors, 50%, V = 32",
 }
 
 
@@ -55,7 +48,6 @@ class Task:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
         self.model = self.kind.from_pretrained(self.checkpoint, dtype=torch.float32)
         self.calibration = self.batches(text / "wikitext2-valid.txt", 2)
-        self.pruning_calibration = self.batches(text / "wikitext2-valid.txt", _PRUNING_BATCHES)
         self.scored = self.batches(text / "wikitext2-test.txt", 4)
 
     def batches(self, path: Path, count: int) -> list[dict[str, Any]]:
@@ -97,13 +89,13 @@ class SmolLM2(Task):
         windows = torch.tensor(ids[: 512 * count]).view(count, 1, 512)
         return [{"input_ids": window, "use_cache": False} for window in windows]
 
-    def _perplexity(self, outputs: Tensor) -> float:
+    def perplexity(self, outputs: Tensor) -> float:
         ids = torch.cat([batch["input_ids"] for batch in self.scored])
         predicted = outputs.view(*ids.shape, -1)[:, :-1].gather(2, ids[:, 1:, None])
         return math.exp(-predicted.mean())
 
     def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
-        ours, theirs = self._perplexity(found), self._perplexity(exact)
+        ours, theirs = self.perplexity(found), self.perplexity(exact)
         return super().compare(found, exact) | {
             f"perplexity (float: {theirs:.2f})": f"{ours:.2f}",
             f"change in perplexity (float: {theirs:.2f})": f"{ours / theirs - 1:+.1%}",
@@ -136,9 +128,7 @@ TASKS = {task.__name__: task for task in (FlanT5, SmolLM2, MiniLM)}
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.fidelity", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(TASKS), default=list(TASKS))
-    parser.add_argument(
-        "--settings", nargs="+", choices=[*SETTINGS, *PRUNED], default=list(SETTINGS)
-    )
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--shared", type=Path, default=Path("../shared"), help="holds text/")
     parser.add_argument("--json", type=Path, help="where to write the table")
     options = parser.parse_args()
@@ -150,11 +140,10 @@ def main() -> None:
         task = TASKS[name](options.shared / "text")
         exact = task.outputs(task.model)
         for setting in options.settings:
-            arguments, is_calibrated = (SETTINGS | PRUNED)[setting]
-            calibration = task.pruning_calibration if setting in PRUNED else task.calibration
+            arguments, is_calibrated = SETTINGS[setting]
             model, report = sv.torch.convert(
                 copy.deepcopy(task.model),
-                calibration=calibration if is_calibrated else None,
+                calibration=task.calibration if is_calibrated else None,
                 min_speedup=0,
                 **arguments,
             )

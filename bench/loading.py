@@ -1,13 +1,10 @@
-"""How long a converted Llama takes to load, beside `from_pretrained` of its bfloat16 self.
-
-python -m bench.loading [--device cuda] [--layers 16]
-"""
+"""How long a converted Llama takes to load, beside `from_pretrained` of its bfloat16 self."""
 
 import argparse
 import gc
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,10 @@ import transformers
 import sievelet as sv
 import sievelet.torch
 
+from .report import Table
+
 _ROUNDS = 3
+_LAYERS = 16
 
 
 def loaders(root: Path, device: str, layers: int) -> dict[str, Callable[[], Any]]:
@@ -44,14 +44,10 @@ def loaders(root: Path, device: str, layers: int) -> dict[str, Callable[[], Any]
         return sv.torch.load(empty, root / name, device, progress=False)
 
     return {
-        "from_pretrained, bfloat16": lambda: kind.from_pretrained(
-            root / "float", device_map=device
-        ),
-        "from_pretrained, int8": lambda: kind.from_pretrained(
-            root / "pretrained", device_map=device
-        ),
-        "load": lambda: load("own"),
-        "load, compressed-tensors": lambda: load("w8a8"),
+        "bfloat16": lambda: kind.from_pretrained(root / "float", device_map=device),
+        "`from_pretrained`": lambda: kind.from_pretrained(root / "pretrained", device_map=device),
+        "`sv.torch.load`": lambda: load("own"),
+        "`sv.torch.load`, compressed-tensors": lambda: load("w8a8"),
     }
 
 
@@ -65,22 +61,17 @@ def seconds(load: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def report(cases: dict[str, Callable[[], Any]], rounds: int = _ROUNDS) -> None:
-    peer = None
-    for name, load in cases.items():
-        best = min(seconds(load) for _ in range(rounds))
-        peer = peer or best
-        print(f"{name:28} {best:6.2f} s {best / peer:5.2f}×", flush=True)
+def table_of(cases: dict[str, Callable[[], Any]]) -> Table:
+    table = Table("Loading a model of Llama 3.2 1B's size, until its first token")
+    times = {name: 1e6 * min(seconds(cases[name]) for _ in range(_ROUNDS)) for name in cases}
+    peer = {"`from_pretrained`, bfloat16": times.pop("bfloat16")}
+    for name, time_taken in times.items():
+        table.add(name, time_taken, peer)
+    return table
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--layers", type=int, default=16)
-    flags = parser.parse_args()
+def run(options: argparse.Namespace) -> Iterator[Table]:
+    """Onto a GPU if there is one."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as root:
-        report(loaders(Path(root), flags.device, flags.layers))
-
-
-if __name__ == "__main__":
-    main()
+        yield table_of(loaders(Path(root), device, _LAYERS))

@@ -1,7 +1,5 @@
 """Whole models from C++: converted AOTInductor packages, beside float16 ones and the backend.
 
-python -m bench.packages [bert-8x128 bert-32x512 resnet50-64]
-
 It needs a build with SIEVELET_TORCH. Times are by the host's clock, without CUDA graphs.
 """
 
@@ -9,6 +7,7 @@ import argparse
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,17 @@ from torch import Tensor, nn
 
 import sievelet as sv
 
+from .report import Table
+
 _PROGRAM = Path(sv.__file__).parent / "bin" / "run_package"
 _REPEATS = 200
-CASES = ("bert-8x128", "bert-32x512", "resnet50-64")
+CASES = {
+    "BERT-base, 8 × 128": "bert-8x128",
+    "BERT-base, 32 × 512": "bert-32x512",
+    "ResNet-50, 64 images, static scales": "resnet50-64",
+}
+TITLE = "AOTInductor packages from C++, host clock"
+PEERS = ("a float16 package", "the `sievelet` backend")
 
 
 class _Encoder(nn.Module):
@@ -65,12 +72,14 @@ def write_package(case: str, converts: bool, folder: Path) -> None:
     torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
 
 
-def run_package(folder: Path) -> tuple[float, float]:
-    """Microseconds, and the relative difference from the eager model's result."""
+def run_package(folder: Path) -> float:
+    """Its microseconds, if its result is near the eager model's."""
     files = [folder / name for name in ("model.pt2", "x.pt", "y.pt")]
     output = subprocess.check_output([_PROGRAM, *files, str(_REPEATS)], text=True)
     found, expected = torch.load(files[2])[0].float(), torch.load(folder / "eager.pt").float()
-    return float(output.split()[0]), float((found - expected).norm() / expected.norm())
+    if not (distance := float((found - expected).norm() / expected.norm())) < 0.1:
+        raise AssertionError(f"the package in {folder} is off by {distance}")
+    return float(output.split()[0])
 
 
 @torch.no_grad()
@@ -91,20 +100,13 @@ def host_microseconds(function: Any, x: Tensor) -> float:
     return 1e6 * (time.perf_counter() - start) / _REPEATS
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES)
-    for case in parser.parse_args().cases:
-        with tempfile.TemporaryDirectory() as root:
+def run(options: argparse.Namespace) -> Iterator[Table]:
+    table = Table(TITLE)
+    for work, case in CASES.items():
+        with tempfile.TemporaryDirectory() as root, torch.device("cpu"):
             for converts in (False, True):
                 write_package(case, converts, Path(root, str(converts)))
-            (floats, _), (ours, error) = (run_package(Path(root, one)) for one in ("False", "True"))
-        backend = host_microseconds(*compiled(case))
-        print(
-            f"{case}: {ours:.0f} µs from C++, {floats / ours:.2f}× the float16 package and "
-            f"{backend / ours:.2f}× the backend; {error:.1%} from the eager result"
-        )
-
-
-if __name__ == "__main__":
-    main()
+            floats, ours = (run_package(Path(root, one)) for one in ("False", "True"))
+            backend = host_microseconds(*compiled(case))
+        table.add(work, ours, dict(zip(PEERS, (floats, backend), strict=True)))
+    yield table

@@ -33,7 +33,7 @@ def _suite(name: str, needs_gpu: bool = True, **environment: str) -> Run:
 
 _GPU_SUITES = (
     *("transformers", "networks", "models", "detectors", "convert", "conv", "rowwise"),
-    *("two_four", "sparse", "clasp", "nms", "graph", "scaling"),
+    *("two_four", "sparse", "clasp", "nms", "graph", "scaling", "packages", "loading"),
 )
 #: By the names of the files that they write.
 RUNS = {name: _suite(name) for name in _GPU_SUITES} | {
@@ -44,12 +44,9 @@ RUNS = {name: _suite(name) for name in _GPU_SUITES} | {
     "sm80-sparse": _suite("sparse", SIEVELET_KERNELS="sm80"),
     "cpu": _suite("cpu", needs_gpu=False),
     "cpu_models": _suite("cpu_models", needs_gpu=False),
+    "loading-cpu": _suite("loading", needs_gpu=False, CUDA_VISIBLE_DEVICES=""),
     "scaling-cpu": _suite("scaling", needs_gpu=False, CUDA_VISIBLE_DEVICES=""),
     "fidelity": Run("bench.fidelity --shared {shared}", needs_gpu=False),
-    "fidelity-pruned": Run(
-        "bench.fidelity --models MiniLM SmolLM2 --settings 2:4 strips --shared {shared}",
-        needs_gpu=False,
-    ),
     "vision_fidelity": Run("bench.vision_fidelity --shared {shared}", needs_gpu=False),
     "accuracy": Run("bench.accuracy --shared {shared} --cache build/accuracy/{commit}"),
 }

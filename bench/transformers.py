@@ -50,6 +50,11 @@ WORK = {
     "Gemma-2B, 2 blocks, 4 prompts of 512": Case(Whole, "Gemma-2B", 2, 4, 512),
     "GPT-2-large, 4 blocks, 8 prompts of 512": Case(Whole, "GPT-2-large", 4, 8, 512),
     "T5-large's encoder, 4 blocks, 16 × 256": Case(Whole, "T5-large", 4, 16, 256),
+    "RoBERTa-base, 4 blocks, 16 × 250, no mask": Case(Whole, "RoBERTa-base", 4, 16, 250),
+    "MPNet-base, 4 blocks, 32 × 128": Case(Whole, "MPNet-base", 4, 32, 128),
+    "ModernBERT-base, 3 blocks, 8 × 512": Case(Whole, "ModernBERT-base", 3, 8, 512),
+    "DINOv2-B, 4 blocks, 32 images": Case(Whole, "DINOv2-B", 4, 32, 257),
+    "Swin-T, 8 blocks, 32 images": Case(Whole, "Swin-T", 8, 32, 3136),
 }
 
 #: Narrow models, which have the least to gain, with batches and their lengths.
@@ -105,7 +110,7 @@ def measure(
     return found
 
 
-def _pairs(
+def pairs_of(
     work: dict[str, Case], clocks: Sequence[str], options: argparse.Namespace
 ) -> Iterator[Pair]:
     names = [name for name in work if re.search(options.work, name)]
@@ -152,9 +157,9 @@ def sizes_table(pairs: Iterable[Pair]) -> Table:
 
 def run(options: argparse.Namespace) -> Iterator[Table]:
     work = {name: replace(case, predicts=True) for name, case in WORK.items()}
-    pairs = list(_pairs(work, ["graph_us"], options))
+    pairs = list(pairs_of(work, ["graph_us"], options))
     for name, ours, peer in pairs if options.profile else ():
         yield _kernels(name, ours["profile"])
         yield _kernels(f"{name}, the peer", peer["profile"])
-    tables = work_table(pairs), sizes_table(_pairs(SIZES, list(CLOCKS), options))
+    tables = work_table(pairs), sizes_table(pairs_of(SIZES, list(CLOCKS), options))
     yield from (table for table in tables if table.rows)

@@ -41,7 +41,9 @@ def read_sentences(path: Path) -> list[str]:
         return [row[0] for row in rows if row][1:]
 
 
-def batches(sentences: Sequence[Tokens], rng: random.Random) -> Iterator[torch.Tensor]:
+def batches(
+    sentences: Sequence[Tokens], rng: random.Random, size: int = BATCH_TOKENS
+) -> Iterator[torch.Tensor]:
     """Endless batches of token ids without padding, since the teacher can label any text.
 
     Each row is as long as some sentence or two, and is filled with sentences drawn at random.
@@ -57,7 +59,7 @@ def batches(sentences: Sequence[Tokens], rng: random.Random) -> Iterator[torch.T
 
     while True:
         length = (len(rng.choice(bodies)) + len(rng.choice(bodies))) // 8 * 8 + 6
-        rows = max(1, BATCH_TOKENS // (length + 2))
+        rows = max(1, size // (length + 2))
         ids = stream[(draw(starts, rows, 1) + torch.arange(length)) % len(stream)]
         replaced = torch.rand(rows, length, generator=generator) < NOISE
         ids = torch.where(replaced, draw(stream, rows, length), ids)
@@ -76,9 +78,15 @@ def distillation_loss(student: Any, teacher: Any, ids: torch.Tensor) -> torch.Te
     return loss + functional.mse_loss(ours, theirs) * len(ours)
 
 
-def distil(teacher: Any, sentences: Sequence[Tokens], steps: int, **pruning: Any) -> Any:
+def distil(
+    teacher: Any,
+    sentences: Sequence[Tokens],
+    steps: int,
+    batch_tokens: int = BATCH_TOKENS,
+    **pruning: Any,
+) -> Any:
     """A pruned copy of `teacher`. `pruning` holds arguments of `sv.torch.prune`."""
-    data = (ids.to(teacher.device) for ids in batches(sentences, random.Random(0)))
+    data = (ids.to(teacher.device) for ids in batches(sentences, random.Random(0), batch_tokens))
     student = copy.deepcopy(teacher.eval())  # the noise in the text stands in for dropout
     for name, parameter in student.named_parameters():
         parameter.requires_grad = ".layer." in name

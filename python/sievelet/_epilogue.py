@@ -51,9 +51,13 @@ class Epilogue:
     def _then(self, *step: Any) -> "Epilogue":
         if len(self._steps) == MAX_STEPS:
             raise ValueError(f"epilogue has more than {MAX_STEPS} steps, which is the limit")
-        longer = Epilogue()
-        longer._steps = (*self._steps, step)
-        return longer
+        return Epilogue._of((*self._steps, step))
+
+    @staticmethod
+    def _of(steps: tuple[tuple[Any, ...], ...]) -> "Epilogue":
+        epilogue = Epilogue()
+        epilogue._steps = steps
+        return epilogue
 
     def _refusal(self, rank: int, method: str, *args: Any, **kwargs: Any) -> str | None:
         """Why that method's step cannot join the chain of a result with `rank` axes, or None."""

@@ -80,3 +80,19 @@ def test_only_a_run_that_passes_replaces_its_file(tmp_path, status, expected):
     run = refresh.Run("suite {status}", {"PYTHONPATH": str(tmp_path)})
     assert refresh.measure(run, {"status": status}, stored) == (status == 0)
     assert stored.read_text() == expected
+
+
+def test_a_setting_is_beaten_only_on_both_axes_and_within_its_model():
+    pytest.importorskip("transformers")
+    from bench.accuracy_report import Result, beaten_by
+    from bench.accuracy_settings import Setting
+    from bench.accuracy_tasks import Language, Sst2
+
+    rows = [
+        Result(Setting("", task, "", ""), {task.measure: score}, {"peer": speedup, "ours": 1})
+        for task, score, speedup in [
+            *[(Sst2, 91, 1.3), (Sst2, 88, 1.1), (Sst2, 89, 1.5)],
+            *[(Language, 19, 1.2), (Language, 40, 1.1), (Language, 130, 1.6)],
+        ]
+    ]
+    assert [beaten_by(row, rows) for row in rows] == [None, 3, None, None, 4, None]

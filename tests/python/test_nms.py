@@ -38,7 +38,7 @@ def unpadded(keep, count):
         pytest.param(33, marks=sanitize),
         1023,
         1024,
-        1025,
+        pytest.param(1025, marks=pytest.mark.memcheck),
         4223,
         4225,
         33_001,
@@ -190,12 +190,7 @@ def test_batched_nms_of_an_empty_list_reads_no_other_argument(device):
     "count",  # racecheck takes minutes over the blocks of a larger one that wait for each other
     [
         *(pytest.param(n, marks=sanitize) for n in (1, 31, 33, 257)),
-        513,
-        1025,
-        2047,
-        2048,
-        2049,
-        4096,
+        *(pytest.param(n, marks=pytest.mark.memcheck) for n in (513, 1025, 2047, 2048, 2049, 4096)),
     ],
 )
 @pytest.mark.parametrize("kind", ["crowds", "odd", "chain", "identical", "float16"])

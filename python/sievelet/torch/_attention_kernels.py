@@ -194,16 +194,20 @@ def _facts(device: torch.device) -> tuple[int, int, bool]:
     return facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9
 
 
-def tiling_for(heads: int, rows: int, keys: int, depth: int, sms: int, shared_bytes: int) -> Tiling:
+def tiling_for(
+    heads: int, rows: int, keys: int, depth: int, has_bias: bool, sms: int, shared_bytes: int
+) -> Tiling:
     """For `heads` key heads in all, each with `rows` rows of queries."""
     is_roomy = shared_bytes >= _LARGEST_TILING_BYTES
     is_cramped = depth > 128 and not is_roomy
     if rows <= 16:
         splits = min(_MOST_SPLITS, keys // 64, sms // heads) if keys > 256 else 1
         return Tiling(16, 4, 2 if is_cramped else 3, max(splits, 1))
-    if is_roomy and depth == 128 and keys > 256 and heads * rows >= 128 * sms:
+    # A tall tile reads the keys half as often. Narrow heads need more rows to gain by that.
+    least_rows = {64: 512, 128: 128}.get(depth, math.inf) * sms
+    if is_roomy and keys > 256 and heads * rows >= least_rows and not has_bias:
         return Tiling(128, 8, 3)
-    return Tiling(32 if is_cramped else 64, 4, 2)
+    return Tiling(32 if is_cramped else 64, 4, 3 if depth <= 64 and keys > 128 else 2)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -250,7 +254,7 @@ def attention(
     group = heads // key_heads
     rows = queries * group
     sms, shared_bytes, pdl = _facts(q.device)
-    tiling = tiling_for(batch * key_heads, rows, keys, depth, sms, shared_bytes)
+    tiling = tiling_for(batch * key_heads, rows, keys, depth, bias is not None, sms, shared_bytes)
     feature_major = out.stride(2) != 1
     splits = tiling.splits if bias is None and not feature_major else 1
     parts = out

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class Convolutions:
                 )
                 for layer in group
             ]
-            speedup = _speedup(costs)
+            speedup = geometric_mean(map(_speedup, (costs, [c.in_detector() for c in costs])))
             if not group[0].modules[0].weight.is_cuda:  # where few models are ever compiled
                 speedup = min(speedup, _speedup([replace(cost, compiled=False) for cost in costs]))
             for layer, cost in zip(group, costs, strict=True):

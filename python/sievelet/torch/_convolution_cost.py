@@ -1,7 +1,7 @@
 """Predicted times of a convolution with the passes around it, in floats and in int8."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._arguments import dtype_name
@@ -15,6 +15,8 @@ from ._walk import is_spatial
 _CHANNELS_BY_SIDE = 3584
 _SIDES = (7, 224)
 _IMAGES = {"cuda": 32, "cpu": 1}
+#: A detector's images have about this many times a classifier's side.
+_DETECTOR_ZOOM = 4
 #: A float convolution's rate, as a share of a large product's.
 _FLOAT_EFFICIENCY = 0.75
 #: On a GPU, cuDNN takes as long as for at least so many features and channels, and launches.
@@ -28,6 +30,8 @@ _IN_A_NETWORK = 1.3
 _POOLED_LAUNCHES = 2
 #: However narrow a layer is, each of its tiles takes as long as a float product of this K would.
 _TILE, _LEAST_DEPTH = 128, 448
+#: The time that a long K takes at best, against a float product's.
+_BEST_SHARE = 0.7
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -67,6 +71,14 @@ class ConvolutionCost:
             pixels = math.prod(self._result(shapes[0])[2:])
             shapes = [(-(-self.tokens // pixels), *shapes[0][1:])]
         return shapes
+
+    def in_detector(self) -> "ConvolutionCost":
+        """For larger images, if nothing tells their size and that may decide. A filter's gain grows
+        with the pixels on a GPU, where the passes that quantize them are two more launches."""
+        is_known = self.around.shapes or self.tokens is not None or self.around.is_pooled
+        if is_known or not (self.module.weight.is_cuda and is_spatial(self.module)):
+            return self
+        return replace(self, tokens=self.pixels() * _DETECTOR_ZOOM**2)
 
     def pixels(self) -> int:
         batch, _, height, width = self._result(self._shapes()[0])
@@ -113,7 +125,8 @@ class ConvolutionCost:
                 *given, dtype_name(weight.dtype), result_bytes, is_per_image
             )
         features, channels, taps = len(weight), weight.shape[1], weight[0, 0].numel()
-        depth = taps * _round_up(channels, 64) if taps > 1 and channels >= _LEAST_CHANNELS else 0
+        is_long = taps > 1 and channels >= _LEAST_CHANNELS
+        depth = int(_BEST_SHARE * taps * _round_up(channels, 64)) if is_long else 0
         # Rows that the TMA cannot address are stored a few bytes at a time.
         depth = max(depth, _LEAST_DEPTH * (1 if features % 16 == 0 else 2))
         pixels = math.prod(self._result(shape)) // features

@@ -10,6 +10,7 @@ from . import (
     chains,
     convolutions,
     handover,
+    layouts,
     quantizing,
     regions,
     rotary,
@@ -56,6 +57,7 @@ def fuse(graph: Graph, as_on_gpu: bool = False, needs_no_python: bool = False) -
     quantizing.place(layers, on_gpu)
     graph.eliminate_dead_code()
     handover.hand_over(layers)
+    layouts.pin_products(layers)
     graph.eliminate_dead_code()
     layers += convolutions.fuse(graph, as_on_gpu)
     graph.lint()

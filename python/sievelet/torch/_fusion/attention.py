@@ -35,6 +35,7 @@ from .graphs import (
     aten,
     erase_unread,
     fake,
+    formula,
     has_strides_of,
     is_same_shape,
     traceable,
@@ -42,8 +43,8 @@ from .graphs import (
 )
 
 _DEPTHS = (16, 32, 64, 128, 256)
-#: With more keys than this and no mask to skip any, PyTorch's kernels are the faster.
-_MOST_KEYS = 256
+#: Up to so many queries in all heads, cuDNN's large tiles and second launch do not pay.
+_FEW_QUERIES = 1 << 15
 
 
 def _direct(found: Attention, groups: bool) -> Attention | None:
@@ -85,6 +86,17 @@ def _mask_of(found: Attention) -> Node | None:
     return masks.boolean_mask(found.terms[0].addend, is_for_cudnn)
 
 
+def _is_faster_unmasked(q: Tensor, k: Tensor) -> bool:
+    """cuDNN computes about a fifth faster, but in tiles of 128 keys where ours have 64."""
+    batch, heads, queries, depth = q.shape
+    is_few = statically_known_true(batch * heads * queries <= _FEW_QUERIES)
+    keys = k.shape[2]
+    is_ragged = isinstance(keys, int) and 1.1 * (-keys % 64 + keys) < -keys % 128 + keys
+    return statically_known_true(depth < 64) or (
+        statically_known_true(depth == 64) and (is_few or (is_ragged and keys < 512))
+    )
+
+
 def _suits_our_kernel(found: Attention) -> bool:
     q, k, v = map(fake, (found.q, found.k, found.v))
     fits = (
@@ -93,8 +105,7 @@ def _suits_our_kernel(found: Attention) -> bool:
         and str(k.shape[0]) == str(q.shape[0])
         and any(statically_known_true(q.shape[-1] == each) for each in _DEPTHS)
     )
-    is_short = statically_known_true(k.shape[2] <= _MOST_KEYS)
-    return fits and (is_short or bool(found.terms))
+    return fits and (bool(found.terms) or _is_faster_unmasked(q, k))
 
 
 def _bias(found: Attention, *addends: Tensor) -> Tensor:
@@ -120,12 +131,10 @@ def _add_ours(found: Attention, shared: dict[Any, Any]) -> Node:
             return *masks.packed_mask(arrays[0], *traceable(place, [keys])), None
         return None, None, masks.padded_bias(_bias(found, *arrays), *traceable(place, [keys]))
 
-    terms = [
-        (term.addend, term.factor, term.total and fake(term.total).shape) for term in found.terms
-    ]
-    key = str((mask, keys) if mask else (terms, _scores_shape(found)))
+    terms = [(each.factor, each.total and fake(each.total).shape) for each in found.terms]
+    inputs = [mask] if mask else addends
+    key = formula(inputs), str(keys if mask else (terms, _scores_shape(found)))
     if key not in shared:
-        inputs = [mask] if mask else addends
         shared[key] = add_traced(place, laid_out, *inputs) if inputs else (None, None, None)
     arguments = found.q, found.k, found.v, *shared[key], found.scale, False, None, 0
     batch, heads, queries, depth = fake(place).shape

@@ -141,8 +141,7 @@ def _longest(layer: Layer, start: _Chain, on_gpu: bool) -> tuple[_Chain, str]:
 
 def fold(layer: Layer, on_gpu: bool) -> None:
     call, product = layer.call, layer.node
-    given = Epilogue()
-    given._steps = tree_map_only(Node, lambda n: _Operand(n, (), fake(n).ndim), call.steps)
+    given = Epilogue._of(tree_map_only(Node, lambda n: _Operand(n, (), fake(n).ndim), call.steps))
     chain, why = _longest(layer, _Chain(product, given, fake(product).ndim), on_gpu)
     if chain.names:
         layer.notes.append(f"fused: {', '.join(chain.names)}")

@@ -127,8 +127,7 @@ def _extended(before: Epilogue, link: Link, on_gpu: bool) -> Epilogue | str:
 def _fold(layer: Convolution, on_gpu: bool) -> None:
     """Folds the elementwise work after the layer into its epilogue."""
     call, end, reached = layer.call, layer.node, layer.node
-    epilogue = Epilogue()
-    epilogue._steps = tree_map_only(Node, _Operand, call.steps)
+    epilogue = Epilogue._of(tree_map_only(Node, _Operand, call.steps))
     while isinstance(why := _link_after(reached), Link):
         longer = _extended(epilogue, why, on_gpu)
         if isinstance(longer, str):

@@ -99,7 +99,5 @@ def merged_clamps(epilogue: Epilogue, call: Call) -> tuple[Epilogue, Call]:
     last = epilogue._steps[-1] if epilogue._steps else ()
     match call:
         case ("clamp", None, high) if last[::2] == (Step.clamp, math.inf):
-            shorter = Epilogue()
-            shorter._steps = epilogue._steps[:-1]
-            return shorter, ("clamp", min(last[1], high), high)
+            return Epilogue._of(epilogue._steps[:-1]), ("clamp", min(last[1], high), high)
     return epilogue, call

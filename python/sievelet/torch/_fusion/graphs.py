@@ -52,6 +52,23 @@ def viewed(node: Node) -> Node:
     return node
 
 
+_PURE = (
+    *(_operators.quantize, _operators.quantize_dynamic, operator.getitem),
+    *(PERMUTE, *RESHAPES, aten.expand.default, aten.scalar_tensor.default),
+)
+
+
+def formula(value: Any, depth: int = 5) -> str:
+    """Equal for values that are computed from the same nodes in the same way."""
+
+    def of_node(node: Node) -> str:
+        if depth == 0 or not (is_elementwise(node) or node.target in _PURE):
+            return node.name
+        return f"{node.target}{formula((node.args, node.kwargs), depth - 1)}"
+
+    return repr(map_arg(value, of_node))
+
+
 def is_same_shape(first: Node, second: Node) -> bool:
     shapes = fake(first).shape, fake(second).shape
     return len(shapes[0]) == len(shapes[1]) and statically_known_true(sym_eq(*shapes))

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from .. import _operators
 from .graphs import (
+    Layer,
     add_node,
     add_traced,
     aten,
@@ -32,6 +33,14 @@ _MARK = "sievelet_by_rows"
 
 def is_copy_by_rows(node: Node) -> bool:
     return _MARK in node.meta
+
+
+def pin_products(layers: list[Layer]) -> None:
+    """Inductor would restore the strides that a product's operands had when it was traced, or
+    choose its own for a copy by rows."""
+    for layer in layers:
+        if "eager_input_vals" in layer.node.meta or any(map(is_copy_by_rows, layer.arrays)):
+            pin_strides(layer.node)
 
 
 def _follows_its_input(node: Node) -> bool:

@@ -4,7 +4,6 @@ Dynamic quantizing is always the library's: Inductor makes a slow reduction of i
 the values twice. Static quantizing is elementwise, and Inductor may add it to a kernel of its own.
 """
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ..._arguments import dtype_name
 from .. import _operators
@@ -20,7 +18,6 @@ from .._calls import values_of
 from . import arithmetic, attention, layouts
 from .activations import activation_before
 from .graphs import (
-    PERMUTE,
     RESHAPES,
     Layer,
     Quantizer,
@@ -31,6 +28,7 @@ from .graphs import (
     aten,
     erase_unread,
     fake,
+    formula,
     is_elementwise,
     is_same_shape,
     pin_strides,
@@ -38,27 +36,13 @@ from .graphs import (
 )
 from .norms import Norm, norm_before
 
-_QUANTIZING = (_operators.quantize, _operators.quantize_dynamic, operator.getitem)
-
-
-def _formula(value: Any, depth: int = 5) -> str:
-    """Equal for values that are computed from the same nodes in the same way."""
-
-    def of_node(node: Node) -> str:
-        is_pure = is_elementwise(node) or node.target in (*_QUANTIZING, PERMUTE, *RESHAPES)
-        if depth == 0 or not is_pure:
-            return node.name
-        return f"{node.target}{_formula((node.args, node.kwargs), depth - 1)}"
-
-    return repr(map_arg(value, of_node))
-
 
 def share_inputs(layers: list[Layer]) -> None:
     """Makes the layers that each prepare the same `x` read one copy of it."""
     first: dict[str, Any] = {}
     for layer in layers:
         x = layer.call.x
-        if (shared := first.setdefault(_formula(x), x)) != x:
+        if (shared := first.setdefault(formula(x), x)) != x:
             layer.change(x=shared)
 
 
@@ -295,20 +279,29 @@ def lay_out_norms(layers: list[Layer]) -> None:
             layouts.store_by_rows(norm.x)
 
 
+def _is_transposed_by_norm(layer: Layer) -> bool:
+    """Whether a norm that made the layer's 16-bit `x` would be a row kernel."""
+    return fake(layer.call.x).dtype.itemsize == 2 and _wants_feature_major(layer.call.x, [layer])
+
+
 def left_to_rows(layers: list[Layer]) -> set[Node]:
     """The results that a row kernel will read, whose next step costs no more there than in a GPU's
     epilogue: GELU before dynamic quantizing, and a sum that only a norm reads."""
     left: set[Node] = set()
     norms: dict[Node, Norm] = {}
     for layer in layers:
-        if (x := _floats_of(layer)) is None:
+        x, is_static = _floats_of(layer), isinstance(layer.call.x, tuple)
+        is_quantized = x is not None
+        if not is_quantized and not is_static and _is_transposed_by_norm(layer):
+            x = layer.call.x
+        if x is None:
             continue
-        views, is_static = _behind_views(x), isinstance(layer.call.x, tuple)
+        views = _behind_views(x)
         if not is_contiguous_or_false(fake(y := views[-1])):
             continue
         if norm := norm_before(y):
             norms[y] = norm
-        elif not is_static and all(len(view.users) == 1 for view in views):
+        elif is_quantized and not is_static and all(len(view.users) == 1 for view in views):
             match activation_before(y):
                 case (source, "gelu" | "gelu_tanh", None):
                     left.add(_behind_views(source)[-1])

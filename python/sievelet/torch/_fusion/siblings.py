@@ -11,7 +11,7 @@ from torch.fx import Node
 from ... import _native
 from ..._native import Step
 from .. import _operators
-from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, aten, erase_unread, fake
+from .graphs import PERMUTE, RESHAPES, Layer, add_node, add_traced, aten, erase_unread, fake, stored
 from .links import Link, link_after
 
 _CONTIGUOUS = torch.contiguous_format
@@ -152,9 +152,9 @@ def _joined_biases(runs: list[list[Layer]]) -> list[Node | None]:
 
     def join(*arrays: torch.Tensor) -> list[torch.Tensor]:
         biases = dict(zip(given, arrays, strict=True))
-        whole = torch.cat(
-            [biases[x.call.bias] if x.call.bias else arrays[0].new_zeros(x.rows) for x in layers]
-        )
+        # Inductor would fill each missing bias in a kernel of its own.
+        zeros = stored(arrays[0].new_zeros(max(layer.rows for layer in layers)))
+        whole = torch.cat([biases[x.call.bias] if x.call.bias else zeros[: x.rows] for x in layers])
         return list(whole.split([sum(layer.rows for layer in run) for run in biased]))
 
     joined = iter(add_traced(min(layer.node for layer in layers), join, *given) if given else [])
