@@ -272,7 +272,7 @@ def pack(
     `vector` is detected from the zeros, or None for dense, 1 for CSR, or the height of a strip.
     `pattern="2:4"` takes a weight with at most two nonzeros in every four columns of a row.
     `gate` is a second projection, for `Epilogue.gate`. No value changes unless `dtype` asks.
-    An `[N, C, R, S]` `Quantized` becomes the dense weight of `conv2d`.
+    An `[N, C, R, S]` `Quantized` becomes the weight of `conv2d`. Its 2:4 pattern runs along C.
     """
     values, native = unwrap("weight", weight)
     framework = framework_of(values)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <string>
+#include <vector>
 
 #include "core/errors.hpp"
 #include "core/numbers.hpp"
@@ -37,6 +39,36 @@ template <class Bits>
 Bits zero_in(std::span<const int32_t> zero_points, int64_t row) {
   return zero_points.empty() ? 0 : static_cast<Bits>(zero_points[row]);
 }
+
+/// A filter as a matrix that has a row of channels for each tap of each feature.
+struct TapRows {
+  TapRows(const Shape& filter, std::span<const int32_t> of_features, DType dtype)
+      : taps(filter[1] == 0 ? 0 : filter[2] * filter[3]),
+        matrix(dtype, {filter[0] * taps, filter[1]}) {
+    for (const int32_t each : of_features) zero_points.insert(zero_points.end(), taps, each);
+  }
+
+  /// Calls `visit` with each cell of the matrix and the same one of the filter.
+  template <class Visit>
+  void pair_with(const Array& filter, Visit visit) const {
+    const int64_t channels = matrix.shape[1];
+    const std::span cells = matrix.as<uint8_t>();
+    int64_t index = 0;
+    for (uint8_t& entry : filter.as<uint8_t>()) {
+      const int64_t row = index / (channels * taps) * taps + index % taps;
+      visit(cells[row * channels + index / taps % channels], entry);
+      ++index;
+    }
+  }
+
+  static std::string name_for(std::string_view filter) {
+    return std::string(filter) + ", which has a row of channels for each tap of each filter,";
+  }
+
+  int64_t taps;  ///< none without channels, when a file's size does not bound them
+  Array matrix;
+  std::vector<int32_t> zero_points;
+};
 
 }  // namespace
 
@@ -101,6 +133,27 @@ void expand_two_four(std::string_view name, const TwoFourMatrix& matrix,
       }
     }
   });
+}
+
+TwoFourMatrix compress_two_four_filter(std::string_view name, const Array& filter,
+                                       std::span<const int32_t> zero_points) {
+  const TapRows rows(filter.shape, zero_points, filter.dtype);
+  rows.pair_with(filter, [](uint8_t& cell, uint8_t entry) { cell = entry; });
+  const auto [values, positions] =
+      compress_two_four(TapRows::name_for(name), HostArray(rows.matrix), rows.zero_points);
+  const auto by_tap = [&](const Array& part) {
+    Array taps(part.dtype, {filter.shape[0], filter.shape[2], filter.shape[3], part.shape[1]});
+    std::ranges::copy(part.bytes(), taps.bytes().begin());
+    return taps;
+  };
+  return {by_tap(values), by_tap(positions)};
+}
+
+void expand_two_four_filter(std::string_view name, const TwoFourMatrix& taps,
+                            std::span<const int32_t> zero_points, const Array& filter) {
+  const TapRows rows(filter.shape, zero_points, filter.dtype);
+  expand_two_four(TapRows::name_for(name), taps, rows.zero_points, rows.matrix);
+  rows.pair_with(filter, [](uint8_t cell, uint8_t& entry) { entry = cell; });
 }
 
 }  // namespace sievelet

@@ -28,4 +28,11 @@ TwoFourMatrix compress_two_four(std::string_view name, const HostArray& dense,
 void expand_two_four(std::string_view name, const TwoFourMatrix& matrix,
                      std::span<const int32_t> zero_points, const View& dense);
 
+/// The same for a contiguous `[N, C, R, S]` filter of bytes, whose pattern runs along the channels
+/// of each tap. The values and positions are `[N, R, S, ...]`.
+TwoFourMatrix compress_two_four_filter(std::string_view name, const Array& filter,
+                                       std::span<const int32_t> zero_points);
+void expand_two_four_filter(std::string_view name, const TwoFourMatrix& taps,
+                            std::span<const int32_t> zero_points, const Array& filter);
+
 }  // namespace sievelet

@@ -41,10 +41,10 @@ ConvCall::ConvCall(const Operand& x, const Weight& w, const ConvOptions& options
 
 Filter ConvCall::checked_filter() const {
   if (weight_.filter.is_given()) return weight_.filter;
-  if (weight_.pattern != Pattern::dense || !is_byte(weight_.dtype) || weight_.has_gate ||
+  if (weight_.pattern == Pattern::column_vectors || !is_byte(weight_.dtype) || weight_.has_gate ||
       weight_.rotation != 0) {
-    fail("w is a matrix that is sparse, float, gated or rotated; expected one packed from an ",
-         "[N, C, R, S] Quantized");
+    fail("w is a matrix that is in column vectors, float, gated or rotated; expected one packed ",
+         "from an [N, C, R, S] Quantized");
   }
   return {layout().depth, 1, 1};
 }
@@ -65,6 +65,11 @@ void ConvCall::check_arguments() const {
       fail("x has a scale or zero_point of shape ", parameter->array->shape,
            "; expected one for the whole, or one for each image (axis=0)");
     }
+  }
+  const bool is_sparse_matrix = weight_.pattern == Pattern::two_four && !weight_.filter.is_given();
+  if (is_sparse_matrix && !(windows_.down.is_identity() && windows_.across.is_identity())) {
+    fail("w is a 2:4 matrix, and the convolution has ", describe({1, 1}, options_.geometry),
+         "; expected no stride or padding, or w packed from an [N, C, 1, 1] Quantized");
   }
   if (x_.rotation != 0) fail("x has rotation ", x_.rotation, "; expected none for a convolution");
   if (grid_) {
@@ -90,6 +95,11 @@ bool ConvCall::can_read_in_place() const {
   const Images x = images_of(x_values());
   if (!is_byte(x.dtype) || conv_.order.fold_pitch != 0) return false;
   if (!on_gpu()) return x.channel_stride == 1;
+  if (layout().is<TwoFourLayout>()) {  // its kernels read the pixels as the rows of one matrix
+    Convolution in_place = conv_;
+    in_place.x = x;
+    if (!is_plain_product(in_place)) return false;
+  }
   const auto [least, most] = std::minmax({x.image_stride, x.row_stride, x.pixel_stride});
   return x.is_aligned(vector_bytes) && x.channels % vector_bytes == 0 && least > 0 &&
          most < int64_t{1} << 40;

@@ -180,7 +180,8 @@ class Packer {
   }
 
   /// The terms of a row are those of the filter's own entries. Its values then go in the device's
-  /// order, with stored zeros between them.
+  /// order, with stored zeros between them. That is so for 2:4 too, which the kernels that read
+  /// windows do not exploit.
   Weight pack(Projection weight, const Filter& filter) {
     weight_ = std::move(weight);
     write_quantization();
@@ -197,6 +198,7 @@ class Packer {
     layout().depth = static_cast<int32_t>(order.depth());
     packed_.filter = filter;
     write_vectors();
+    if (is_two_four()) mark_two_four();
     return upload(packed_, std::move(image_), options_.allocate);
   }
 
@@ -328,6 +330,10 @@ class Packer {
       }
       write_vectors();
     }
+    mark_two_four();
+  }
+
+  void mark_two_four() {
     packed_.pattern = Pattern::two_four;
     packed_.density = 0.5;
   }
@@ -372,14 +378,18 @@ Weight pack_filter(const Operand& weight, const PackOptions& options) {
   const Filter filter = Filter::of("weight", values.shape);
   check_dtype("weight, which has four axes,", values.dtype, byte_types);
   if (options.gate || options.vector > dense_vector || weight.rotation != 0 ||
-      options.pattern.value_or(Pattern::dense) != Pattern::dense) {
-    fail("weight has shape ", values.shape, " and a gate, rotation, vector or pattern; expected ",
-         "none, since a convolution's weight is dense");
+      options.pattern == Pattern::column_vectors) {
+    fail("weight has shape ", values.shape, " and a gate, rotation or vector; expected none, ",
+         "since a convolution's weight is dense or 2:4");
   }
   const Array host = Array::copy_of(values);
   const View matrix(host.data, host.dtype, {values.shape[0], filter.entries()});
   Packer packer(matrix.shape, values.dtype, values.device, options);
-  return packer.pack(fetch("weight", weight, matrix), filter);
+  Projection projection = fetch("weight", weight, matrix);
+  if (options.pattern == Pattern::two_four) {  // only to check the pattern
+    compress_two_four_filter("weight", host, projection.zero_points);
+  }
+  return packer.pack(std::move(projection), filter);
 }
 
 }  // namespace

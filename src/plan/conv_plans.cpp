@@ -48,6 +48,7 @@ class ConvPlanner {
       offer({.kernel = &cpu_conv, .microseconds = product * 1.1});
       return best_;
     }
+    if (layout_.is<TwoFourLayout>()) return best_;  // which is only ever a plain product
     if (device_.architecture == Architecture::sm90) plan_sm90();
     if (is_plain_product(conv_)) return best_;
     if (std::isinf(best_.microseconds)) plan_sm80();

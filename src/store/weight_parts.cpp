@@ -76,8 +76,10 @@ Arrays dense_parts(const Weight& weight, bool gate) {
   Arrays parts = {{"values", values}};
   if (is_byte(weight.dtype())) parts.insert({{"scale", scale}, {"zero_point", zero_point}});
   if (weight.pattern() == Pattern::two_four) {
-    const TwoFourMatrix matrix =
-        compress_two_four("values", HostArray(values), zero_points_in(parts));
+    const std::vector zero_points = zero_points_in(parts);
+    const TwoFourMatrix matrix = values.shape.rank() == 4
+                                     ? compress_two_four_filter("values", values, zero_points)
+                                     : compress_two_four("values", HostArray(values), zero_points);
     parts["values"] = matrix.values;
     parts["positions"] = matrix.positions;
   }
@@ -111,8 +113,12 @@ Operand read_dense(const WeightParts& parts, const std::string& prefix, Arrays& 
   }
   if (parts.is_two_four()) {
     const Array dense(parts.dtype(), parts.shape());
-    expand_two_four(prefix + "positions", {held["values"], held["positions"]}, zero_points_in(held),
-                    dense);
+    const TwoFourMatrix kept{held["values"], held["positions"]};
+    if (dense.shape.rank() == 4) {
+      expand_two_four_filter("positions", kept, zero_points_in(held), dense);
+    } else {
+      expand_two_four(prefix + "positions", kept, zero_points_in(held), dense);
+    }
     held["values"] = dense;
   }
   const View values = held["values"];
@@ -148,6 +154,20 @@ Projection read_sparse(const WeightParts& parts, const std::string& prefix) {
     matrix.values[index] = load_as(values.data, values.dtype, index) - float(zero_point);
   });
   return projection;
+}
+
+/// Of a part of a 2:4 matrix or filter, which has `length` entries for each row or tap.
+Shape two_four_shape(const Shape& weight, int64_t length) {
+  if (weight.rank() == 2) return {weight[0], length};
+  return {weight[0], weight[2], weight[3], length};
+}
+
+/// `[N, C, R, S]`, from the shape of a filter's stored values and the header's K.
+Shape filter_shape(const Shape& values, int64_t depth, bool is_two_four) {
+  if (!is_two_four) return values;
+  const int64_t channels =
+      depth / std::max<int64_t>(values[1], 1) / std::max<int64_t>(values[2], 1);
+  return {values[0], channels, values[1], values[2]};
 }
 
 }  // namespace
@@ -228,14 +248,14 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
          "; expected 0, but for dense int8 or uint8 values");
   }
   if (version > 1 && values.shape.rank() == 4) {
-    const Filter filter = Filter::of("values", values.shape);
-    if (Shape{values.shape[0], filter.entries()} != shape_ || !is_byte(dtype_) || has_gate_ ||
-        vector_ != dense_vector || rotation_ != 0 || find("positions") != nullptr) {
-      fail("values has shape ", values.shape,
-           "; expected a dense int8 or uint8 filter without gate ",
-           "or rotation, whose N and C R S are the header's ", shape_);
+    const Shape shape = filter_shape(values.shape, shape_[1], find("positions") != nullptr);
+    const Filter filter = Filter::of("values", shape);
+    if (Shape{shape[0], filter.entries()} != shape_ || !is_byte(dtype_) || has_gate_ ||
+        vector_ != dense_vector || rotation_ != 0) {
+      fail("values has shape ", values.shape, "; expected an int8 or uint8 filter without gate, ",
+           "vector or rotation, whose N and C R S are the header's ", shape_);
     }
-    shape_ = values.shape;
+    shape_ = shape;
   }
   for (const std::string& prefix : prefixes(has_gate_)) {
     if (is_byte(dtype_)) {
@@ -243,8 +263,8 @@ WeightParts::WeightParts(const std::function<const Tensor*(const std::string&)>&
       expect(prefix + "zero_point", dtype_, {shape_[0]});
     }
     if (vector_ == dense_vector && version > 1 && find("positions") != nullptr) {
-      expect(prefix + "values", dtype_, {shape_[0], 2 * ceil_div(shape_[1], 4)});
-      expect(prefix + "positions", DType::uint8, {shape_[0], ceil_div(shape_[1], 8)});
+      expect(prefix + "values", dtype_, two_four_shape(shape_, 2 * ceil_div(shape_[1], 4)));
+      expect(prefix + "positions", DType::uint8, two_four_shape(shape_, ceil_div(shape_[1], 8)));
       continue;
     }
     if (vector_ == dense_vector) {

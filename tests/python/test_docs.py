@@ -178,7 +178,7 @@ def test_the_support_table_is_true(device, rng, dtype, pattern, operator, refuse
         "conv2d": lambda **out: sv.conv2d(arranged(lambda a: a[..., None, None]), w, **out),
     }[operator]
     if refused:
-        with pytest.raises(ValueError, match="w is a matrix that is sparse, float"):
+        with pytest.raises(ValueError, match="w is a matrix that is in column vectors, float"):
             product()
         return
     real = reference.real if is_quantized else host

@@ -69,7 +69,7 @@ def test_what_a_filter_cannot_be(rng):
     weight = random_quantized(rng, "cpu", (8, 4, 4, 4), "int8", 0)
     with pytest.raises(TypeError, match=r"weight.* is float32; expected int8 or uint8"):
         sv.pack(torch.ones(8, 4, 3, 3))
-    for keywords in ({"vector": 8}, {"gate": weight}, {"pattern": "2:4"}):
+    for keywords in ({"vector": 8}, {"gate": weight}):
         with pytest.raises(ValueError, match="a convolution's weight is dense"):
             sv.pack(weight, **keywords)
     with pytest.raises(ValueError, match="a convolution's weight is dense"):

@@ -9,6 +9,7 @@ import torch
 
 import reference
 import sievelet as sv
+from images import LAYOUTS, laid_out
 from stored import FIXTURES, rewrite, tensors_and_metadata
 from support import (
     Guarded,
@@ -195,7 +196,73 @@ def test_arguments_that_contradict_the_pattern_are_refused():
             call()
 
 
-def test_conv2d_does_not_take_it_for_a_dense_filter(rng, device):
-    w = sv.pack(two_four_matrix(rng, device, (16, 32), "int8"), pattern="2:4")
-    with pytest.raises(ValueError, match="w is a matrix that is sparse"):
-        sv.conv2d(on(device, rng.normal(size=(1, 32, 3, 3)), "float32"), w)
+def two_four_filter(rng, device, features, channels, kernel, dtype="int8"):
+    """Every tap of a filter has the scale and the zero point of its first."""
+    taps = kernel[0] * kernel[1]
+    grid = random_quantized(rng, "cpu", (features, 1), dtype, 0, zero_points=dtype == "uint8")
+    zero = np.broadcast_to(host(grid.zero_point), [features]).reshape(-1, 1, 1, 1)
+    kept = sv.prune(rng.random((features * taps, channels), np.float32), pattern="2:4")
+    kept = kept.reshape(features, *kernel, channels).transpose(0, 3, 1, 2)
+    values = np.where(kept, rng.integers(0, 128, kept.shape), zero)
+    scale, zero_point = on(device, host(grid.scale), "float32"), on(device, zero.ravel(), dtype)
+    return sv.Quantized(on(device, values, dtype), scale, zero_point, axis=0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("channels", "kernel"), [(3, (7, 7)), (70, (3, 2)), (64, (1, 1))])
+def test_a_filter_convolves_exactly_and_comes_back(rng, device, tmp_path, channels, kernel, dtype):
+    weight = two_four_filter(rng, device, 24, channels, kernel, dtype)
+    x = random_quantized(rng, device, (2, channels, 9, 11), "uint8", None, True)
+    geometry = {"stride": (2, 1), "padding": ((1, 1), (1, 1))}
+    expected = reference.conv2d(reference.centred(x), reference.centred(weight), **geometry)
+    sv.save(tmp_path / "w", w := sv.pack(weight, pattern="2:4"))
+    for copy in (w, sv.load(tmp_path / "w", device)):
+        assert (copy.pattern, copy.shape) == ("2:4", (24, channels, *kernel))
+        assert np.array_equal(host(sv.conv2d(x, copy, out_dtype="int32", **geometry)), expected)
+
+
+def test_a_filter_is_stored_small_and_refused_with_the_place(rng, tmp_path):
+    weight = two_four_filter(rng, "cpu", 128, 128, (3, 3))
+    sv.save(tmp_path / "w", sv.pack(weight, pattern="2:4"))
+    assert (tmp_path / "w").stat().st_size <= 0.65 * weight.values.nbytes
+    weight.values[2, 4:7, 1, 0] = 1
+    with pytest.raises(ValueError, match=r"row 21 of weight, .* nonzeros in columns 4 to 7"):
+        sv.pack(weight, pattern="2:4")
+
+
+def test_the_stored_filter_gives_what_it_gave(device):
+    """Its two taps are the fixture's matrix and the negative of that."""
+    path = FIXTURES / "two-four-filter-2.safetensors"
+    assert hashlib.sha256(path.read_bytes()).hexdigest()[:16] == "ce09bf1fe8393b0c"
+    w = sv.load(path, device)
+    expected = np.stack([fixture_values(), -fixture_values()], -1)[:, :, None]
+    assert w.pattern == "2:4"
+    assert np.array_equal(real(w.to_dense()), expected / 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "shape", [pytest.param((2, 72, 5, 7), marks=pytest.mark.memcheck), (3, 256, 14, 14)], ids=str
+)
+def test_a_matrix_is_a_1x1_filter_for_the_sparse_kernels(rng, device, shape, layout):
+    weight = two_four_matrix(rng, device, (136, shape[1]), "int8")
+    w = sv.pack(weight, pattern="2:4")
+    x = random_quantized(rng, device, shape, "uint8", None, True)
+    x = sv.Quantized(laid_out(x.values, layout), x.scale, x.zero_point)
+    sums = np.einsum("bchw,nc->bnhw", reference.centred(x), reference.centred(weight))
+    value = np.maximum(sums * host(x.scale) * host(weight.scale).reshape(-1, 1, 1), 0)
+    for plan in every_plan(sv.conv2d, x, w):
+        np.testing.assert_array_equal(host(sv.conv2d(x, w, out_dtype="int32")), sums, plan)
+        got = sv.conv2d(x, w, epilogue=sv.Epilogue().relu(), out_dtype="float16")
+        assert_rounded(host(got), value, "float16", 1e-6 * value, plan)
+    assert ("two_four" in sv.explain("conv2d", x, w)) == (device != "cpu")
+    with pytest.raises(ValueError, match=r"2:4 matrix.*stride.*\[N, C, 1, 1\]"):
+        sv.conv2d(x, w, stride=2)
+
+
+def test_int8_spmm_has_exact_sums(rng, device):
+    weight = two_four_matrix(rng, device, (72, 130), "int8")
+    w, x = sv.pack(weight, pattern="2:4"), random_quantized(rng, device, (130, 37), "int8", None)
+    for plan in every_plan(sv.spmm, w, x):
+        expected = reference.centred(weight) @ reference.centred(x)
+        np.testing.assert_array_equal(host(sv.spmm(w, x, out_dtype="int32")), expected, plan)

@@ -190,7 +190,7 @@ class Tiling(NamedTuple):
 def _facts(device: torch.device) -> tuple[int, int, bool]:
     """Its SMs, the shared memory of a thread block, and whether a kernel may start while the one
     before drains."""
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     return facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9
 
 

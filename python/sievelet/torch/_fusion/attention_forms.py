@@ -143,7 +143,7 @@ def _scores_of(softmax: Any) -> Node | None:
 
 def _product_before(scores: Node) -> tuple[Node, float, list[Term]] | None:
     """The product that the scores come from, its scale, and what is added to it."""
-    node, scale, terms = scores, 1.0, []
+    node, scale = scores, 1.0
     while node.target is not aten.bmm.default:
         if (factor := _factor(node)) is not None:
             scale *= factor
@@ -163,7 +163,7 @@ def _product_before(scores: Node) -> tuple[Node, float, list[Term]] | None:
             return None
         if len((node := _source(node)).users) != 1:
             return None
-    return node, scale, terms
+    return node, scale, []
 
 
 def _heads_of(operand: Any) -> Node | None:
