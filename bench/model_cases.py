@@ -34,8 +34,9 @@ class Case:
     dtype: torch.dtype = torch.float16
     compiled: bool = True
     device: str = "cuda"
-    #: Only the backend rounds residuals to int8, so its result is compared with float's alone.
-    rounds_residuals: bool = False
+    #: Whether the compiled result is compared with float's alone, and not with the eager one. Only
+    #: the backend rounds residuals to int8, and a deep random network multiplies any rounding.
+    differs_from_eager: bool = False
     #: Whether to find the prediction that `convert` makes when it is told the size of a call.
     predicts: bool = False
 
@@ -45,7 +46,7 @@ class Case:
 
     @property
     def peer(self) -> "Case":
-        return replace(self, conversion=None)
+        return replace(self, conversion=None, differs_from_eager=False)
 
 
 def _distance(got: Tensor, expected: Tensor) -> float:
@@ -156,7 +157,7 @@ def prepare(case: Case) -> Prepared:
         result = prepared()
         prepared.facts["compile seconds"] = round(time.perf_counter() - start, 1)
         # One rounding less before a quantizer moves some values by a step, so it is no closer.
-        if not case.rounds_residuals and not (distance := _distance(result, eager)) < 0.05:
+        if not case.differs_from_eager and not (distance := _distance(result, eager)) < 0.05:
             raise AssertionError(f"{case} is off by {distance} when compiled")
     if "sparsity" not in dict(case.conversion or ()):
         prepared.facts["error"] = distance = _distance(prepared(), floats)

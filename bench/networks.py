@@ -11,11 +11,12 @@ from .vision_models import Network
 
 
 def _static(model: str, batch: int, side: int) -> Case:
-    return Case(Network, model, 0, batch, side, (("activations", "static"),), rounds_residuals=True)
+    static = (("activations", "static"),)
+    return Case(Network, model, 0, batch, side, static, differs_from_eager=True)
 
 
 def _dynamic(case: Case) -> Case:
-    return replace(case, conversion=(), rounds_residuals=False)
+    return replace(case, conversion=(), differs_from_eager=case.model == "yolov8_m")
 
 
 _RESNET = _static("resnet50", 64, 224)

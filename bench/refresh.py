@@ -37,7 +37,7 @@ _GPU_SUITES = (
 )
 #: By the names of the files that they write.
 RUNS = {name: _suite(name) for name in _GPU_SUITES} | {
-    "int8": _suite("int8 --cutlass {cutlass}"),
+    "int8": _suite("int8 --quick --cutlass {cutlass}"),
     "products": Run("bench.products short int8 --seed publishing"),
     "spmm": Run("bench.products spmm --seed publishing"),
     "sm80-int8": _suite("int8 --quick --cutlass {cutlass}", SIEVELET_KERNELS="sm80"),

@@ -237,3 +237,15 @@ def test_an_operator_that_comes_after_many_residuals_compiles(monkeypatch):
     monkeypatch.setattr("torch._inductor.ir.ExternKernel.__str__", refuse)
     x = torch.randn(2, 8)
     torch.testing.assert_close(torch.compile(run, backend="sievelet", fullgraph=True)(x), run(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "float16", "sparsity": 0.5}], ids=str)
+def test_a_compiled_call_checks_nothing_behind_the_layers_own_tables(options):
+    """Or Dynamo could skip no guard of the model, and they take longer than a small call does."""
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(64, 64)).eval()
+    sv.torch.convert(model, min_speedup=0, progress=False, **options)
+    with torch.no_grad():
+        guards = torch._dynamo.explain(model)(torch.randn(2, 16, 4, 4)).out_guards
+    names = [guard.name for guard in guards]
+    assert any("packed_bytes" in name for name in names)
+    assert not [name for name in names if ".stored" in name]

@@ -53,8 +53,10 @@ def masks_and_biases(batch, query_heads, queries, keys, dtype):
 #: Batch, query heads, key heads, queries, keys and depth: decoding, short, and in large tiles.
 SIZES = [(2, 8, 2, 1, 700, 128), (3, 4, 4, 1, 1, 64), (3, 6, 2, 37, 133, 32), (2, 2, 1, 9, 9, 256)]
 SIZES += [pytest.param((3, 32, 8, 300, 333, 128), marks=pytest.mark.gpu)]
+SIZES += [pytest.param((20, 12, 12, 300, 300, 64), marks=pytest.mark.gpu)]
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("size", SIZES, ids=str)
 def test_every_kind_of_mask_and_bias_gives_the_reference(device, size):
     batch, query_heads, key_heads, queries, keys, depth = size
@@ -69,6 +71,7 @@ def test_every_kind_of_mask_and_bias_gives_the_reference(device, size):
         torch.testing.assert_close(got.double(), expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("feature_major", [False, True])
 @pytest.mark.parametrize("size", [SIZES[0], SIZES[2], (3, 2, 2, 80, 80, 64)], ids=str)
 def test_a_quantized_result_is_exact(device, size, feature_major):

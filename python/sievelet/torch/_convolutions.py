@@ -161,7 +161,7 @@ class PackedConv2d(PackedConv, nn.Conv2d):
         """From a `padded` `[B, C, H, W]` to a channels-last result."""
         given, dtype = x, self.result_dtype(x)
         padding: Any = self.padding if self.padding_mode == "zeros" else (0, 0)
-        if self.stored.is_absent:
+        if self._is_absent():
             self._check_meta(x.device)
             weight = x.new_empty(self.weight_shape)
             return functional.conv2d(x, weight, None, self.stride, padding, self.dilation).to(dtype)
@@ -170,13 +170,14 @@ class PackedConv2d(PackedConv, nn.Conv2d):
         per_pixel = self.input_scale is None and not self._is_spatial
         static = self.input_scale, self.input_zero_point, self.channel_scales, self.result_scale
         quantizing = per_pixel, *static
-        w = self.stored.packed
         if isinstance(padding, str):
             geometry = geometry_of(self.kernel_size, self.stride, padding, self.dilation)
         else:
             geometry = (*self.stride, *padding, *padding, *self.dilation)
         if torch.compiler.is_compiling() or type(x) is torch._subclasses.FakeTensor:
-            return _traced.convolution_layer(x, w, bias, dtype, geometry, *quantizing)
+            shown = self._traced_weight()
+            return _traced.convolution_layer(x, shown, bias, dtype, geometry, *quantizing)
+        w = self.stored.packed
         call = Product(False, x, bias, (), False, NAMES.get(dtype))
         y = convolve(w._packed, geometry, Quantizing(*quantizing), call, None, w._streams)
         return without_gradient(given, y)

@@ -22,6 +22,7 @@ from ._shared_input import SharedInput
 from ._stored import (
     BYTES,
     GRID_KEYS,
+    Display,
     Grid,
     Stored,
     aligned,
@@ -71,6 +72,9 @@ class PackedLayer(Converted):
     out_features: int
     #: Rescales the input's channels, where no normalisation before the layer could take that on.
     input_multiplier: Tensor | None
+    #: The buffer `BYTES`, and its layout.
+    packed_bytes: Tensor | None
+    _layouts: dict[str, Any]
     is_plain_linear = False
     has_siblings = True
     #: Differs for a subclass of the float layer that casts.
@@ -125,11 +129,25 @@ class PackedLayer(Converted):
         self.result_scale = None if grid is None else grid.result_scale
         self.is_asymmetric = grid is not None and grid.scale is None
 
+    def show_weight(self) -> None:
+        self._non_persistent_buffers_set.add(BYTES)
+        self.stored.show_in(Display(self._buffers, vars(self).setdefault("_layouts", {})))
+
+    def _is_absent(self) -> bool:
+        is_shown = torch.compiler.is_compiling() and self.packed_bytes is not None
+        return not is_shown and self.stored.is_absent
+
+    def _traced_weight(self) -> tuple[Tensor, str]:
+        """Its bytes and their layout. While a model's modules are unchanged Dynamo skips their
+        guards, but only if it has read nothing from them but tensors, dicts and constants."""
+        if self.packed_bytes is None:
+            return _traced.bytes_of(self.stored.packed), self.stored.packed._layout
+        return self.packed_bytes, self._layouts[BYTES]
+
     def _describe_weight(self) -> None:
         """Copies what `forward` asks of the weight to plain attributes, which can be traced."""
         packed = self.stored.packed
-        self._non_persistent_buffers_set.add(BYTES)
-        self.stored.show_in(self._buffers)
+        self.show_weight()
         self.device = torch.device(packed.device)
         self._float_dtype = None if "int8" in packed.dtype else getattr(torch, packed.dtype)
         self._device_type = self.device.type
@@ -197,7 +215,7 @@ class PackedLayer(Converted):
         if not torch.compiler.is_compiling() and hasattr(x, "trigger_wait"):
             x = x.trigger_wait()  # the result of a collective, which may be under way
         given, dtype = x, self.result_dtype(x)
-        if self.stored.is_absent:
+        if self._is_absent():
             self._check_meta(x.device)
             shape = list(x.shape)
             shape[-1 - feature_major] = self.out_features
@@ -208,9 +226,10 @@ class PackedLayer(Converted):
         if self.is_asymmetric:
             tokens = [axis for axis in range(x.ndim) if axis != x.ndim - 1 - feature_major]
             operand = quantize(x, axis=tokens, symmetric=False)
-        elif torch.compiler.is_compiling() and self._float_dtype is None and not feature_major:
+        elif torch.compiler.is_compiling() and not feature_major:
+            x = x if self._float_dtype is None else x.to(self._float_dtype)
             static = self.input_scale, self.input_zero_point
-            return _traced.layer(x, self.stored.packed, bias, dtype, *static)
+            return _traced.layer(x, self._traced_weight(), bias, dtype, *static)
         elif self._float_dtype is not None:
             operand = x.to(self._float_dtype)
         elif self.input_scale is not None:

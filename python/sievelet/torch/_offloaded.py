@@ -2,7 +2,6 @@
 
 import tempfile
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from .. import _native
 from .._files import tensors_of, weight_from
 from .._frameworks import framework_of
 from .._weights import Weight
-from ._stored import BYTES, Absent, Stored
+from ._stored import Absent, Display, Stored
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,8 @@ class Offloaded(Stored):
         self._facts = _native.read_layout(weight._layout)
         self._bytes = self._place.keep(weight._tensor.detach())
 
-    def show_in(self, buffers: dict[str, Any]) -> None:
-        buffers[BYTES] = None
+    def show_in(self, display: Display) -> None:
+        display.show(None)
 
     def hold(self, packed: Weight | Absent) -> None:
         if isinstance(packed, Absent):
@@ -66,9 +65,9 @@ def offload(stored: Stored, place: Offload) -> None:
     """In place, since tied layers share `stored`."""
     if stored.is_offloaded or stored.is_absent:
         return
-    for table in stored._buffer_tables:
-        table[BYTES] = None
+    for display in stored._displays:
+        display.show(None)
     weight = vars(stored).pop("packed")
     stored.__class__ = Offloaded
-    vars(stored).update(_place=place, _buffer_tables=[])
+    vars(stored).update(_place=place, _displays=[])
     stored.hold(weight)

@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,9 +82,18 @@ def aligned(tensor: Tensor) -> Tensor:
 BYTES = "packed_bytes"
 
 
-def _as_buffer(parameter: Any) -> Tensor | None:
-    """`torch.export` refuses a parameter as a buffer. Siblings get one alias, which counts once."""
-    return None if parameter is None else parameter.plain
+class Display(NamedTuple):
+    """Where a layer shows its packed weight, in tables that do not refer back to the layer."""
+
+    buffers: dict[str, Any]
+    #: Has the weight's layout under `BYTES`.
+    layouts: dict[str, str | None]
+
+    def show(self, packed: Any) -> None:
+        parameter = None if packed is None else packed._tensor
+        # `torch.export` refuses a parameter as a buffer. Siblings get one alias, which counts once.
+        self.buffers[BYTES] = None if parameter is None else parameter.plain
+        self.layouts[BYTES] = None if parameter is None else packed._layout
 
 
 @dataclass(frozen=True)
@@ -110,22 +119,22 @@ class Stored:
 
     def __init__(self, packed: Weight | Absent) -> None:
         self.packed: Any = packed
-        self._buffer_tables: list[dict[str, Any]] = []
+        self._displays: list[Display] = []
 
     @property
     def is_absent(self) -> bool:
         return isinstance(self.packed, Absent)
 
-    def show_in(self, buffers: dict[str, Any]) -> None:
-        """Keeps the entry `BYTES` of a layer's buffers up to date."""
-        if not any(table is buffers for table in self._buffer_tables):
-            self._buffer_tables.append(buffers)
-        buffers[BYTES] = _as_buffer(self.packed._tensor)
+    def show_in(self, display: Display) -> None:
+        """Keeps it up to date from now on."""
+        if not any(each.buffers is display.buffers for each in self._displays):
+            self._displays.append(display)
+        display.show(self.packed)
 
     def hold(self, packed: Weight | Absent) -> None:
         self.packed = packed
-        for table in self._buffer_tables:
-            table[BYTES] = _as_buffer(packed._tensor)
+        for display in self._displays:
+            display.show(packed)
 
     def tensors(self) -> dict[str, Tensor]:
         return {} if self.is_absent else tensors_of(self.packed, _ON_HOST)
@@ -150,7 +159,7 @@ class Stored:
     def __setstate__(self, state: tuple[dict[str, Tensor] | Absent, Tensor]) -> None:
         parts, like = state
         self.packed = parts if isinstance(parts, Absent) else weight_from(parts, like.device)
-        self._buffer_tables = []
+        self._displays = []
 
 
 def join(siblings: Sequence[Stored]) -> None:

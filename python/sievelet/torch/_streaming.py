@@ -98,7 +98,7 @@ class Streamer:
     def finish(self, model: Any) -> Report:
         for layer in model.modules():
             if isinstance(layer, PackedLayer):
-                layer.stored.show_in(layer._buffers)
+                layer.show_weight()
         # What the checkpoint lacks is a new head, which has yet to be trained.
         skip = [*self._skip, *(name.removesuffix(".weight") for name in self._absent)]
         with warnings.catch_warnings():

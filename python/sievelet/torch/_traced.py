@@ -58,19 +58,19 @@ def bytes_of(w: Weight) -> Any:
 
 def layer(
     x: Tensor,
-    w: Weight,
+    weight: tuple[Tensor, str],
     bias: Tensor | None,
     dtype: torch.dtype,
     scale: float | None,
     zero_point: int,
 ) -> Tensor:
-    """A converted int8 layer, with a static scale or none. Tracing takes most of the compile time,
-    so this has as few lines as it can."""
+    """A converted layer, from its bytes and their layout, with a static scale or none. Tracing
+    takes most of the compile time, so this has as few lines as it can."""
     static: tuple[Any, ...] = ()
     if scale is not None:
         static = None, guard_scalar(scale), None, float(guard_scalar(zero_point))
         x = _operators.quantize(x, torch.int8, *static, [], 0)
-    y: Tensor = _operators.product(bytes_of(w), w._layout, x, bias, dtype, [], [], [], *static)
+    y: Tensor = _operators.product(*weight, x, bias, dtype, [], [], [], *static)
     return y
 
 
@@ -104,7 +104,7 @@ def conv2d(
 
 def convolution_layer(
     x: Tensor,
-    w: Weight,
+    weight: tuple[Tensor, str],
     bias: Tensor | None,
     dtype: torch.dtype,
     geometry: tuple[int, ...],
@@ -116,7 +116,7 @@ def convolution_layer(
 ) -> Tensor:
     static = None if scale is None else guard_scalar(scale), guard_scalar(zero_point)
     result_scale = None if result_scale is None else guard_scalar(result_scale)
-    given = bytes_of(w), w._layout, geometry, per_pixel, *static, channel_scales, result_scale
+    given = *weight, geometry, per_pixel, *static, channel_scales, result_scale
     y: Tensor = _conv_operators.conv2d(*given, x, bias, dtype, [], [], [])
     return y
 
