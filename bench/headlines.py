@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .provenance import Provenance
@@ -38,8 +39,8 @@ class Headline:
             raise LookupError(f"no stored row is found for {self}")
         return found
 
-    def provenance(self) -> Provenance:
-        return stored(self.source.file).provenance[0]
+    def provenance(self) -> Sequence[Provenance]:
+        return stored(self.source.file).provenance
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,7 @@ class Summary:
         found = headline.speedups()
         mean = statistics.geometric_mean(found)
         shown = (min(found), max(found)) if self.shows_range else (mean,)
-        text = " to ".join(dict.fromkeys(f"{each:.{1 if each >= 10 else 2}f}×" for each in shown))
-        release = headline.provenance().release
-        return f"{text} (release {release})" if release else text
+        return " to ".join(dict.fromkeys(f"{each:.{1 if each >= 10 else 2}f}×" for each in shown))
 
     def as_text(self) -> TextTable:
         lines = [[*each.cells, self._speedup(each)] for each in self.headlines]
@@ -63,17 +62,17 @@ class Summary:
 
     def caption(self) -> str:
         """Short, since the long tables have the rest."""
-        runs = [each.provenance() for each in self.headlines]
-        verb = "Measured" if all(run.commit_is_exact for run in runs) else "Recorded"
+        runs = [run for each in self.headlines for run in each.provenance()]
         commits = ", ".join(dict.fromkeys(f"`{run.commit}`" for run in runs))
         names = dict.fromkeys(run.hardware.split(",")[0] for run in runs)
         fullest = [name for name in names if sum(name in other for other in names) == 1]
-        return f"{verb} at {commits}. Hardware: {'; '.join(fullest)}."
+        return f"Measured at {commits}. Hardware: {'; '.join(fullest)}."
 
 
 _LARGE = Source("transformers", "`torch.compile`, float16")
 _SMALL = Source("transformers", "float16")
 _NETWORKS = Source("networks", "`torch.compile`, float16")
+_DETECTORS = Source("detectors", "torchvision, float16, compiled")
 _CPU = Source("cpu_models", "PyTorch float32", "with every instruction")
 _AVX2 = Source("cpu_models", "PyTorch float32", "held to AVX2")
 _NOT_STATIC = "^(?!.*static)"
@@ -88,11 +87,16 @@ _MODELS = [
         _SMALL,
         "^Whisper.*8 ×.*compiled, CUDA",
     ),
-    Headline(("ResNet-50, 64 images", "default"), _NETWORKS, "dynamic"),
+    Headline(("ResNet-50, 64 images", "default"), _NETWORKS, "^ResNet.*dynamic"),
     Headline(
         ("ResNet-50, 64 images", "static scales, calibrated"), _NETWORKS, "^ResNet-50, 64 images$"
     ),
     Headline(("Llama-8B, 2 blocks, a prompt of 2,048", "pruned to 2:4"), _LARGE, "2,048, 2:4"),
+    Headline(
+        ("Faster R-CNN, 8 images, from pixels to boxes", "static scales, `padded_detector`"),
+        _DETECTORS,
+        "^Faster.*int8, batch 8",
+    ),
 ]
 _KERNELS = [
     Headline(
@@ -122,16 +126,23 @@ _BY_KIND = [
         _LARGE,
         r"prompts? of [\d,]+$",
     ),
-    Headline(("BERT-base, BERT-large and ViT-L", "GPU"), _LARGE, "mask$|^BERT-large|^ViT-L"),
+    Headline(
+        ("BERT-base, BERT-large, ModernBERT, ViT-L and DINOv2", "GPU"),
+        _LARGE,
+        "padding mask$|^BERT-large|^Modern|^ViT-L|^DINO",
+    ),
     Headline(("diffusion transformers of Flux's size", "GPU"), _LARGE, "Flux"),
     Headline(
-        ("MiniLM, BERT-base and ViT-B, from one input to a large batch", "GPU"),
-        _SMALL,
-        "^(?!Whisper).*compiled, CUDA",
+        ("T5, MPNet, Swin and unmasked RoBERTa, which gain most in attention", "GPU"),
+        _LARGE,
+        "^T5|^MPNet|^Swin|^RoBERTa",
     ),
-    Headline(("ResNet-50, 64 images", "GPU"), _NETWORKS, "dynamic"),
-    Headline(("T5-large's encoder", "GPU"), _LARGE, "^T5"),
-    Headline(("Whisper-small's encoder", "GPU"), _SMALL, "^Whisper.*compiled, CUDA"),
+    Headline(
+        ("MiniLM, BERT-base, ViT-B and Whisper-small, from one input to a large batch", "GPU"),
+        _SMALL,
+        "compiled, CUDA",
+    ),
+    Headline(("ResNet-50, YOLOv8-m and a U-Net", "GPU"), _NETWORKS, "dynamic"),
     Headline(("MiniLM, BERT, ViT, Whisper and ResNet-50", "CPU"), _CPU, _NOT_STATIC),
     Headline(("the same models", "CPU held to AVX2"), _AVX2, _NOT_STATIC),
 ]

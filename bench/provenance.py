@@ -17,19 +17,13 @@ class Provenance:
     date: str
     hardware: str
     libraries: dict[str, str]
-    #: False where `commit` only stored the figures, and the one that ran is not known.
-    commit_is_exact: bool = True
     has_local_changes: bool = False
-    #: Marks figures that are left from an earlier release.
-    release: str = ""
 
     def caption(self) -> str:
-        verb = "Measured" if self.commit_is_exact else "Recorded"
-        release = f" **for release {self.release}**" if self.release else ""
         changes = " with local changes" if self.has_local_changes else ""
         torch = f"; torch {self.libraries['torch']}" if "torch" in self.libraries else ""
         when = f"at commit `{self.commit}`{changes} on {self.date}"
-        return f"{verb}{release} {when}. Hardware: {self.hardware}{torch}."
+        return f"Measured {when}. Hardware: {self.hardware}{torch}."
 
 
 def _git(*arguments: str) -> str:

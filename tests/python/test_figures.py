@@ -44,8 +44,7 @@ def test_a_new_run_records_where_it_came_from(tmp_path):
     assert run.libraries["sievelet"] == sv.__version__
     assert run.hardware.split(",")[0] == sv.devices()["cpu"].split(",")[0]
     assert run.caption().startswith("Measured at commit")
-    recovered = replace(run, commit_is_exact=False, release="0.1")
-    assert recovered.caption().startswith("Recorded **for release 0.1** at commit")
+    assert "with local changes" in replace(run, has_local_changes=True).caption()
 
 
 def test_tables_give_units_and_speedups():
