@@ -9,6 +9,11 @@ from .accuracy_settings import SETTINGS, Setting
 from .report import TextTable
 
 _MARKERS = {"float": "ks", "int8": "C0o", "one shot": "C1^", "fine-tuned": "C2D", "2:4": "C3v"}
+_LEGEND = {
+    "2:4": "2:4, one shot",
+    "one shot": "column vectors, one shot",
+    "fine-tuned": "column vectors, fine-tuned",
+}
 
 
 class Result(NamedTuple):
@@ -99,7 +104,11 @@ def plot(results: Sequence[Result], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    points = [(n, r) for n, r in enumerate(results, 1) if r.quality and r.speedup]
+    points = [
+        (number, result)
+        for number, result in enumerate(results, 1)
+        if result.quality and result.speedup and result.quality >= result.setting.task.least_plotted
+    ]
     if not points:
         return
     tasks = list(dict.fromkeys(setting.task for setting in SETTINGS))
@@ -107,8 +116,9 @@ def plot(results: Sequence[Result], path: Path) -> None:
     panels = dict(zip(tasks, figure.subplots(1, len(tasks), width_ratios=[2, 1, 1]), strict=True))
     for task, panel in panels.items():
         panel.set(title=task.title, xlabel="speed against float16", ylabel=task.measure)
-        panel.margins(0.12, 0.08)
+        panel.margins(0.17, 0.08)
         panel.grid(alpha=0.25)
+        panel.yaxis.set_inverted(task.measure == "perplexity")  # so that up is better
         panel.locator_params(axis="x", nbins=5)
     legend = {}
     for number, result in points:
@@ -118,7 +128,8 @@ def plot(results: Sequence[Result], path: Path) -> None:
         # Neighbouring rows often lie close together, so their numbers go on opposite sides.
         offset = (9 if number % 2 else -9, -3)
         panel.annotate(str(number), point, offset, textcoords="offset points", size=8, ha="center")
-    panels[tasks[0]].legend(legend.values(), legend.keys())
+    names = [_LEGEND.get(family, family) for family in legend]
+    figure.legend(legend.values(), names, loc="outside lower center", ncols=len(names))
     # Text stays text, and the same results give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "sievelet"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

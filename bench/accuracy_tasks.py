@@ -25,6 +25,8 @@ class Sst2:
     title = "DistilBERT"
     checkpoint = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     measure = "accuracy on SST-2"
+    #: Ruined models would crowd the others into a corner of the plot.
+    least_plotted = 85
     skip = ("pre_classifier", "classifier")
     timed = Case(Whole, "DistilBERT", 6, 32, 128)
 
@@ -99,6 +101,7 @@ class _General:
     """A general-purpose model of `bench.fidelity`, scored as it is there."""
 
     kind: Any
+    least_plotted = 0
     skip = ()
 
     def __init__(self, text: Path) -> None:
