@@ -142,7 +142,7 @@ _BY_KIND = [
         _SMALL,
         "compiled, CUDA",
     ),
-    Headline(("ResNet-50, YOLOv8-m and a U-Net", "GPU"), _NETWORKS, "dynamic"),
+    Headline(("ResNet-50 and a U-Net", "GPU"), _NETWORKS, "^(ResNet|U-Net).*dynamic"),
     Headline(("MiniLM, BERT, ViT, Whisper and ResNet-50", "CPU"), _CPU, _NOT_STATIC),
     Headline(("the same models", "CPU held to AVX2"), _AVX2, _NOT_STATIC),
 ]

@@ -68,6 +68,7 @@ def test_dropping_a_weight_leaves_a_capture_running(floats, kind):
         sv.linear(x, dropped)
     dropped = as_graph(dropped) if kind == "graph" else dropped
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # other tests' garbage, such as a CUDA graph, must not be freed in the capture
     with torch.cuda.graph(graph):
         y = sv.linear(x, w)
         del dropped
