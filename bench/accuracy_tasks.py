@@ -73,8 +73,8 @@ class Sst2:
     def score(self, model: Any) -> Scores:
         right = self._predict(model, self.dev).argmax(1) == self.labels
         ours, dense = self._predict(model, self.held_out), self._dense[1]
-        divergence = nn.functional.kl_div(ours, dense, reduction="batchmean", log_target=True)
-        return {self.measure: 100 * float(right.float().mean()), "divergence": float(divergence)}
+        divergence = fidelity.divergence(ours, dense)
+        return {self.measure: 100 * float(right.float().mean()), "divergence": divergence}
 
     def layer_errors(self, model: Any) -> dict[str, float]:
         """Each encoder layer's relative output error, on the dense model's held-out inputs to it.
@@ -124,8 +124,7 @@ class Embeddings(_General):
     timed = Case(Whole, "MiniLM", 6, 128, 128)
 
     def score(self, model: Any) -> Scores:
-        cosines = nn.functional.cosine_similarity(self.task.outputs(model), self.exact)
-        return {self.measure: float(cosines.mean())}
+        return {self.measure: fidelity.cosine(self.task.outputs(model), self.exact)}
 
 
 class Language(_General):
@@ -136,5 +135,5 @@ class Language(_General):
 
     def score(self, model: Any) -> Scores:
         found = self.task.outputs(model)
-        divergence = nn.functional.kl_div(found, self.exact, reduction="batchmean", log_target=True)
-        return {self.measure: self.task.perplexity(found), "divergence": float(divergence)}
+        divergence = fidelity.divergence(found, self.exact)
+        return {self.measure: self.task.perplexity(found), "divergence": divergence}

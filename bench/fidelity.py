@@ -40,6 +40,15 @@ def paragraphs(path: Path, count: int) -> list[str]:
     return long[:: len(long) // count][:count]
 
 
+def divergence(found: Tensor, exact: Tensor) -> float:
+    """The mean Kullback-Leibler divergence of rows of log-probabilities."""
+    return float(functional.kl_div(found, exact, reduction="batchmean", log_target=True))
+
+
+def cosine(found: Tensor, exact: Tensor) -> float:
+    return float(functional.cosine_similarity(found, exact).mean())
+
+
 class Task:
     checkpoint: str
     kind: Any
@@ -58,8 +67,7 @@ class Task:
         return torch.cat([model(**b).logits.flatten(0, 1).log_softmax(1) for b in self.scored])
 
     def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
-        divergence = functional.kl_div(found, exact, reduction="batchmean", log_target=True)
-        return {"KL divergence from float": f"{divergence.item():#.2g}"}
+        return {"KL divergence from float": f"{divergence(found, exact):#.2g}"}
 
 
 class FlanT5(Task):
@@ -117,8 +125,7 @@ class MiniLM(Task):
         return torch.cat([model(**batch).last_hidden_state.mean(1) for batch in self.scored])
 
     def compare(self, found: Tensor, exact: Tensor) -> dict[str, str]:
-        cosine = functional.cosine_similarity(found, exact).mean()
-        return {"mean cosine to float's embeddings": f"{cosine:.4f}"}
+        return {"mean cosine to float's embeddings": f"{cosine(found, exact):.4f}"}
 
 
 TASKS = {task.__name__: task for task in (FlanT5, SmolLM2, MiniLM)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .graphs import CAST, RESHAPES, aten, fake, stored
+from .graphs import CAST, RESHAPES, aten, fake, is_range, stored, unexpanded
 
 #: What PyTorch gives cuDNN for a key that a boolean mask hides.
 _CUDNN_HIDDEN = -65504.0
@@ -18,8 +18,7 @@ _WORD = 64
 
 def without_repeats(array: Tensor) -> Tensor:
     """With four axes, of which those that only repeat are left at one."""
-    array = array[(None,) * (4 - array.ndim)]
-    return array[tuple(slice(1 if statically_known_true(s == 0) else None) for s in array.stride())]
+    return unexpanded(array[(None,) * (4 - array.ndim)])
 
 
 def _keys_of_words(keys: Any, device: torch.device) -> Tensor:
@@ -101,5 +100,4 @@ def hides_nothing(bias: Node) -> bool:
     positions = _behind_views(mask.all_input_nodes[0])
     if positions.target is aten.add.Tensor and positions.args[1] == 0:
         positions = positions.all_input_nodes[0]
-    is_range = positions.target is torch.ops.prims.iota.default
-    return is_range and (positions.kwargs["start"], positions.kwargs["step"]) == (0, 1)
+    return is_range(positions)

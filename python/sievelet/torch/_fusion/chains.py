@@ -20,6 +20,7 @@ from .graphs import (
     fake,
     name_of,
     traceable,
+    unexpanded,
     with_strides_of,
 )
 from .links import Link, link_after
@@ -62,7 +63,7 @@ def _undo(end: Node, views: tuple[Node, ...], array: torch.Tensor) -> torch.Tens
             array = array.movedim(list(range(len(order))), order)
         else:
             array = array.reshape(traceable(end, _source(view).shape))
-    return array[tuple(slice(1 if statically_known_true(s == 0) else None) for s in array.stride())]
+    return unexpanded(array)
 
 
 def _redo(end: Node, views: tuple[Node, ...], array: torch.Tensor) -> torch.Tensor:

@@ -69,6 +69,12 @@ def formula(value: Any, depth: int = 5) -> str:
     return repr(map_arg(value, of_node))
 
 
+def is_range(node: Node) -> bool:
+    """Whether it counts 0, 1, 2 and so on."""
+    is_iota = node.target is torch.ops.prims.iota.default
+    return is_iota and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+
+
 def is_same_shape(first: Node, second: Node) -> bool:
     shapes = fake(first).shape, fake(second).shape
     return len(shapes[0]) == len(shapes[1]) and statically_known_true(sym_eq(*shapes))
@@ -88,6 +94,11 @@ def with_strides_of(model: torch.Tensor, array: torch.Tensor) -> torch.Tensor:
     if order is None:
         return array.contiguous()
     return array.permute(order).contiguous().movedim(list(range(len(order))), order)
+
+
+def unexpanded(array: torch.Tensor) -> torch.Tensor:
+    """With the axes along which it only repeats left at one."""
+    return array[tuple(slice(1 if statically_known_true(s == 0) else None) for s in array.stride())]
 
 
 def stored(array: torch.Tensor) -> torch.Tensor:

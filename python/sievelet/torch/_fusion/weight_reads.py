@@ -10,7 +10,18 @@ from torch.fx import Graph, Node
 
 from ..._arguments import dtype_name
 from .. import _operators
-from .graphs import CAST, PERMUTE, Layer, add_node, add_traced, aten, erase_unread, fake, label_of
+from .graphs import (
+    CAST,
+    PERMUTE,
+    Layer,
+    add_node,
+    add_traced,
+    aten,
+    erase_unread,
+    fake,
+    is_range,
+    label_of,
+)
 
 
 def _is_identity(x: Any) -> bool:
@@ -21,11 +32,7 @@ def _is_identity(x: Any) -> bool:
     if equal.target is not aten.eq.Tensor or equal.args[0].target is not aten.unsqueeze.default:
         return False
     (rows, axis), columns = equal.args[0].args, equal.args[1]
-    return axis in (-1, 1) and all(
-        each.target is torch.ops.prims.iota.default
-        and (each.kwargs["start"], each.kwargs["step"]) == (0, 1)
-        for each in (rows, columns)
-    )
+    return axis in (-1, 1) and is_range(rows) and is_range(columns)
 
 
 def _weight_behind(matrix: Any) -> tuple[Layer, Node | None] | None:
